@@ -1,0 +1,1 @@
+"""Whole pages from the operating system. Only other Cython modules use it."""

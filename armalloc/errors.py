@@ -1,0 +1,46 @@
+"""The errors that armalloc raises. Each leaves the object that raised it usable."""
+
+__all__ = [
+    "ArmallocError",
+    "MemoryImportError",
+    "OutOfMemoryError",
+    "PlanError",
+    "PoolTimeoutError",
+    "StateError",
+    "TraceError",
+]
+
+
+class ArmallocError(Exception):
+    """The base of every armalloc error."""
+
+
+class TraceError(ArmallocError, ValueError):
+    """A bad trace, file or model, or a bad size, shape, type or alignment."""
+
+
+class PlanError(ArmallocError):
+    """Two buffers collide, or no plan was found within the capacity.
+
+    ``proven`` is true where no plan can exist, and false where the search ran out of time.
+    """
+
+    def __init__(self, message: str, proven: bool = False) -> None:
+        super().__init__(message)
+        self.proven = proven
+
+
+class StateError(ArmallocError, RuntimeError):
+    """A call out of order."""
+
+
+class PoolTimeoutError(ArmallocError, TimeoutError):
+    """No pool came free in time."""
+
+
+class OutOfMemoryError(ArmallocError, MemoryError):
+    """A limit, the host or the device is exhausted."""
+
+
+class MemoryImportError(ArmallocError):
+    """Memory cannot be used in place."""

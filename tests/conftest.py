@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded and quick by default; `--hypothesis-profile=thorough` explores.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def context():
+    """The context that PYOPENCL_CTX picks. Without a driver, tests skip, and fail in CI."""
+    try:
+        import pyopencl as cl
+
+        return cl.create_some_context(interactive=False)
+    except Exception as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"no OpenCL device ({error}); on Debian: apt install pocl-opencl-icd")
+
+
+@pytest.fixture(scope="session")
+def queue(context):
+    import pyopencl as cl
+
+    return cl.CommandQueue(context)
