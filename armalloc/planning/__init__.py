@@ -1,0 +1,8 @@
+"""Lifetimes in, offsets out. Nothing here touches the memory that it plans."""
+
+from armalloc.planning._planner import plan, plan_blobs
+from armalloc.planning._plans import BlobPlan, Plan, Progress
+from armalloc.planning._trace import Trace
+from armalloc.planning._validate import validate
+
+__all__ = ["BlobPlan", "Plan", "Progress", "Trace", "plan", "plan_blobs", "validate"]
