@@ -1,0 +1,41 @@
+"""The values that options take."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+from fractions import Fraction
+
+_SCALES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("ib", 1024), ("b", 1000))
+}
+
+
+def byte_count(text: str) -> int:
+    """Such as 1048576, 1MiB or 1.5GB, rounded down to whole bytes."""
+    match = re.fullmatch(r"([0-9]{1,19}(\.[0-9]{1,19})?) *([a-z]*)", text.strip().lower())
+    scale = _SCALES.get(match[3]) if match else None
+    if not match or not scale or (match[2] and scale == 1):
+        raise ArgumentTypeError(
+            f"{text!r} is not a size; give whole bytes, or a number and a unit: KiB, MiB, GiB or"
+            " TiB for powers of 1024, kB, MB, GB or TB for powers of 1000"
+        )
+    return int(Fraction(match[1]) * scale)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text.removesuffix("s"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number of seconds, such as 10 or 0.5")
+    return value
+
+
+def dimension(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"\s*(.*\S)\s*=\s*([0-9]{1,19})\s*", text)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not a name and a whole number, such as batch=1")
+    return match[1], int(match[2])

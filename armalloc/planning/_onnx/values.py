@@ -1,0 +1,113 @@
+"""What is known of a value before the model runs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from armalloc.errors import TraceError
+
+# The types that ONNX packs several to a byte; older releases lack some of the names.
+_PACKED_BITS = {
+    "INT2": 2,
+    "UINT2": 2,
+    "INT4": 4,
+    "UINT4": 4,
+    "FLOAT4E2M1": 4,
+    "FLOAT6E2M3": 6,
+    "FLOAT6E3M2": 6,
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Two tensors are equal if their types and shapes are, whatever their contents."""
+
+    element: int
+    shape: tuple[int, ...]
+    contents: NDArray[Any] | None = field(default=None, compare=False)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def proto(self) -> onnx.TypeProto:
+        return onnx.helper.make_tensor_type_proto(self.element, self.shape)
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence."""
+
+    items: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A value of unknown size. ``why`` names the first cause, and the remedy."""
+
+    why: str
+
+
+Value = Tensor | TensorList | Unknown
+
+
+def contents_of(value: Value | None) -> NDArray[Any] | None:
+    return value.contents if isinstance(value, Tensor) else None
+
+
+def without_contents(value: Value) -> Value:
+    if isinstance(value, TensorList):
+        return TensorList(tuple(Tensor(item.element, item.shape) for item in value.items))
+    return Tensor(value.element, value.shape) if isinstance(value, Tensor) else value
+
+
+def extents(kind: onnx.TypeProto, dims: Mapping[str, int]) -> list[int | str] | None:
+    """A tensor type's dimensions: each a number, a name that `dims` lacks, or "" if unnamed."""
+    if not kind.tensor_type.elem_type or not kind.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dims.get(dim.dim_param, dim.dim_param)
+        for dim in kind.tensor_type.shape.dim
+    ]
+
+
+def tensor_of(kind: onnx.TypeProto, dims: Mapping[str, int]) -> Tensor | None:
+    """The tensor that `kind` describes, if it leaves nothing open."""
+    shape = extents(kind, dims)
+    if shape is None or any(isinstance(extent, str) for extent in shape):
+        return None
+    return Tensor(kind.tensor_type.elem_type, tuple(map(int, shape)))
+
+
+def footprint(name: str, value: Value) -> tuple[int, int]:
+    """The bytes of a value, and the alignment of its elements."""
+    if isinstance(value, Unknown):
+        raise TraceError(f"the size of {name!r} is unknown: {value.why}")
+    size, alignment = 0, 1
+    for tensor in value.items if isinstance(value, TensorList) else (value,):
+        bits = _element_bits(name, tensor.element)
+        size += -(-tensor.count * bits // 8)
+        alignment = max(alignment, bits // 8)
+    return size, alignment
+
+
+def _element_bits(name: str, element: int) -> int:
+    if element == onnx.TensorProto.STRING:
+        raise TraceError(
+            f"the size of {name!r} is unknown: it holds strings, whose lengths depend on the data;"
+            " cut the model to its numeric part with onnx.utils.extract_model"
+        )
+    if element not in onnx.helper.get_all_tensor_dtypes():
+        raise TraceError(f"{name!r} has the unknown element type {element}; upgrade onnx")
+    kind = onnx.TensorProto.DataType.Name(element)
+    if kind == "BFLOAT16" or kind.startswith("FLOAT8"):  # older releases map these to float32
+        return 16 if kind == "BFLOAT16" else 8
+    itemsize = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element)).itemsize
+    return _PACKED_BITS.get(kind, 8 * itemsize)
