@@ -1,0 +1,103 @@
+"""A stretch of host memory, and whatever keeps it valid."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
+
+from armalloc._pages cimport map_pages, page_size, unmap_pages
+
+from sys import is_finalizing
+
+from armalloc.errors import OutOfMemoryError
+
+
+cdef extern from *:
+    """
+    #include <unistd.h>
+    #ifdef _SC_LEVEL1_DCACHE_LINESIZE
+    #define reported_cache_line() sysconf(_SC_LEVEL1_DCACHE_LINESIZE)
+    #else
+    #define reported_cache_line() 0
+    #endif
+    """
+    long reported_cache_line()
+
+PAGE_SIZE = page_size()
+# Some systems report no line size. 64 bytes also suit the widest vector loads.
+CACHE_LINE = max(reported_cache_line(), 64)
+
+# From here up, memory goes back to the system as soon as it is freed.
+cdef size_t PAGES_FROM = 128 << 10
+cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Block:
+    """Exports `size` bytes at `address`. Every array over them has the block as its base.
+
+    `owner` lives as long as the block. `release()` is called once, when the block dies.
+    Nothing can end either sooner, so an array over a block is always valid.
+    """
+
+    cdef readonly uintptr_t address
+    cdef readonly Py_ssize_t size
+    cdef object owner
+    cdef object release
+    cdef object __weakref__
+
+    def __cinit__(self, uintptr_t address, Py_ssize_t size, owner=None, release=None):
+        self.address = address
+        self.size = size
+        self.owner = owner
+        self.release = release
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, <void*>self.address, self.size, False, flags)
+
+    def __dealloc__(self):
+        if self.release is not None:
+            try:
+                self.release()
+            except Exception:
+                # At exit a user's `free` may find its own globals gone.
+                if not interpreter_is_exiting():
+                    raise
+
+
+def owner_of(Block block not None):
+    return block.owner
+
+
+@cython.final
+cdef class Allocation:
+    """Fresh, aligned memory from the system, until this object dies."""
+
+    cdef readonly uintptr_t address
+    cdef size_t mapped_size  # 0 where the C library gave the memory
+
+    def __cinit__(self, size_t size, size_t alignment):
+        cdef void* memory = NULL
+        if max(size, alignment) >= PAGES_FROM:
+            self.mapped_size = size or 1
+            memory = map_pages(self.mapped_size, alignment)
+        elif posix_memalign(&memory, max(alignment, sizeof(void*)), size or 1):
+            memory = NULL
+        if memory == NULL:
+            raise OutOfMemoryError(
+                f"the host has no {size:,} bytes aligned to {alignment:,}; ask for less"
+            )
+        self.address = <uintptr_t>memory
+
+    def __dealloc__(self):
+        if not self.mapped_size:
+            free(<void*>self.address)
+        elif self.address:
+            unmap_pages(<void*>self.address, self.mapped_size)
+
+
+def new_block(size, alignment):
+    allocation = Allocation(size, alignment)
+    return Block(allocation.address, size, allocation)

@@ -1,0 +1,46 @@
+"""Checks of the numbers and objects that callers pass."""
+
+import operator
+from typing import Any, TypeVar
+
+from armalloc.errors import TraceError
+
+# Far above any machine, and far enough below 2**63 that padding cannot overflow.
+MAX_BYTES = 1 << 60
+
+T = TypeVar("T")
+
+
+def checked_count(value: Any, what: str) -> int:
+    """Return `value` as an int from 0 to MAX_BYTES."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TraceError(f"{what} must be an integer, not {value!r}") from None
+    if not 0 <= count <= MAX_BYTES:
+        raise TraceError(f"{what} must be from 0 to 2**60, not {count}")
+    return count
+
+
+def checked_alignment(value: Any, what: str = "alignment") -> int:
+    alignment = checked_count(value, what)
+    if alignment & (alignment - 1):
+        raise TraceError(f"{what} must be a power of two, or 0 for the default, not {alignment}")
+    return alignment
+
+
+def checked_instance(value: object, kind: type[T], what: str) -> T:
+    if not isinstance(value, kind):
+        raise TraceError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Uncopyable:
+    """A base for owners of memory: a copy would share it, or free it twice."""
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError(f"a {type(self).__name__} owns memory, so it cannot be copied or pickled")

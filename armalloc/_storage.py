@@ -1,0 +1,137 @@
+"""What stands behind a region: a storage, which makes views. Here, the host's kind."""
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from armalloc._block import Block
+from armalloc._checks import Uncopyable
+from armalloc._tensor_info import TensorInfo
+from armalloc._view import View
+from armalloc.errors import StateError
+
+
+def array_over(block: Block, info: TensorInfo, offset: int = 0) -> NDArray[Any]:
+    return np.ndarray(info.shape, info.dtype, block, offset)
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class QueueOrder(Protocol):
+    """Orders the successive users of one pool."""
+
+    def switch(self, queue: Any) -> Any:
+        """Make `queue` (None: the allocator's) wait for the last user, and return it."""
+
+
+class MappableView(View, ABC):
+    """A view that the host can map. Maps nest: only the outermost does any work."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        self.info = info
+        self.host: NDArray[Any] | None = None  # what `map` returns
+        self.maps = 0
+        self._written = False
+        self._lock = threading.RLock()  # guards the three fields above
+
+    @abstractmethod
+    def _new_host_array(self) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _open(self, queue: Any, read: bool) -> None: ...
+
+    @abstractmethod
+    def _close(self, queue: Any, written: bool) -> None: ...
+
+    @abstractmethod
+    def bind(self, queue: Any) -> Any:
+        """Return the pyopencl Array on `queue`, and make it `cl_array`."""
+
+    def map(self, queue: Any, read: bool = True, write: bool = True) -> NDArray[Any]:
+        with self._lock:
+            if self.host is None:
+                self.host = self._new_host_array()
+            if not self.maps:
+                self._open(queue, read)
+                self._written = False
+            self.maps += 1
+            self._written |= write
+            return self.host
+
+    def unmap(self, queue: Any) -> None:
+        with self._lock:
+            if not self.maps:
+                raise StateError("this memory is not mapped; call unmap() once for each map()")
+            self.maps -= 1
+            if not self.maps:
+                self._close(queue, self._written)
+
+    def renew(self) -> bool:
+        """Replace the NumPy array, and tell whether someone else still holds the old one."""
+        if self.host is None:
+            return False
+        old = weakref.ref(self.host)
+        self.host = self._new_host_array()
+        if self.array is not None:
+            self.array = self.host
+        return old() is not None
+
+
+class Storage(Uncopyable, ABC):
+    """Memory of one kind. Views refer to their storage, never the reverse."""
+
+    size: int
+    block: Block | None = None  # the same bytes on the host, where they have an address
+    view_alignment = 1  # of a view's offset
+    divisible = True  # whether disjoint parts may be read and written at once
+
+    @property
+    @abstractmethod
+    def zero_copy(self) -> bool: ...
+
+    @abstractmethod
+    def view(self, offset: int, info: TensorInfo) -> MappableView: ...
+
+    def new_order(self) -> QueueOrder | None:
+        return None
+
+
+class HostStorage(Storage):
+    block: Block
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.size = block.size
+
+    @property
+    def zero_copy(self) -> bool:
+        return True
+
+    def view(self, offset: int, info: TensorInfo) -> MappableView:
+        return HostView(self.block, offset, info)
+
+
+class HostView(MappableView):
+    def __init__(self, block: Block, offset: int, info: TensorInfo) -> None:
+        super().__init__(info)
+        self._block = block
+        self._offset = offset
+        self.array = self.host = self._new_host_array()
+
+    def _new_host_array(self) -> NDArray[Any]:
+        return array_over(self._block, self.info, self._offset)
+
+    def _open(self, queue: Any, read: bool) -> None:
+        """Host memory is always current."""
+
+    def _close(self, queue: Any, written: bool) -> None:
+        """Host memory is always current."""
+
+    def bind(self, queue: Any) -> Any:
+        raise StateError("this is host memory; for OpenCL, take it from a ClAllocator")

@@ -1,0 +1,116 @@
+"""The allocator of OpenCL regions."""
+
+import gc
+from functools import partial
+from typing import Any, Literal, cast
+
+import pyopencl as cl
+
+from armalloc._block import PAGE_SIZE, Block, new_block, owner_of
+from armalloc._checks import round_up
+from armalloc._storage import Storage
+from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, TraceError
+from armalloc.memory import IAllocator, checked_address
+from armalloc.opencl._device import Device, HostLocated, own_handle
+from armalloc.opencl._extensions import wrap_buffer
+from armalloc.opencl._imports import import_storage
+from armalloc.opencl._keeper import reap
+from armalloc.opencl._storages import ClStorage, CoherentStorage, DeviceStorage, HostPointerStorage
+
+# By cl_mem. None once a region has taken the storage over.
+_allocations: dict[int, ClStorage | None] = {}
+
+
+class ClAllocator(IAllocator):
+    """OpenCL memory: behind a host pointer ("host"), or on the device ("device").
+
+    "auto" is "host" where the device shares the host's memory, and "device" elsewhere.
+    """
+
+    def __init__(
+        self, queue: cl.CommandQueue, placement: Literal["auto", "host", "device"] = "auto"
+    ) -> None:
+        if placement not in ("auto", "host", "device"):
+            raise TraceError(f"placement must be 'auto', 'host' or 'device', not {placement!r}")
+        self._queue = own_handle(queue)
+        self._device = Device.of(queue)
+        if placement == "auto":
+            shares = self._device.claims_host_memory and self._device.host_pointer_alignment
+            placement = "host" if shares else "device"
+        self._placement = placement
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        return self._queue
+
+    @property
+    def placement(self) -> Literal["host", "device"]:
+        return self._placement
+
+    @property
+    def zero_copy(self) -> bool:
+        """Whether its regions map without a copy, as a probe of the driver found."""
+        device = self._device
+        shares = self._placement == "host"
+        return shares and (device.locates_on_host or device.host_pointer_alignment is not None)
+
+    @property
+    def alignment(self) -> int:
+        return self._device.alignment
+
+    @property
+    def max_region_size(self) -> int:
+        return self._device.max_buffer_size
+
+    def allocate(self, size: int, alignment: int = 0) -> int:
+        size, alignment = self._checked_request(size, alignment)
+        try:
+            storage = self._new_storage(max(size, 1), alignment)
+        except OutOfMemoryError:
+            gc.collect()
+            reap()
+            storage = self._new_storage(max(size, 1), alignment)
+        _allocations[storage.buffer.int_ptr] = storage
+        return storage.buffer.int_ptr
+
+    def free(self, handle: int) -> None:
+        try:
+            del _allocations[handle]
+        except KeyError:
+            raise StateError(f"{handle!r} is no live allocation; free each cl_mem once") from None
+
+    def _new_storage(self, size: int, alignment: int) -> ClStorage:
+        queue, device = self._queue, self._device
+        if self._placement == "device":
+            return DeviceStorage(queue, device.new_buffer(size), size)
+        if device.locates_on_host:
+            return self._new_host_located(size, alignment)
+        # Whole pages are what every driver that can share a host pointer accepts.
+        block = new_block(size, max(alignment, PAGE_SIZE))
+        buffer = device.new_host_pointer_buffer(block)
+        return HostPointerStorage(queue, buffer, size, block=block, backing=block)
+
+    def _new_host_located(self, size: int, alignment: int) -> ClStorage:
+        spare = alignment - self.alignment  # the driver picks the address
+        whole = self._device.new_host_located_block(size + spare)
+        origin = round_up(whole.address, alignment) - whole.address
+        if origin > spare:
+            raise MemoryImportError(f"the driver's host memory is not aligned to {self.alignment}")
+        block = Block(whole.address + origin, size, whole)
+        buffer = cast(HostLocated, owner_of(whole)).buffer
+        return CoherentStorage(self._queue, buffer, size, origin=origin, block=block)
+
+    def _adopt(self, handle: int, size: int, alignment: int) -> Storage:
+        storage = _allocations.get(handle)
+        if storage is None:  # a subclass made the cl_mem itself
+            storage = DeviceStorage(self._queue, wrap_buffer(checked_address(handle, 1, self)), size)
+        else:
+            _allocations[handle] = None
+        if storage.buffer.size < size:
+            raise MemoryImportError(f"{type(self).__name__}.allocate returned too small a buffer")
+        storage.size = size
+        storage.release = partial(self.free, handle)
+        return storage
+
+    def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
+        return import_storage(self._queue, memory, size, alignment, writable)

@@ -1,0 +1,200 @@
+"""What a device offers: by its own word, and by probes of what it really does."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
+import pyopencl as cl
+
+from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, new_block, owner_of
+from armalloc._checks import checked_instance
+from armalloc._storage import address_of
+from armalloc.errors import MemoryImportError, OutOfMemoryError
+from armalloc.opencl import _extensions
+from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES, finish
+from armalloc.opencl._keeper import Keeper
+
+READ_WRITE = int(cl.mem_flags.READ_WRITE)
+MAP_READ_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
+
+_COPY_SOURCE = """
+__kernel void copy_bytes(__global const uchar *from, ulong from_offset,
+                         __global uchar *to, ulong to_offset) {
+    to[to_offset + get_global_id(0)] = from[from_offset + get_global_id(0)];
+}
+"""
+# Small enough to stay in the host's cache, so that a device that cannot see that cache fails.
+_PROBE_BYTES = 16 << 10
+_ARM_VERSION_WITH_TRANSFERS = 1 << 22 | 1 << 12  # 1.1.0, as cl_version packs it
+
+T = TypeVar("T")
+
+
+class HostLocated(NamedTuple):
+    """A buffer that the driver keeps in host memory, and its address there."""
+
+    buffer: cl.Buffer
+    address: int
+
+
+@contextlib.contextmanager
+def reporting_exhaustion(size: int) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        if error.code not in OUT_OF_MEMORY_STATUSES:
+            raise
+        raise OutOfMemoryError(f"the OpenCL device has no {size:,} bytes ({error})") from None
+
+
+def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
+    """The same queue, through an object that the end of the user's `with` block leaves usable."""
+    checked_instance(queue, cl.CommandQueue, "queue")
+    return cl.CommandQueue.from_int_ptr(queue.int_ptr)
+
+
+def is_out_of_order(queue: cl.CommandQueue) -> bool:
+    return bool(queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+
+
+def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
+    """Hold later work on `waiting` back until the work now on `earlier` is done."""
+    marker = cl.enqueue_marker(earlier)
+    earlier.flush()  # else the other queue may wait for work that was never submitted
+    cl.enqueue_barrier(waiting, wait_for=[marker])
+
+
+_devices: "weakref.WeakValueDictionary[tuple[int, int], Device]" = weakref.WeakValueDictionary()
+# What the probes found outlives a context, as it describes the driver.
+_findings: dict[tuple[cl.Device, str], object] = {}
+
+
+class Device:
+    """One device in one context. `Device.of` shares it for as long as anything uses it."""
+
+    @staticmethod
+    def of(queue: cl.CommandQueue) -> "Device":
+        key = (queue.context.int_ptr, queue.device.int_ptr)
+        return _devices.get(key) or _devices.setdefault(key, Device(queue.context, queue.device))
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self.context = context
+        self._device = device
+        self.extensions = frozenset(device.extensions.split())
+        # A sub-buffer must suit every device that might be given it. The figure is in bits.
+        self.alignment = max(CACHE_LINE, *(d.mem_base_addr_align // 8 for d in context.devices))
+        self.max_buffer_size = min(d.max_mem_alloc_size for d in context.devices)
+        self._kernel_lock = threading.Lock()
+
+    @cached_property
+    def queue(self) -> cl.CommandQueue:
+        """For set-up work, which must not wait behind the user's kernels."""
+        return cl.CommandQueue(self.context, self._device)
+
+    @property
+    def claims_host_memory(self) -> bool:
+        return bool(self._device.host_unified_memory)
+
+    @cached_property
+    def transfers_arm_imports(self) -> bool:
+        """Whether map, read, write, copy and fill work on an Arm import."""
+        try:
+            versions = {item.name: item.version for item in self._device.extensions_with_version}
+        except cl.Error:  # a driver from before extensions had versions
+            return False
+        return versions.get(_extensions.ARM_IMPORT, 0) >= _ARM_VERSION_WITH_TRANSFERS
+
+    @cached_property
+    def _copy_kernel(self) -> cl.Kernel:
+        return cl.Kernel(cl.Program(self.context, _COPY_SOURCE).build(), "copy_bytes")
+
+    def copy_by_kernel(
+        self,
+        queue: cl.CommandQueue,
+        source: tuple[cl.MemoryObjectHolder, int],
+        target: tuple[cl.MemoryObjectHolder, int],
+        size: int,
+    ) -> None:
+        """Copy between two (buffer, offset) places, even where the driver refuses transfers."""
+        with self._kernel_lock:
+            arguments = (source[0], np.uint64(source[1]), target[0], np.uint64(target[1]))
+            self._copy_kernel(queue, (size,), None, *arguments)
+
+    def new_buffer(self, size: int) -> cl.Buffer:
+        """Device memory, touched, so that a lazy driver reports exhaustion here."""
+        with reporting_exhaustion(size):
+            buffer = cl.Buffer(self.context, READ_WRITE, size)
+            cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint8), 0, 1)
+            self.queue.finish()
+        return buffer
+
+    def new_staging_block(self, size: int) -> Block:
+        """Host memory that the driver transfers at full speed: a buffer that stays mapped."""
+        with reporting_exhaustion(size):
+            buffer = cl.Buffer(self.context, READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+            mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, MAP_READ_WRITE, 0, size, np.uint8)
+        return Block(address_of(mapped), size, mapped)
+
+    def new_host_located_block(self, size: int) -> Block:
+        """NVIDIA's shared memory. The block's owner is a HostLocated."""
+        with reporting_exhaustion(size):
+            buffer = _extensions.nv_host_buffer(self.context, size)
+            mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, MAP_READ_WRITE, 0, size, np.uint8)
+            address = address_of(mapped)
+            del mapped  # unmaps it
+            self.queue.finish()
+        return Block(address, size, HostLocated(buffer, address))
+
+    def new_host_pointer_buffer(self, block: Block, flags: int = READ_WRITE) -> cl.Buffer:
+        with reporting_exhaustion(block.size):
+            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+
+    @property
+    def host_pointer_alignment(self) -> int | None:
+        """The alignment from which USE_HOST_PTR shares memory; None where it always copies."""
+        return self._found(self._probe_host_pointers)
+
+    @property
+    def locates_on_host(self) -> bool:
+        """Whether `new_host_located_block` gives memory that kernels and the host share."""
+        return _extensions.NV_CREATE_BUFFER in self.extensions and self._found(self._probe_located)
+
+    def _found(self, probe: Callable[[], T]) -> T:
+        key = (self._device, probe.__name__)
+        if key not in _findings:
+            _findings[key] = probe()
+        return cast(T, _findings[key])
+
+    def _probe_host_pointers(self) -> int | None:
+        for alignment in sorted({self.alignment, max(self.alignment, PAGE_SIZE)}):
+            # Aligned to this much and no more.
+            spare = new_block(_PROBE_BYTES + alignment, 2 * alignment)
+            block = Block(spare.address + alignment, _PROBE_BYTES, spare)
+            buffer = self.new_host_pointer_buffer(block)
+            Keeper(buffer, block)
+            if self._is_coherent(buffer, block):
+                return alignment
+        return None
+
+    def _probe_located(self) -> bool:
+        try:
+            block = self.new_host_located_block(_PROBE_BYTES)
+        except MemoryImportError:
+            return False
+        return self._is_coherent(cast(HostLocated, owner_of(block)).buffer, block)
+
+    def _is_coherent(self, buffer: cl.Buffer, block: Block) -> bool:
+        """Whether a kernel and the host see each other's writes, with no map between them."""
+        half = _PROBE_BYTES // 2
+        host = np.frombuffer(block, np.uint8)
+        for value in (1, 2):  # a driver that copies does so at the first use, and not again
+            host[:half], host[half:] = value, 0
+            self.copy_by_kernel(self.queue, (buffer, 0), (buffer, half), half)
+            finish(self.queue)
+            if (host != value).any():
+                return False
+        return True

@@ -1,0 +1,25 @@
+# Entry points of the OpenCL loader that pyopencl uses. Handles are pyopencl's `int_ptr` values.
+
+from libc.stdint cimport int32_t, uint32_t
+
+ctypedef void (*MemCallback)(void* mem, void* user_data) noexcept nogil
+ctypedef int32_t (*HandleCall)(void* handle) noexcept nogil
+ctypedef int32_t (*InfoCall)(
+    void* handle, uint32_t name, size_t size, void* value, size_t* size_returned
+) noexcept nogil
+ctypedef int32_t (*WaitListCall)(
+    void* queue, uint32_t count, void** wait_for, void** event
+) noexcept nogil
+ctypedef int32_t (*MemCallbackCall)(void* mem, MemCallback notify, void* user_data) noexcept nogil
+
+cdef struct EntryPoints:
+    HandleCall clFlush
+    HandleCall clFinish
+    HandleCall clReleaseEvent
+    InfoCall clGetEventInfo
+    WaitListCall clEnqueueMarkerWithWaitList
+    MemCallbackCall clSetMemObjectDestructorCallback
+
+cdef EntryPoints cl
+
+cdef int check(int32_t status, str call) except -1

@@ -1,0 +1,141 @@
+"""Chooses, by extension string and probe, how a caller's memory enters OpenCL."""
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+
+from armalloc._block import Block, owner_of
+from armalloc._foreign import DmaBuf, borrow, host_array
+from armalloc.errors import MemoryImportError
+from armalloc.opencl import _extensions
+from armalloc.opencl._device import READ_WRITE, Device, HostLocated
+from armalloc.opencl._storages import (
+    ArmDmaBufStorage,
+    ArmHostStorage,
+    ClStorage,
+    CoherentStorage,
+    DeviceStorage,
+    ExternalStorage,
+    HostPointerStorage,
+)
+
+
+def import_storage(
+    queue: cl.CommandQueue, memory: Any, size: int, alignment: int, writable: bool
+) -> ClStorage:
+    """Return a storage that uses `memory` in place, or raise MemoryImportError with the reason."""
+    device = Device.of(queue)
+    flags = READ_WRITE if writable else int(cl.mem_flags.READ_ONLY)
+    alignment = max(alignment, device.alignment)
+    if size > device.max_buffer_size:
+        raise MemoryImportError(f"the device's largest buffer has {device.max_buffer_size:,} bytes")
+    if isinstance(memory, (cl.MemoryObjectHolder, pyopencl.array.Array)) and size:
+        return _import_buffer(queue, memory, size, alignment)
+    if isinstance(memory, DmaBuf):
+        if memory.size < size:
+            raise MemoryImportError(f"it has {memory.size:,} bytes, and {size:,} are needed")
+        if writable and not memory._writable:
+            raise MemoryImportError("it is read-only; open the dma-buf for writing")
+        if size:
+            return dma_buf_storage(queue, memory, size, flags, memory)
+    if not size:
+        return DeviceStorage(queue, device.new_buffer(1), 0)
+
+    array = host_array(memory)
+    block = borrow(array, size, alignment, writable)
+    if located := host_located(array, device):
+        origin = block.address - located.address
+        return CoherentStorage(queue, located.buffer, size, origin=origin, block=block)
+    if _extensions.ARM_HOST not in device.extensions:
+        if device.host_pointer_alignment is None:
+            raise MemoryImportError(
+                "this driver would copy it behind the host pointer; "
+                "use memory from loaded.empty() or from a ClAllocator with placement='host'"
+            )
+        block = borrow(array, size, device.host_pointer_alignment, writable)
+    return host_storage(queue, block, flags)
+
+
+def host_located(array: np.ndarray[Any, Any], device: Device) -> HostLocated | None:
+    """The driver's own shared buffer that `array` lies in, if there is one."""
+    base: object = array
+    while isinstance(base, (np.ndarray, Block, memoryview)):
+        if isinstance(base, Block):
+            base = owner_of(base)
+        else:
+            base = base.obj if isinstance(base, memoryview) else base.base
+    ours = isinstance(base, HostLocated) and base.buffer.context == device.context
+    return base if ours else None  # type: ignore[return-value]
+
+
+def host_storage(queue: cl.CommandQueue, block: Block, flags: int = READ_WRITE) -> ClStorage:
+    """Put a buffer over `block`. It is right on every driver, though some will copy."""
+    device = Device.of(queue)
+    if _extensions.ARM_HOST in device.extensions:
+        buffer = _extensions.arm_import_host(device.context, flags, block.address, block.size)
+        return ArmHostStorage(queue, buffer, block.size, block=block, backing=block)
+    buffer = device.new_host_pointer_buffer(block, flags)
+    return HostPointerStorage(queue, buffer, block.size, block=block, backing=block)
+
+
+def dma_buf_extension(device: Device, protected: bool) -> str:
+    """Return the extension that imports such a dma-buf, or raise MemoryImportError."""
+    if protected:
+        if {_extensions.ARM_DMA_BUF, _extensions.ARM_PROTECTED} <= device.extensions:
+            return _extensions.ARM_DMA_BUF
+        raise MemoryImportError(f"the driver lacks {_extensions.ARM_PROTECTED}")
+    for extension in (_extensions.ARM_DMA_BUF, _extensions.KHR_DMA_BUF):
+        if extension in device.extensions:
+            return extension
+    raise MemoryImportError(
+        f"the driver imports no dma-buf: it has neither {_extensions.ARM_DMA_BUF} "
+        f"nor {_extensions.KHR_DMA_BUF}"
+    )
+
+
+def dma_buf_storage(
+    queue: cl.CommandQueue, dma_buf: DmaBuf, size: int, flags: int, backing: object
+) -> ClStorage:
+    device = Device.of(queue)
+    if dma_buf_extension(device, dma_buf.protected) == _extensions.KHR_DMA_BUF:
+        buffer = _extensions.khr_import_dma_buf(device.context, flags, dma_buf.fd, size)
+        external = ExternalStorage(queue, buffer, size, backing=backing)
+        external.take_from_owner(None, device.queue)
+        return external
+    if dma_buf.protected and queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
+        raise MemoryImportError("protected memory cannot be used on a queue with profiling")
+    buffer = _extensions.arm_import_dma_buf(
+        device.context, flags, dma_buf.fd, size, dma_buf.protected
+    )
+    storage = ArmDmaBufStorage(queue, buffer, size, backing=backing)
+    storage.dma_buf, storage.owner = dma_buf, backing
+    return storage
+
+
+def root_of(buffer: cl.MemoryObjectHolder) -> tuple[cl.MemoryObjectHolder, int]:
+    """The buffer that `buffer` is part of, or itself, and where in it `buffer` begins."""
+    parent = buffer.associated_memobject
+    return (buffer, 0) if parent is None else (parent, buffer.offset)
+
+
+def _import_buffer(queue: cl.CommandQueue, memory: Any, size: int, alignment: int) -> ClStorage:
+    if isinstance(memory, pyopencl.array.Array):
+        buffer, start, available = memory.base_data, memory.offset, memory.nbytes
+        if not memory.flags.c_contiguous:
+            raise MemoryImportError("it is strided; pass an Array that is contiguous in C order")
+    else:
+        buffer, start, available = memory, 0, memory.size
+    if available < size:
+        raise MemoryImportError(f"it has {available:,} bytes, and {size:,} are needed")
+    if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.type != cl.mem_object_type.BUFFER:
+        raise MemoryImportError("it is not backed by an OpenCL buffer")
+    if buffer.context != queue.context:
+        raise MemoryImportError("it belongs to another OpenCL context")
+    root, origin = root_of(buffer)
+    if (origin + start) % alignment:
+        raise MemoryImportError(f"it is misaligned; start it at a multiple of {alignment} bytes")
+    storage = DeviceStorage(queue, _extensions.wrap_buffer(root.int_ptr), size, origin=origin + start)
+    storage.owner = memory
+    return storage

@@ -1,0 +1,103 @@
+"""Keeps the memory behind an OpenCL buffer until the driver has destroyed the buffer.
+
+The destructor callback comes on any thread, perhaps under the driver's locks or after the
+interpreter has gone. So it only links its keeper into a list, and `reap` runs the Python side.
+"""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uintptr_t
+
+from armalloc.opencl._driver cimport check, cl
+
+import threading
+import time
+
+
+cdef extern from "<semaphore.h>" nogil:
+    ctypedef struct sem_t:
+        pass
+    int sem_init(sem_t*, int, unsigned)
+    int sem_post(sem_t*)
+    int sem_wait(sem_t*)
+
+cdef extern from *:
+    """
+    #define swap_if_unchanged(place, expected, value) \
+        __atomic_compare_exchange_n(place, expected, value, 1, __ATOMIC_RELEASE, __ATOMIC_RELAXED)
+    #define take_all(place) __atomic_exchange_n(place, NULL, __ATOMIC_ACQUIRE)
+    """
+    bint swap_if_unchanged(Link** place, Link** expected, Link* value) nogil
+    Link* take_all(Link** place) nogil
+
+cdef struct Link:
+    Link* next
+    void* keeper  # owns one reference
+
+cdef Link* destroyed = NULL  # a lock-free stack, so that neither fork nor exit finds a lock held
+cdef sem_t wake_reaper
+sem_init(&wake_reaper, 0, 0)
+cdef dict reapers = {}
+
+
+cdef void on_destroyed(void* _mem, void* user_data) noexcept nogil:
+    cdef Link* link = <Link*>user_data
+    link.next = NULL
+    while not swap_if_unchanged(&destroyed, &link.next, link):
+        pass
+    sem_post(&wake_reaper)
+
+
+@cython.final
+@cython.no_gc
+cdef class Keeper:
+    """Holds `owner` until the driver has destroyed `buffer`, which must be no sub-buffer."""
+
+    cdef Link link
+    cdef object owner
+    cdef readonly bint done
+
+    def __cinit__(self, buffer, owner):
+        cdef void* mem = <void*><uintptr_t>buffer.int_ptr
+        if not reapers:
+            start_reaper()
+        self.owner = owner
+        self.link.keeper = <void*>self
+        check(
+            cl.clSetMemObjectDestructorCallback(mem, on_destroyed, &self.link),
+            "clSetMemObjectDestructorCallback",
+        )
+        Py_INCREF(self)
+
+    def wait(self, double seconds):
+        """Wait until the owner has been dropped, for at most `seconds`."""
+        deadline = time.monotonic() + seconds
+        reap()
+        while not self.done and time.monotonic() < deadline:
+            time.sleep(1e-5)
+            reap()
+
+
+cpdef reap():
+    """Drop the owners of all buffers that have been destroyed."""
+    cdef Link* link = take_all(&destroyed)
+    cdef Keeper keeper
+    while link != NULL:
+        keeper = <Keeper>link.keeper
+        link = link.next
+        keeper.owner = None
+        keeper.done = True
+        Py_DECREF(keeper)
+
+
+def reap_forever():
+    while True:
+        with nogil:
+            sem_wait(&wake_reaper)
+        reap()
+
+
+cdef start_reaper():
+    thread = threading.Thread(target=reap_forever, name="armalloc-reaper", daemon=True)
+    if reapers.setdefault("only", thread) is thread:
+        thread.start()

@@ -1,0 +1,277 @@
+"""The kinds of OpenCL memory. They differ in how the host reaches their bytes."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from sys import is_finalizing
+from typing import Any, NoReturn
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+from numpy.typing import NDArray
+
+from armalloc._block import Block
+from armalloc._foreign import DmaBuf, borrow
+from armalloc._storage import MappableView, Storage, array_over
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import StateError
+from armalloc.opencl._device import MAP_READ_WRITE, Device, reporting_exhaustion
+from armalloc.opencl._driver import finish
+from armalloc.opencl._extensions import khr_transfer, wrap_buffer
+from armalloc.opencl._keeper import Keeper, reap
+from armalloc.opencl._order import ClQueueOrder
+
+_DESTRUCTION_SECONDS = 2.0
+
+
+def _refuse_release() -> NoReturn:
+    raise StateError("this buffer belongs to a region, which frees it; drop your references instead")
+
+
+class ClStorage(Storage):
+    """`size` bytes at `origin` of a buffer that is no sub-buffer.
+
+    `backing` is kept until the driver destroys that buffer, which waits for every queue and every
+    sub-buffer. `release` is called when this object dies.
+    """
+
+    release: Callable[[], object] | None = None
+    owner: object = None  # a caller's object, kept as long as this one
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        buffer: cl.Buffer,
+        size: int,
+        *,
+        origin: int = 0,
+        block: Block | None = None,
+        backing: object = None,
+    ) -> None:
+        self.queue = queue
+        self.device = Device.of(queue)
+        self.buffer = buffer
+        self.size = size
+        self.origin = origin
+        self.block = block
+        self.view_alignment = self.device.alignment
+        self._keeper = None if backing is None else Keeper(buffer, backing)
+
+    def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
+        release = self.release
+        self.__dict__.clear()
+        if release:
+            release()
+        reap()
+
+    def departure(self) -> Callable[[], bool]:
+        """Return a function to call once the queues are idle and all references dropped.
+
+        It waits until the backing has been let go, unless someone still holds a view, and tells
+        whether it has. Drivers destroy a buffer a moment after its last command is reported done.
+        """
+        storage, keeper = weakref.ref(self), self._keeper
+
+        def await_departure() -> bool:
+            if keeper and storage() is None:
+                keeper.wait(_DESTRUCTION_SECONDS)
+            return keeper is None or keeper.done
+
+        return await_departure
+
+    def view(self, offset: int, info: TensorInfo) -> "ClView":
+        return ClView(self, offset, info)
+
+    def new_order(self) -> ClQueueOrder:
+        return ClQueueOrder(self.queue)
+
+    def host_array(self, view: "ClView") -> NDArray[Any]:
+        """An array that stays valid memory after `close`, unlike a driver's mapping."""
+        assert self.block is not None
+        return array_over(self.block, view.info, view.offset)
+
+    @abstractmethod
+    def open(self, view: "ClView", queue: cl.CommandQueue, read: bool) -> None:
+        """Wait for `queue`, and make `view.host` current."""
+
+    @abstractmethod
+    def close(self, view: "ClView", queue: cl.CommandQueue, written: bool) -> None:
+        """Publish `view.host` to every queue."""
+
+    def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        """Let the owner of imported memory use it directly."""
+        view.map(queue)
+
+    def take_from_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        view.unmap(queue)
+
+
+class ClView(MappableView):
+    def __init__(self, storage: ClStorage, offset: int, info: TensorInfo) -> None:
+        super().__init__(info)
+        self.mapping: Any = None  # pyopencl's array, while the driver has this view mapped
+        self.storage = storage
+        self.offset = offset
+        self._arrays: dict[int, pyopencl.array.Array] = {}
+        if not info.nbytes:
+            return
+        if info.nbytes == storage.buffer.size:
+            self.buffer = wrap_buffer(storage.buffer.int_ptr)
+        else:
+            with reporting_exhaustion(info.nbytes):
+                self.buffer = storage.buffer.get_sub_region(storage.origin + offset, info.nbytes)
+        self.buffer._armalloc_storage = storage
+        # The wrapper is handed out again and again, and would crash the driver once released.
+        self.buffer.release = _refuse_release
+
+    def __del__(self) -> None:
+        if self.mapping is not None:
+            self.mapping.base.release(self.storage.device.queue)
+            self.storage.device.queue.flush()
+
+    def bind(self, queue: cl.CommandQueue | None) -> pyopencl.array.Array:
+        queue = queue or self.storage.queue
+        array = self._arrays.get(queue.int_ptr)
+        if array is None:
+            array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
+            if len(self._arrays) >= 64:  # each keeps its queue alive
+                self._arrays.clear()
+            self._arrays[queue.int_ptr] = array
+        self.queue, self.cl_array = queue, array
+        return array
+
+    def _new_host_array(self) -> NDArray[Any]:
+        if not self.info.nbytes:
+            return np.empty(self.info.shape, self.info.dtype)
+        return self.storage.host_array(self)
+
+    def _open(self, queue: cl.CommandQueue | None, read: bool) -> None:
+        if self.info.nbytes:
+            self.storage.open(self, self._checked(queue), read)
+
+    def _close(self, queue: cl.CommandQueue | None, written: bool) -> None:
+        if self.info.nbytes:
+            self.storage.close(self, self._checked(queue), written)
+
+    def _checked(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
+        if queue is None:
+            return self.storage.queue
+        if not isinstance(queue, cl.CommandQueue) or queue.context != self.storage.device.context:
+            raise StateError(f"{queue!r} is no queue of the context that this memory belongs to")
+        return queue
+
+
+class DeviceStorage(ClStorage):
+    """Device memory. The host works on a copy, in pinned memory that the view keeps."""
+
+    @property
+    def zero_copy(self) -> bool:
+        return False
+
+    def host_array(self, view: ClView) -> NDArray[Any]:
+        return array_over(self.device.new_staging_block(view.info.nbytes), view.info)
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+        if read:
+            cl.enqueue_copy(queue, self._staged_bytes(view), view.buffer)
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        if written:
+            cl.enqueue_copy(queue, view.buffer, self._staged_bytes(view))
+            finish(queue)  # a blocking write may return before other queues can see it
+
+    @staticmethod
+    def _staged_bytes(view: ClView) -> NDArray[np.uint8]:
+        assert view.host is not None
+        return np.frombuffer(view.host.base, np.uint8)  # type: ignore[arg-type]
+
+
+class HostPointerStorage(ClStorage):
+    """USE_HOST_PTR. The driver may work on a copy, so the host's access goes through a map."""
+
+    block: Block
+
+    @property
+    def zero_copy(self) -> bool:
+        alignment = self.device.host_pointer_alignment
+        return alignment is not None and self.block.address % alignment == 0
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        cl.enqueue_barrier(queue)
+        mapping, _ = cl.enqueue_map_buffer(
+            queue, view.buffer, MAP_READ_WRITE, 0, view.info.nbytes, np.uint8, is_blocking=False
+        )
+        finish(queue)
+        view.mapping = mapping
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        mapping, view.mapping = view.mapping, None
+        mapping.base.release(queue)
+        finish(queue)
+
+
+class CoherentStorage(ClStorage):
+    """Host memory that kernels use directly, and on which a map would copy or fail."""
+
+    @property
+    def zero_copy(self) -> bool:
+        return True
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        """Kernels already see what the host wrote."""
+
+
+class ArmHostStorage(CoherentStorage):
+    """clImportMemoryARM. No part of one import may be read while another is written."""
+
+    divisible = False
+
+
+class ArmDmaBufStorage(ArmHostStorage):
+    dma_buf: DmaBuf
+
+    def host_array(self, view: ClView) -> NDArray[Any]:
+        block = borrow(self.dma_buf._bytes(), self.size, 1, writable=False)
+        array = array_over(Block(block.address, block.size, (block, self.owner)), view.info)
+        array.flags.writeable = self.dma_buf._writable
+        return array
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+        self.dma_buf._sync(end=False)
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        self.dma_buf._sync(end=True)
+
+    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
+        finish(queue)
+
+    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
+        """The owner of a dma-buf brackets its own access."""
+
+
+class ExternalStorage(DeviceStorage):
+    """cl_khr_external_memory. While OpenCL has it, even the host must go through OpenCL."""
+
+    _acquired = False
+
+    def take_from_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
+        khr_transfer(queue, self.buffer, acquire=True)
+        self._acquired = True
+        finish(queue)
+
+    def give_to_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
+        khr_transfer(queue, self.buffer, acquire=False)
+        self._acquired = False
+        finish(queue)
+
+    def __del__(self, reap: Callable[[], None] = reap) -> None:
+        if self._acquired and not is_finalizing():
+            khr_transfer(self.queue, self.buffer, acquire=False)
+            self.queue.flush()
+        super().__del__(reap)
