@@ -1,6 +1,7 @@
 """What the cells of a CSV trace mean: numbers, ids and gaps."""
 
 import re
+from decimal import Decimal
 from urllib.parse import quote, unquote
 
 # Thousands are set apart by one mark throughout; a fraction follows another, and is all zeros.
@@ -9,7 +10,7 @@ _WHOLE = re.compile(
     r"(?:(?!\3)[.,]0+)?"
 )
 _THOUSANDS_OR_FRACTION = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_SCIENTIFIC = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]*)?[eE][+-]?[0-9]+")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]*)?[eE][+-]?[0-9]{1,3}")
 _GAP = re.compile(r"[0-9]+-[0-9]+(?:@[0-9]+:[0-9]+)?")
 _LONGEST_NUMBER = 64
 
@@ -27,7 +28,11 @@ def parse_integer(cell: str) -> int:
     if _THOUSANDS_OR_FRACTION.fullmatch(text):
         raise ValueError("which could be thousands or a fraction; write it in plain digits")
     if _SCIENTIFIC.fullmatch(text):
-        raise ValueError("which may have been rounded; format the column to show every digit")
+        exact = Decimal(text.replace(",", "."))
+        if int(exact.as_tuple().exponent) > 0:
+            raise ValueError("which may have been rounded; format the column to show every digit")
+        if exact == int(exact):
+            text = str(int(exact))
     whole = _WHOLE.fullmatch(text)
     if not whole:
         raise ValueError("which is not a whole number; write it in plain digits, with no unit")

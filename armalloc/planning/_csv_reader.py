@@ -3,6 +3,7 @@
 import csv
 import difflib
 import io
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -147,6 +148,7 @@ class _Table:
                 column.extend(self._integers(name, cells[name], first))
             self._read_gaps(cells.get("gaps", ()), first)
         self.numbers = {name: np.array(column, np.int64) for name, column in numbers.items()}
+        self._refuse_totals()
         if "end" in self.header.spellings:
             self.numbers["upper"] += 1
 
@@ -172,6 +174,14 @@ class _Table:
 
     def bad_row(self, row: int, fault: str) -> TraceError:
         return TraceError(f"line {self._lines[row]}: buffer {_quoted(self._ids[row])}: {fault}")
+
+    def _refuse_totals(self) -> None:
+        """A spreadsheet's row of sums would otherwise pass for one huge buffer."""
+        last = len(self._ids) - 1
+        if last > 1 and re.search(r"total|^sum\b", self._ids[last], re.IGNORECASE):
+            columns = (self.numbers[name] for name in ("lower", "upper", "size"))
+            if all(column[last] == column[:last].sum() for column in columns):
+                raise self.bad_row(last, "it is the sum of the rows above; remove this row")
 
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
         """The known cells of each row that is not empty."""

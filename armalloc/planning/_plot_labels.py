@@ -15,8 +15,8 @@ from armalloc.planning._trace import Trace
 _CALLOUT_BOX = {"fc": "white", "ec": "black", "lw": 0.4, "pad": 2}
 _CALLOUT_LINE = {"arrowstyle": "-", "color": "black", "lw": 0.5, "shrinkA": 0, "shrinkB": 0}
 _FONT_POINTS = 8
-_MOST_LABELS = 32
-_MOST_CALLOUTS = 5
+_MOST_LABELS = 24
+_MOST_CALLOUTS = 4
 
 
 def label_largest(
@@ -55,7 +55,9 @@ def label_largest(
             va="center",
             rotation=place.rotation,
             bbox=_CALLOUT_BOX if place.is_callout else {"fc": fills[row], "ec": "none", "pad": 0},
-            arrowprops=_CALLOUT_LINE if place.is_callout else None,
+            arrowprops=_CALLOUT_LINE | {"relpos": (int(place.room.x1 < box.x1), 0.5)}
+            if place.is_callout
+            else None,
             zorder=5 - rank / 1000,  # a later callout's line passes behind the earlier ones
             parse_math=False,
             usetex=False,
@@ -72,7 +74,7 @@ class _Place(NamedTuple):
 def _room(text: str, line: float, x: float, y: float, upright: bool = False) -> Bbox:
     """About what `text` covers when centred on a point."""
     lines = text.split("\n")
-    width, height = 0.53 * line * max(map(len, lines)), line * (len(lines) - 0.15)
+    width, height = 0.53 * line * max(map(len, lines)), line * (1.3 * len(lines) - 0.4)
     if upright:
         width, height = height, width
     return Bbox.from_bounds(x - width / 2, y - height / 2, width, height)
@@ -80,11 +82,13 @@ def _room(text: str, line: float, x: float, y: float, upright: bool = False) -> 
 
 def _places_within(box: Bbox, name: str, size: str, line: float) -> Iterator[_Place]:
     x, y = (box.p0 + box.p1) / 2
-    for upright in (False, True) if box.height > box.width else (False,):
-        for text in (f"{name}\n{size}", f"{name} ({size})", name):
-            room = _room(text, line, x, y, upright)
-            if room.width <= box.width and room.height <= box.height:
-                yield _Place(text, room, 90 * upright)
+    places = [(f"{name}\n{size}", False), (f"{name} ({size})", False), (name, False)]
+    if box.height > box.width:
+        places.append((name, True))
+    for text, upright in places:
+        room = _room(text, line, x, y, upright)
+        if room.width <= box.width and room.height <= box.height:
+            yield _Place(text, room, 90 * upright)
 
 
 def _places_beside(box: Bbox, text: str, line: float, frame: Bbox) -> Iterator[_Place]:

@@ -116,8 +116,7 @@ class Shapes:
         if value:
             return value
         if self.schema(node):
-            why = f"{_describe(node)} gives a result whose shape depends on the data"
-            why += " (or on an external file that is absent)"
+            why = f"{_describe(node)} has a shape that ONNX cannot infer before the model runs"
         else:
             why = f"ONNX has no shape inference for {_describe(node)}"
         names = [

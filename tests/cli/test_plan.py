@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from armalloc import planning
+from tests.files.models import TRANSFORMER, model
+
+REPORT = """\
+buffers            3
+without reuse  3,584 bytes     3.50 KiB
+plan           3,072 bytes     3.00 KiB
+lower bound    3,072 bytes     3.00 KiB
+optimal        yes
+
+live at the peak (time 0):
+  2,048 bytes  a
+  1,024 bytes  c
+"""
+
+
+def test_the_report(armalloc):
+    assert armalloc("plan trace.csv") == (0, REPORT, "")
+
+
+def test_json_and_files(armalloc, folder):
+    code, out, _ = armalloc("plan trace.csv --json --time-limit 5 -o plan.csv --plot plan.png")
+    assert code == 0
+    assert json.loads(out) == {
+        "buffers": 3,
+        "total_bytes": 3584,
+        "size": 3072,
+        "lower_bound": 3072,
+        "optimal": True,
+        "fits": True,
+        "capacity": None,
+        "gaps_treated_as_live": False,
+        "peak_buffers": [{"id": "a", "size": 2048}, {"id": "c", "size": 1024}],
+    }
+    assert (folder / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert armalloc("validate plan.csv")[0] == 0
+
+
+def test_blobs(armalloc):
+    report = json.loads(armalloc("plan trace.csv --blobs --json -o blobs.csv")[1])
+    assert report["blob_sizes"] == [2048, 1024]
+    assert armalloc("validate blobs.csv")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "nbytes"), [("3072", 3072), ("3kib", 3072), ("4kB", 4000), ("1.5MiB", 1572864)]
+)
+def test_capacity_units(armalloc, size, nbytes):
+    assert json.loads(armalloc(f"plan trace.csv --json --capacity {size}")[1])["capacity"] == nbytes
+
+
+@pytest.mark.parametrize("kind", ["", "--blobs"])
+def test_no_fit_exits_with_1_and_writes_nothing(armalloc, folder, kind):
+    code, out, err = armalloc(f"plan trace.csv --capacity 3kB --json -o plan.csv {kind}")
+    assert (code, json.loads(out)["fits"], json.loads(out)["proven"]) == (1, False, True)
+    assert "no fit" in err
+    assert not (folder / "plan.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("plan absent.csv", "absent.csv: cannot be read"),
+        ("plan trace.csv --capacity 1M", "MiB"),
+        ("plan trace.csv --capacity 1.024", "not a size"),
+        ("plan trace.csv --time-limit nan", "seconds"),
+        ("plan trace.csv --dim batch", "batch=1"),
+        ("plan trace.csv --dim n=1 --dim n=2", "both 1 and 2"),
+        ("plan trace.csv --blobs --plot a.png", "offset plans"),
+        ("plan trace.csv -o ./trace.csv", "overwrite the input"),
+        ("plan trace.csv -o link.csv", "overwrite the input"),
+        ("plan trace.csv -o a.png --plot a.png", "overwrite the file of --output"),
+        ("plan trace.csv -o absent/plan.csv", "absent/plan.csv: No such"),
+        ("plan trace.csv -o .", "Is a directory"),
+        ("plan trace.csv -o plan.csv --plot plan.doc", "unknown picture format"),
+    ],
+)
+def test_bad_input_exits_with_2_before_planning(armalloc, folder, monkeypatch, line, message):
+    (folder / "link.csv").symlink_to("trace.csv")
+    monkeypatch.delattr(planning, "plan")
+    code, out, err = armalloc(line)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_gaps_are_reported(armalloc, folder):
+    (folder / "gaps.csv").write_text("id,lower,upper,size,gaps\na,0,9,4,2-4\n")
+    _, out, err = armalloc("plan gaps.csv")
+    assert "not proven: gaps are treated as live" in out
+    assert err.startswith("armalloc: warning: gaps.csv: gaps")
+    report = json.loads(armalloc("plan gaps.csv --json")[1])
+    assert (report["gaps_treated_as_live"], report["optimal"]) == (True, False)
+
+
+def test_control_characters_never_reach_the_terminal(armalloc, folder):
+    name = "\x1b[2J\x9b\u202e$x<y$"
+    (folder / "odd.csv").write_text(f"id,lower,upper,size\n{name},0,9,4\n", "utf-8")
+    assert r"\x1b[2J\x9b\u202e$x<y$" in armalloc("plan odd.csv")[1]
+    out = armalloc("plan odd.csv --json")[1]
+    assert out.isascii()
+    assert json.loads(out)["peak_buffers"][0]["id"] == name
+    assert "\x1b" not in armalloc("plan \x1b.csv")[2] + armalloc("plan odd.csv --\x1b")[2]
+
+
+def test_a_model_takes_its_dimensions(armalloc, folder):
+    (folder / "model.onnx").write_bytes(model(TRANSFORMER).SerializeToString())
+    code, _, err = armalloc("plan model.onnx --dim batch=1")
+    assert code == 2
+    assert "need values: seq;" in err
+    assert armalloc("plan model.onnx --dim batch=1 --dim seq=4")[0] == 0
