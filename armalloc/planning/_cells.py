@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from urllib.parse import quote, unquote
 
+_PLAIN = re.compile(r"\s*(-?[0-9]{1,18})(?:[.,]00?)?\s*")
 # Thousands are set apart by one mark throughout; a fraction follows another, and is all zeros.
 _WHOLE = re.compile(
     r"([+-]?)([0-9]+|[1-9][0-9]{0,2}([,.'\u2019_ \xa0\u2009\u202f])[0-9]{3}(?:\3[0-9]{3})*)"
@@ -22,6 +23,8 @@ _NEEDS_ESCAPE = re.compile(rf"%|{_UNSAFE}")
 
 def parse_integer(cell: str) -> int:
     """The one integer that `cell` can mean. The `ValueError` continues "size is '1.5', ..."."""
+    if plain := _PLAIN.fullmatch(cell):
+        return int(plain[1])
     text = cell.strip().replace("\u2212", "-")
     if len(text) > _LONGEST_NUMBER:
         raise ValueError("which is too long for a number")

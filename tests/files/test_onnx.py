@@ -139,6 +139,14 @@ def test_local_functions_are_inlined(read_onnx):
     ]
 
 
+def test_a_function_of_another_operator_set(read_onnx):
+    text = """g (float[4] x) => (float[?] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["" : %d]> F (a) => (b) { c = Relu(a)  b = Neg(c) }"""
+    assert read_onnx(model(text % 15)).size.tolist() == [16, 16, 16]
+    with pytest.raises(TraceError, match="'F' uses another version of Relu"):
+        read_onnx(model(text % 13))
+
+
 def test_a_sequence_takes_the_bytes_of_its_tensors(read_onnx):
     assert list(sizes(read_onnx(model(SEQUENCES))).values()) == [
         *(56, 56, 8, 112, 88),

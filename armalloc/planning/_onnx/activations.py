@@ -42,16 +42,18 @@ def read_activations(path: str, dims: Mapping[str, int]) -> tuple[Trace, list[st
         model = graphs.parse(data)
         allow_seconds(seconds + graphs.count_nodes(model) / _NODES_PER_SECOND)
         model = graphs.inlined(model)
+        inputs = _inputs(model.graph, dims)
         shapes = Shapes(model, dims, os.path.dirname(os.path.abspath(path)))
-        return _trace(model.graph, shapes, _inputs(model.graph, dims)), _unused(model.graph, dims)
+        values = shapes.walk(model.graph, inputs, {})
+        return _trace(model, list(inputs), values), _unused(model.graph, dims)
 
     seconds = _SECONDS + len(data) / _BYTES_PER_SECOND
     return isolated(work, seconds, _MEMORY + 3 * len(data))
 
 
-def _trace(graph: onnx.GraphProto, shapes: Shapes, inputs: Mapping[str, Value]) -> Trace:
+def _trace(model: onnx.ModelProto, inputs: list[str], values: Mapping[str, Value]) -> Trace:
     """Time advances by one for each node that does not compute a constant."""
-    scope = shapes.walk(graph, inputs, {})
+    graph, opsets = model.graph, graphs.versions(model.opset_import)
     outputs = {value.name for value in graph.output}
     reads = [graphs.reads(node) for node in graph.node]
     used = outputs.union(*reads)
@@ -64,7 +66,7 @@ def _trace(graph: onnx.GraphProto, shapes: Shapes, inputs: Mapping[str, Value]) 
         made = [
             name
             for position, name in enumerate(node.output)
-            if name and (name in used or not _is_optional(shapes.schema(node), position))
+            if name and (name in used or not _is_optional(graphs.schema(node, opsets), position))
         ]
         lower.update(dict.fromkeys(made, now))
         now += 1
@@ -72,7 +74,7 @@ def _trace(graph: onnx.GraphProto, shapes: Shapes, inputs: Mapping[str, Value]) 
     upper.update(dict.fromkeys(outputs, max(now, 1)))
     if not all(isinstance(name, str) for name in lower):  # protobuf hands bad text over as bytes
         raise TraceError("the name of a value is not UTF-8 text; export the model again")
-    footprints = [footprint(name, scope[name]) for name in lower]
+    footprints = [footprint(name, values[name]) for name in lower]
     return Trace(
         list(lower.values()),
         [upper[name] for name in lower],

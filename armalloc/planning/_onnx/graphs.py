@@ -1,6 +1,6 @@
 """Parsing a model within limits, and walking its structure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 import onnx.inliner
@@ -27,9 +27,10 @@ def parse(data: bytes) -> onnx.ModelProto:
         ) from None
     if not model.HasField("graph") or not model.opset_import:
         raise TraceError("it holds no ONNX graph with an operator set; export the model again")
-    for opset in model.opset_import:
-        if opset.domain == "ai.onnx":
-            opset.domain = ""
+    for owner in (model, *model.functions):
+        for opset in owner.opset_import:
+            if opset.domain == "ai.onnx":
+                opset.domain = ""
     return model
 
 
@@ -66,10 +67,26 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         if len(weight.raw_data) > 16 * MAX_VALUE_ELEMENTS:
             weight.ClearField("raw_data")
     _spell_out_defaults(model)
-    flat = onnx.inliner.inline_local_functions(model)
-    if flat.functions:  # those written for another operator set than the model's
-        flat = onnx.inliner.inline_local_functions(flat, convert_version=True)
-    return flat
+    _share_opsets(model)
+    return onnx.inliner.inline_local_functions(model)
+
+
+def _share_opsets(model: onnx.ModelProto) -> None:
+    """The inliner skips a function of another version, even if its operators are the same."""
+    for function in model.functions:
+        own, shared = versions(function.opset_import), versions(model.opset_import)
+        model.opset_import.extend(
+            each for each in function.opset_import if each.domain not in shared
+        )
+        for opset in function.opset_import:
+            opset.version = shared.get(opset.domain, opset.version)
+        for node in nested_nodes(function.node):
+            before, after = schema(node, own), schema(node, own | shared)
+            if (before and before.since_version) != (after and after.since_version):
+                raise TraceError(
+                    f"the function {function.name!r} uses another version of {operator(node)} than"
+                    " the model does; export both with one operator set"
+                )
 
 
 def _spell_out_defaults(model: onnx.ModelProto) -> None:
@@ -80,6 +97,18 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
             given = {attribute.name for attribute in node.attribute}
             offered = defaults.get((node.domain, node.op_type, node.overload), ())
             node.attribute.extend(each for each in offered if each.name not in given)
+
+
+def versions(opsets: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {opset.domain: opset.version for opset in opsets}
+
+
+def schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    try:
+        return onnx.defs.get_schema(node.op_type, opsets[domain], domain)
+    except (KeyError, onnx.defs.SchemaError):
+        return None
 
 
 def operator(node: onnx.NodeProto) -> str:

@@ -34,7 +34,7 @@ def isolated(work: Callable[[], T], seconds: float, memory: int) -> T:
     with open(from_child, "rb") as reader, open(to_parent, "wb") as writer:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+                warnings.filterwarnings("ignore", "This process .* is multi-threaded")
                 child = os.fork()
             if not child:
                 _serve(work, seconds, memory, writer.fileno())

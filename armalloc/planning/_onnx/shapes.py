@@ -32,18 +32,11 @@ class Shapes:
 
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int], folder: str) -> None:
         self._opset_imports = model.opset_import
-        self._opsets = {opset.domain: opset.version for opset in model.opset_import}
+        self._opsets = graphs.versions(model.opset_import)
         self._dims = dims
         self._folder = folder
         # Editing a model often leaves its declared shapes behind. One wrong one discredits all.
         self._declarations_hold = True
-
-    def schema(self, node: onnx.NodeProto) -> onnx.defs.OpSchema | None:
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        try:
-            return onnx.defs.get_schema(node.op_type, self._opsets[domain], domain)
-        except (KeyError, onnx.defs.SchemaError):
-            return None
 
     def walk(self, graph: onnx.GraphProto, inputs: Mapping[str, Value], outer: Scope) -> Scope:
         """Every value that `graph` can see once it has run."""
@@ -115,7 +108,7 @@ class Shapes:
             return stated
         if value:
             return value
-        if self.schema(node):
+        if graphs.schema(node, self._opsets):
             why = f"{_describe(node)} has a shape that ONNX cannot infer before the model runs"
         else:
             why = f"ONNX has no shape inference for {_describe(node)}"
@@ -133,7 +126,7 @@ class Shapes:
     def _infer(self, node: onnx.NodeProto, inputs: Mapping[str, Value]) -> list[Tensor | None]:
         """Ask ONNX about a model made of this node alone."""
         tensors = {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
-        if len(tensors) < len(inputs) or not self.schema(node):
+        if len(tensors) < len(inputs) or not graphs.schema(node, self._opsets):
             return [None] * len(node.output)
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._opset_imports)
         model.graph.node.append(node)
