@@ -67,7 +67,7 @@ flow (float[4] x, bool flag, float[3, 4] rows) => (float[?] y, float[?, ?] all, 
                 then_branch = deep () => (float[?] c) { c = Identity(x) },
                 else_branch = deeper () => (float[?] d) { d = Neg(x) }>
         }>
-    y, all = Loop(trips, "", picked) <
+    y, all = Loop(trips, , picked) <
         body = step (int64 i, bool go, float[?] sum) => (bool on, float[?] next, float[?] each) {
             on = Identity(go)
             next = Add(sum, for_loop)

@@ -235,6 +235,12 @@ def test_a_file_that_is_no_model(read_onnx, data, message):
         read_onnx(data)
 
 
+def test_a_stride_of_zero_which_crashes_older_releases_of_onnx(read_onnx):
+    pool = "y = MaxPool<kernel_shape = [2], strides = [0]>(x)"
+    with pytest.raises(TraceError, match=r"crashed|MaxPool node 'y' is invalid"):
+        read_onnx(model(f"g (float[1, 1, 8] x) => (float[?, ?, ?] y) {{ {pool} }}"))
+
+
 def nested(depth):
     body = "v0 = Neg(x)"
     for level in range(depth):
