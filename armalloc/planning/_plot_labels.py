@@ -74,7 +74,7 @@ class _Place(NamedTuple):
 def _room(text: str, line: float, x: float, y: float, upright: bool = False) -> Bbox:
     """About what `text` covers when centred on a point."""
     lines = text.split("\n")
-    width, height = 0.53 * line * max(map(len, lines)), line * (1.3 * len(lines) - 0.4)
+    width, height = 0.53 * line * max(map(len, lines)), line * (1.4 * len(lines) - 0.6)
     if upright:
         width, height = height, width
     return Bbox.from_bounds(x - width / 2, y - height / 2, width, height)
