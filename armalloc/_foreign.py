@@ -1,13 +1,11 @@
 """Memory that belongs to the caller: arrays, buffers, DLPack objects and dma-bufs."""
 
-import contextlib
 import errno
 import fcntl
 import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,8 @@ from numpy.typing import NDArray
 
 from armalloc._block import Block
 from armalloc._checks import Uncopyable, checked_count
-from armalloc._storage import address_of
+from armalloc._storage import HostStorage, HostView, MappableView, address_of
+from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, StateError, TraceError
 
 # From linux/dma-buf.h.
@@ -102,7 +101,9 @@ class DmaBuf(Uncopyable):
         if self._mapping is None:
             access = mmap.ACCESS_WRITE if self._writable else mmap.ACCESS_READ
             try:
-                pages = mmap.mmap(self._fd, self._size, access=access) if self._size else bytearray()
+                pages = (
+                    mmap.mmap(self._fd, self._size, access=access) if self._size else bytearray()
+                )
             except OSError as error:
                 raise MemoryImportError(f"the host cannot map {self!r} ({error})") from None
             self._mapping = np.frombuffer(pages, np.uint8)
@@ -117,11 +118,31 @@ class DmaBuf(Uncopyable):
             if error.errno != errno.ENOTTY:  # plain shared memory has no caches to keep
                 raise
 
-    @contextlib.contextmanager
-    def _on_host(self) -> Iterator[NDArray[np.uint8]]:
-        memory = self._bytes()
-        self._sync(end=False)
-        try:
-            yield memory
-        finally:
-            self._sync(end=True)
+
+class _DmaBufView(HostView):
+    dma_buf: DmaBuf
+
+    def _open(self, queue: Any, read: bool) -> None:
+        self.dma_buf._sync(end=False)
+
+    def _close(self, queue: Any, written: bool) -> None:
+        self.dma_buf._sync(end=True)
+
+
+class _DmaBufStorage(HostStorage):
+    dma_buf: DmaBuf
+
+    def view(self, offset: int, info: TensorInfo) -> MappableView:
+        view = _DmaBufView(self.block, offset, info)
+        view.dma_buf = self.dma_buf
+        return view
+
+
+def import_on_host(memory: Any, size: int, alignment: int, writable: bool) -> HostStorage:
+    if not isinstance(memory, DmaBuf):
+        return HostStorage(borrow(memory, size, alignment, writable))
+    if memory.protected:
+        raise MemoryImportError("the host may not touch a protected dma-buf")
+    storage = _DmaBufStorage(borrow(memory._bytes(), size, alignment, writable))
+    storage.dma_buf = memory
+    return storage

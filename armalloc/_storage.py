@@ -1,8 +1,10 @@
 """What stands behind a region: a storage, which makes views. Here, the host's kind."""
 
+import contextlib
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,6 +73,20 @@ class MappableView(View, ABC):
             self.maps -= 1
             if not self.maps:
                 self._close(queue, self._written)
+
+    @contextlib.contextmanager
+    def mapped(self, queue: Any, read: bool = True, write: bool = True) -> Iterator[NDArray[Any]]:
+        array = self.map(queue, read, write)
+        try:
+            yield array
+        finally:
+            self.unmap(queue)
+
+    def dismiss(self) -> Callable[[], None]:
+        """Before the last reference to an imported view goes: make the memory current for its
+        owner, and return a function that waits until it has been let go.
+        """
+        return lambda: None
 
     def renew(self) -> bool:
         """Replace the NumPy array, and tell whether someone else still holds the old one."""

@@ -28,7 +28,9 @@ class TensorInfo:
         except (TypeError, ValueError) as error:
             raise TraceError(f"{dtype!r} is not a NumPy type") from error
         if element.hasobject or not element.itemsize:
-            raise TraceError(f"type {element} is not plain data of a fixed size; use a numeric type")
+            raise TraceError(
+                f"type {element} is not plain data of a fixed size; use a numeric type"
+            )
 
         lengths = shape if isinstance(shape, Iterable) else (shape,)
         dimensions = [checked_count(length, f"each length in shape {shape}") for length in lengths]

@@ -2,6 +2,7 @@
 
 __all__ = [
     "ArmallocError",
+    "LayerError",
     "MemoryImportError",
     "OutOfMemoryError",
     "PlanError",
@@ -44,3 +45,7 @@ class OutOfMemoryError(ArmallocError, MemoryError):
 
 class MemoryImportError(ArmallocError):
     """Memory cannot be used in place."""
+
+
+class LayerError(ArmallocError):
+    """A network's layer raised. What it raised is the ``__cause__``."""

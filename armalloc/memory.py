@@ -1,7 +1,9 @@
 """Allocators, and the regions of memory that they make."""
 
+import contextlib
 import enum
 import operator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,7 @@ from armalloc._checks import (
     checked_count,
     checked_instance,
 )
-from armalloc._foreign import DmaBuf, borrow
+from armalloc._foreign import borrow, import_on_host
 from armalloc._storage import HostStorage, Storage
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
@@ -81,6 +83,13 @@ class Region(Uncopyable):
         """End one `map`. After the last, kernels see what the host wrote."""
         self._whole.unmap(queue)
 
+    def _checked_storage(self, size: int, alignment: int) -> Storage:
+        if self.size < size:
+            raise MemoryImportError(f"the region has {self.size:,} bytes, and {size:,} are needed")
+        if size and self._storage.block is not None and self._storage.block.address % alignment:
+            raise MemoryImportError(f"the region is misaligned; align it to {alignment} bytes")
+        return self._storage
+
 
 # What HostAllocators have handed out. Not kept per allocator, so that an address stays valid
 # until it is freed, whatever becomes of the allocator.
@@ -111,12 +120,8 @@ class IAllocator:
     def make_region(self, size: int, alignment: int = 0) -> Region:
         """Allocate a region, which calls `free` once nothing uses it."""
         size, alignment = self._checked_request(size, alignment)
-        try:
+        with reporting_exhaustion(self, size):
             handle = self.allocate(max(size, 1), alignment)
-        except MemoryError as error:
-            if isinstance(error, OutOfMemoryError):
-                raise
-            raise OutOfMemoryError(f"{type(self).__name__} has no {size:,} bytes: {error}") from error
         if not handle:
             raise OutOfMemoryError(f"{type(self).__name__} returned null for {size:,} bytes")
         try:
@@ -143,9 +148,34 @@ class IAllocator:
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> Storage:
         """Return a storage over the caller's own memory, or raise MemoryImportError."""
-        if isinstance(memory, DmaBuf):
-            raise MemoryImportError("a dma-buf is no plain host memory; import it with OpenCL")
-        return HostStorage(borrow(memory, size, alignment, writable))
+        return import_on_host(memory, size, alignment, writable)
+
+
+def region_from(allocator: IAllocator, size: int, alignment: int) -> Region:
+    """Call `make_region`, which a user may have replaced, and check what it returns."""
+    who = f"{type(allocator).__name__}.make_region"
+    with reporting_exhaustion(allocator, size):
+        region = checked_instance(
+            allocator.make_region(size, alignment), Region, f"what {who} returns"
+        )
+    try:
+        region._checked_storage(size, alignment)
+    except MemoryImportError as error:
+        del region  # or the traceback would keep it
+        raise MemoryImportError(f"{who} is at fault: {error}") from None
+    return region
+
+
+@contextlib.contextmanager
+def reporting_exhaustion(allocator: object, size: int) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"{type(allocator).__name__} has no {size:,} bytes: {error}"
+        ) from error
 
 
 def checked_address(handle: Any, alignment: int, allocator: object) -> int:
@@ -156,7 +186,7 @@ def checked_address(handle: Any, alignment: int, allocator: object) -> int:
     address = operator.index(handle)
     if address % alignment:
         raise MemoryImportError(
-            f"{who} returned the misaligned address {address:#x}; it must align to {alignment} bytes"
+            f"{who} returned the misaligned address {address:#x}; align it to {alignment} bytes"
         )
     return address
 

@@ -18,7 +18,7 @@ from armalloc.errors import ArmallocError
 
 __all__ = ["main"]
 
-_COMMANDS = ("plan", "validate")
+_COMMANDS = ("plan", "validate", "devices", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """The allocator of OpenCL regions."""
 
+import contextlib
 import gc
 from functools import partial
 from typing import Any, Literal, cast
@@ -64,12 +65,7 @@ class ClAllocator(IAllocator):
 
     def allocate(self, size: int, alignment: int = 0) -> int:
         size, alignment = self._checked_request(size, alignment)
-        try:
-            storage = self._new_storage(max(size, 1), alignment)
-        except OutOfMemoryError:
-            gc.collect()
-            reap()
-            storage = self._new_storage(max(size, 1), alignment)
+        storage = self._new_storage(max(size, 1), alignment)
         _allocations[storage.buffer.int_ptr] = storage
         return storage.buffer.int_ptr
 
@@ -80,6 +76,13 @@ class ClAllocator(IAllocator):
             raise StateError(f"{handle!r} is no live allocation; free each cl_mem once") from None
 
     def _new_storage(self, size: int, alignment: int) -> ClStorage:
+        with contextlib.suppress(OutOfMemoryError):
+            return self._new_placed(size, alignment)
+        gc.collect()
+        reap()
+        return self._new_placed(size, alignment)
+
+    def _new_placed(self, size: int, alignment: int) -> ClStorage:
         queue, device = self._queue, self._device
         if self._placement == "device":
             return DeviceStorage(queue, device.new_buffer(size), size)
@@ -103,7 +106,9 @@ class ClAllocator(IAllocator):
     def _adopt(self, handle: int, size: int, alignment: int) -> Storage:
         storage = _allocations.get(handle)
         if storage is None:  # a subclass made the cl_mem itself
-            storage = DeviceStorage(self._queue, wrap_buffer(checked_address(handle, 1, self)), size)
+            storage = DeviceStorage(
+                self._queue, wrap_buffer(checked_address(handle, 1, self)), size
+            )
         else:
             _allocations[handle] = None
         if storage.buffer.size < size:

@@ -5,21 +5,22 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 
 from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, new_block, owner_of
 from armalloc._checks import checked_instance
-from armalloc._storage import address_of
-from armalloc.errors import MemoryImportError, OutOfMemoryError
+from armalloc._storage import address_of, array_over
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 from armalloc.opencl import _extensions
 from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES, finish
 from armalloc.opencl._keeper import Keeper
 
+DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)
-MAP_READ_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
 
 _COPY_SOURCE = """
 __kernel void copy_bytes(__global const uchar *from, ulong from_offset,
@@ -32,6 +33,7 @@ _PROBE_BYTES = 16 << 10
 _ARM_VERSION_WITH_TRANSFERS = 1 << 22 | 1 << 12  # 1.1.0, as cl_version packs it
 
 T = TypeVar("T")
+Place = tuple[Any, int]  # a buffer, and an offset in it
 
 
 class HostLocated(NamedTuple):
@@ -42,13 +44,20 @@ class HostLocated(NamedTuple):
 
 
 @contextlib.contextmanager
-def reporting_exhaustion(size: int) -> Iterator[None]:
+def device_allocation(size: int) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
         if error.code not in OUT_OF_MEMORY_STATUSES:
             raise
         raise OutOfMemoryError(f"the OpenCL device has no {size:,} bytes ({error})") from None
+
+
+def map_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, size: int, blocking: bool = True) -> Any:
+    """Return the driver's mapping as an array. Its `base` unmaps it, at the latest as it dies."""
+    enqueue_map: Any = cl.enqueue_map_buffer  # pyopencl's stub omits the event that it returns
+    flags = cl.map_flags.READ | cl.map_flags.WRITE
+    return enqueue_map(queue, buffer, flags, 0, size, np.uint8, is_blocking=blocking)[0]
 
 
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
@@ -59,6 +68,26 @@ def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
 
 def is_out_of_order(queue: cl.CommandQueue) -> bool:
     return bool(queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+
+
+def in_order_queue_like(queue: cl.CommandQueue) -> cl.CommandQueue:
+    profiling = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+    return cl.CommandQueue(queue.context, queue.device, profiling)
+
+
+def in_order_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
+    """`queue`, or if it is out of order, a new queue on its device."""
+    queue = own_handle(queue)
+    return in_order_queue_like(queue) if is_out_of_order(queue) else queue
+
+
+def default_queue() -> cl.CommandQueue:
+    """A queue on the device that PYOPENCL_CTX picks, or else on the first."""
+    try:
+        return cl.CommandQueue(cl.create_some_context(interactive=False))
+    except (cl.Error, RuntimeError) as error:
+        cause = str(error).partition(". ")[0]
+        raise StateError(f"no OpenCL device works ({cause}); {DRIVER_ADVICE}") from error
 
 
 def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
@@ -112,21 +141,32 @@ class Device:
     def _copy_kernel(self) -> cl.Kernel:
         return cl.Kernel(cl.Program(self.context, _COPY_SOURCE).build(), "copy_bytes")
 
+    def copy(self, queue: cl.CommandQueue, source: Place, target: Place, size: int) -> None:
+        if not size:
+            return
+        if _extensions.ARM_IMPORT in self.extensions and not self.transfers_arm_imports:
+            self.copy_by_kernel(queue, source, target, size)
+        else:
+            (source_buffer, start), (target_buffer, to) = source, target
+            cl.enqueue_copy(
+                queue,
+                target_buffer,
+                source_buffer,
+                byte_count=size,
+                src_offset=start,
+                dst_offset=to,
+            )
+
     def copy_by_kernel(
-        self,
-        queue: cl.CommandQueue,
-        source: tuple[cl.MemoryObjectHolder, int],
-        target: tuple[cl.MemoryObjectHolder, int],
-        size: int,
+        self, queue: cl.CommandQueue, source: Place, target: Place, size: int
     ) -> None:
-        """Copy between two (buffer, offset) places, even where the driver refuses transfers."""
         with self._kernel_lock:
             arguments = (source[0], np.uint64(source[1]), target[0], np.uint64(target[1]))
             self._copy_kernel(queue, (size,), None, *arguments)
 
     def new_buffer(self, size: int) -> cl.Buffer:
         """Device memory, touched, so that a lazy driver reports exhaustion here."""
-        with reporting_exhaustion(size):
+        with device_allocation(size):
             buffer = cl.Buffer(self.context, READ_WRITE, size)
             cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint8), 0, 1)
             self.queue.finish()
@@ -134,29 +174,33 @@ class Device:
 
     def new_staging_block(self, size: int) -> Block:
         """Host memory that the driver transfers at full speed: a buffer that stays mapped."""
-        with reporting_exhaustion(size):
+        with device_allocation(size):
             buffer = cl.Buffer(self.context, READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-            mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, MAP_READ_WRITE, 0, size, np.uint8)
+            mapped = map_bytes(self.queue, buffer, size)
         return Block(address_of(mapped), size, mapped)
 
     def new_host_located_block(self, size: int) -> Block:
         """NVIDIA's shared memory. The block's owner is a HostLocated."""
-        with reporting_exhaustion(size):
+        with device_allocation(size):
             buffer = _extensions.nv_host_buffer(self.context, size)
-            mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, MAP_READ_WRITE, 0, size, np.uint8)
+            mapped = map_bytes(self.queue, buffer, size)
             address = address_of(mapped)
             del mapped  # unmaps it
             self.queue.finish()
         return Block(address, size, HostLocated(buffer, address))
 
     def new_host_pointer_buffer(self, block: Block, flags: int = READ_WRITE) -> cl.Buffer:
-        with reporting_exhaustion(block.size):
+        with device_allocation(block.size):
             return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
 
     @property
     def host_pointer_alignment(self) -> int | None:
         """The alignment from which USE_HOST_PTR shares memory; None where it always copies."""
         return self._found(self._probe_host_pointers)
+
+    @property
+    def imports_host_memory(self) -> bool:
+        return _extensions.ARM_HOST in self.extensions or self.host_pointer_alignment is not None
 
     @property
     def locates_on_host(self) -> bool:
@@ -190,7 +234,7 @@ class Device:
     def _is_coherent(self, buffer: cl.Buffer, block: Block) -> bool:
         """Whether a kernel and the host see each other's writes, with no map between them."""
         half = _PROBE_BYTES // 2
-        host = np.frombuffer(block, np.uint8)
+        host = array_over(block, TensorInfo(_PROBE_BYTES, np.uint8))
         for value in (1, 2):  # a driver that copies does so at the first use, and not again
             host[:half], host[half:] = value, 0
             self.copy_by_kernel(self.queue, (buffer, 0), (buffer, half), half)

@@ -114,7 +114,7 @@ def dma_buf_storage(
     return storage
 
 
-def root_of(buffer: cl.MemoryObjectHolder) -> tuple[cl.MemoryObjectHolder, int]:
+def root_of(buffer: Any) -> tuple[cl.MemoryObjectHolder, int]:
     """The buffer that `buffer` is part of, or itself, and where in it `buffer` begins."""
     parent = buffer.associated_memobject
     return (buffer, 0) if parent is None else (parent, buffer.offset)
@@ -136,6 +136,8 @@ def _import_buffer(queue: cl.CommandQueue, memory: Any, size: int, alignment: in
     root, origin = root_of(buffer)
     if (origin + start) % alignment:
         raise MemoryImportError(f"it is misaligned; start it at a multiple of {alignment} bytes")
-    storage = DeviceStorage(queue, _extensions.wrap_buffer(root.int_ptr), size, origin=origin + start)
+    storage = DeviceStorage(
+        queue, _extensions.wrap_buffer(root.int_ptr), size, origin=origin + start
+    )
     storage.owner = memory
     return storage

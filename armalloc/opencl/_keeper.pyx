@@ -55,7 +55,7 @@ cdef class Keeper:
 
     cdef Link link
     cdef object owner
-    cdef readonly bint done
+    cdef bint done
 
     def __cinit__(self, buffer, owner):
         cdef void* mem = <void*><uintptr_t>buffer.int_ptr

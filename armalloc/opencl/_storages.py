@@ -16,7 +16,7 @@ from armalloc._foreign import DmaBuf, borrow
 from armalloc._storage import MappableView, Storage, array_over
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import StateError
-from armalloc.opencl._device import MAP_READ_WRITE, Device, reporting_exhaustion
+from armalloc.opencl._device import Device, device_allocation, map_bytes
 from armalloc.opencl._driver import finish
 from armalloc.opencl._extensions import khr_transfer, wrap_buffer
 from armalloc.opencl._keeper import Keeper, reap
@@ -26,7 +26,9 @@ _DESTRUCTION_SECONDS = 2.0
 
 
 def _refuse_release() -> NoReturn:
-    raise StateError("this buffer belongs to a region, which frees it; drop your references instead")
+    raise StateError(
+        "this buffer belongs to a region, which frees it; drop your references instead"
+    )
 
 
 class ClStorage(Storage):
@@ -65,18 +67,17 @@ class ClStorage(Storage):
             release()
         reap()
 
-    def departure(self) -> Callable[[], bool]:
+    def departure(self) -> Callable[[], None]:
         """Return a function to call once the queues are idle and all references dropped.
 
-        It waits until the backing has been let go, unless someone still holds a view, and tells
-        whether it has. Drivers destroy a buffer a moment after its last command is reported done.
+        It waits until the backing has been let go, unless someone still holds a view. Drivers
+        destroy a buffer a moment after they report its last command done.
         """
         storage, keeper = weakref.ref(self), self._keeper
 
-        def await_departure() -> bool:
+        def await_departure() -> None:
             if keeper and storage() is None:
                 keeper.wait(_DESTRUCTION_SECONDS)
-            return keeper is None or keeper.done
 
         return await_departure
 
@@ -99,6 +100,10 @@ class ClStorage(Storage):
     def close(self, view: "ClView", queue: cl.CommandQueue, written: bool) -> None:
         """Publish `view.host` to every queue."""
 
+    def publish(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        """Wait for `queue`, and leave its results in the imported memory."""
+        finish(queue)
+
     def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
         """Let the owner of imported memory use it directly."""
         view.map(queue)
@@ -119,7 +124,7 @@ class ClView(MappableView):
         if info.nbytes == storage.buffer.size:
             self.buffer = wrap_buffer(storage.buffer.int_ptr)
         else:
-            with reporting_exhaustion(info.nbytes):
+            with device_allocation(info.nbytes):
                 self.buffer = storage.buffer.get_sub_region(storage.origin + offset, info.nbytes)
         self.buffer._armalloc_storage = storage
         # The wrapper is handed out again and again, and would crash the driver once released.
@@ -140,6 +145,11 @@ class ClView(MappableView):
             self._arrays[queue.int_ptr] = array
         self.queue, self.cl_array = queue, array
         return array
+
+    def dismiss(self) -> Callable[[], None]:
+        if self.info.nbytes and not self.maps:
+            self.storage.publish(self, self.storage.queue)
+        return self.storage.departure()
 
     def _new_host_array(self) -> NDArray[Any]:
         if not self.info.nbytes:
@@ -200,9 +210,7 @@ class HostPointerStorage(ClStorage):
 
     def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
         cl.enqueue_barrier(queue)
-        mapping, _ = cl.enqueue_map_buffer(
-            queue, view.buffer, MAP_READ_WRITE, 0, view.info.nbytes, np.uint8, is_blocking=False
-        )
+        mapping = map_bytes(queue, view.buffer, view.info.nbytes, blocking=False)
         finish(queue)
         view.mapping = mapping
 
@@ -210,6 +218,10 @@ class HostPointerStorage(ClStorage):
         mapping, view.mapping = view.mapping, None
         mapping.base.release(queue)
         finish(queue)
+
+    def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
+        view.map(queue)
+        view.unmap(queue)
 
 
 class CoherentStorage(ClStorage):

@@ -1,0 +1,5 @@
+"""The pipeline that `armalloc demo` runs.
+
+photograph.jpg is the United States Navy's portrait of Grace Hopper, in the public domain, as
+matplotlib ships it.
+"""

@@ -1,0 +1,72 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from armalloc._view cimport View
+
+
+cdef enum Holder:
+    NOBODY
+    CALLER  # through lock_pool
+    GROUP
+
+
+@cython.final
+cdef class Table:
+    cdef int64_t version  # of the layout that was planned
+    cdef list views  # by tensor; None until first used
+    cdef tuple lives
+    cdef tuple regions
+    cdef object placement
+
+    cdef View make_view(self, Py_ssize_t index)
+    cdef list renew_views(self)
+
+
+cdef class Pool:
+    cdef readonly tuple regions
+    cdef list tables  # by layout slot; None for a group that was not planned
+    # Its PoolManager's critical section guards these four.
+    cdef bint registered
+    cdef Holder holder
+    cdef Pool next_free
+    cdef unsigned long block_thread  # whose `with` block holds it, or 0
+    cdef unsigned block_forks  # the process's fork count when that block began
+    # Only its holder touches these three.
+    cdef object order
+    cdef object asked_queue  # what the last holder asked for: the same object needs no ordering
+    cdef object queue
+
+
+cdef class PoolManager:
+    # The critical section guards all three, and runs no Python code, so neither the garbage
+    # collector nor a signal handler can enter it. A pool is free only while nobody waits.
+    cdef list pools
+    cdef Pool top_free
+    cdef list waiters
+
+    cdef Pool take(self, timeout, Holder holder, bint as_block)
+    cdef void give_back(self, Pool pool) noexcept
+    cdef Pool wait(self, waiter, double seconds)
+    cdef bint waits_for_itself(self) noexcept
+    cdef int require_all_free(self, str action) except -1
+
+
+cdef unsigned forks
+
+
+cdef extern from "pythread.h":
+    unsigned long PyThread_get_thread_ident() noexcept
+
+
+cdef inline Pool pop_free(PoolManager manager, Holder holder):
+    """Call it in the manager's critical section, when a pool is free."""
+    cdef Pool pool = manager.top_free
+    manager.top_free = pool.next_free
+    pool.next_free = None
+    pool.holder = holder
+    return pool
+
+
+cdef inline void mark_block(Pool pool) noexcept:
+    pool.block_thread = PyThread_get_thread_ident()
+    pool.block_forks = forks

@@ -1,0 +1,93 @@
+"""OpenCL regions in a custom allocator's memory."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import pyopencl as cl
+
+from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, owner_of
+from armalloc._checks import round_up
+from armalloc._custom import CustomAllocatorWrapper, ICustomAllocator, source_of
+from armalloc._foreign import DmaBuf
+from armalloc.errors import MemoryImportError, OutOfMemoryError
+from armalloc.memory import MemorySource, reporting_exhaustion
+from armalloc.opencl._allocator import ClAllocator
+from armalloc.opencl._device import READ_WRITE
+from armalloc.opencl._extensions import ARM_DMA_BUF, ARM_HOST
+from armalloc.opencl._imports import dma_buf_extension, dma_buf_storage, host_storage
+from armalloc.opencl._storages import ClStorage
+
+_SOURCES = (MemorySource.MALLOC, MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED)
+
+
+class ClCustomAllocatorWrapper(ClAllocator):
+    """Makes a custom allocator an IAllocator whose regions are OpenCL buffers over its blocks."""
+
+    def __init__(self, custom: ICustomAllocator, queue: cl.CommandQueue) -> None:
+        super().__init__(queue, "host")
+        self._custom = custom
+        self._source = source_of(custom, _SOURCES)
+        self._departures: weakref.WeakKeyDictionary[Block, Callable[[], None]]
+        self._departures = weakref.WeakKeyDictionary()
+        if self._source is MemorySource.MALLOC:
+            self._by_arm = ARM_HOST in self._device.extensions
+            return
+        try:
+            self._by_arm = dma_buf_extension(self._device, self._protected) == ARM_DMA_BUF
+        except MemoryImportError as error:
+            raise MemoryImportError(
+                f"{type(custom).__name__} has the unsupported memory_source {self._source}: {error}"
+            ) from None
+
+    @property
+    def zero_copy(self) -> bool:
+        if self._by_arm or self._source is not MemorySource.MALLOC:
+            return self._by_arm
+        return self._device.host_pointer_alignment is not None
+
+    @property
+    def _protected(self) -> bool:
+        return self._source is MemorySource.DMA_BUF_PROTECTED
+
+    def _new_storage(self, size: int, alignment: int) -> ClStorage:
+        size = round_up(size, CACHE_LINE)
+        # Two Arm imports may not share a page.
+        sharing = PAGE_SIZE if self._by_arm else self._device.host_pointer_alignment
+        alignment = max(alignment, sharing or 1)
+        try:
+            return self._over(self._lease(size, alignment), size)
+        except (MemoryImportError, OutOfMemoryError) as error:
+            # Without its frames, which would keep the block from being freed.
+            error.__context__ = None
+            raise error.with_traceback(None) from error.__cause__
+
+    def _lease(self, size: int, alignment: int) -> Block:
+        """A block that calls the custom `free` when it dies. A dma-buf is its owner."""
+        if self._source is MemorySource.MALLOC:
+            block = CustomAllocatorWrapper(self._custom).make_region(size, alignment)._storage.block
+            assert block is not None
+            return block
+        with reporting_exhaustion(self._custom, size):
+            fd = self._custom.allocate(size, alignment)
+        if fd is None or fd == -1:
+            raise OutOfMemoryError(f"{type(self._custom).__name__} has no {size:,} bytes")
+        try:
+            return Block(0, 0, DmaBuf(fd, size, self._protected), partial(self._custom.free, fd))
+        except BaseException:
+            self._custom.free(fd)
+            raise
+
+    def _over(self, lease: Block, size: int) -> ClStorage:
+        dma_buf = owner_of(lease)
+        if isinstance(dma_buf, DmaBuf):
+            storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, lease)
+        else:
+            storage = host_storage(self._queue, lease)
+        self._departures[lease] = storage.departure()
+        return storage
+
+    def _settle(self) -> None:
+        """Wait until the blocks that nothing refers to have been freed. Queues must be idle."""
+        for await_departure in list(self._departures.values()):
+            await_departure()

@@ -1,0 +1,26 @@
+"""Networks of the user's own layers, run in planned memory."""
+
+from armalloc.runtime._handles import ClImportTensorHandle, HostImportTensorHandle
+from armalloc.runtime._loaded import LoadedNetwork
+from armalloc.runtime._managers import (
+    BaseMemoryManager,
+    ClMemoryManager,
+    MemoryAffinity,
+    NeonMemoryManager,
+)
+from armalloc.runtime._network import Network
+from armalloc.runtime._registry import BackendRegistry
+from armalloc.runtime._runtime import Runtime
+
+__all__ = [
+    "BackendRegistry",
+    "BaseMemoryManager",
+    "ClImportTensorHandle",
+    "ClMemoryManager",
+    "HostImportTensorHandle",
+    "LoadedNetwork",
+    "MemoryAffinity",
+    "NeonMemoryManager",
+    "Network",
+    "Runtime",
+]

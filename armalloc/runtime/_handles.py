@@ -1,0 +1,93 @@
+"""Arm NN's import handles: tensors that own nothing, and only ever use the caller's memory."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from armalloc._checks import Uncopyable, checked_instance
+from armalloc._foreign import DmaBuf
+from armalloc._tensor import Tensor
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import MemoryImportError
+from armalloc.memory import HostAllocator, IAllocator, MemorySource
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+    import pyopencl.array
+
+_ALL_SOURCES = MemorySource.MALLOC | MemorySource.DMA_BUF | MemorySource.DMA_BUF_PROTECTED
+
+
+class _ImportTensorHandle(Uncopyable):
+    def __init__(self, info: TensorInfo, allocator: IAllocator, sources: MemorySource) -> None:
+        self.info = checked_instance(info, TensorInfo, "info")
+        self.sources = checked_instance(sources, MemorySource, "sources")
+        self._allocator = allocator
+        self._tensor = self._new_tensor()
+
+    def can_be_imported(self, memory: object, source: MemorySource | None = None) -> bool:
+        """Whether `import_memory` would succeed. It tries, and undoes, that very import."""
+        self._require_source(memory, source)
+        trial = self._new_tensor()
+        try:
+            trial.import_memory(memory)
+        except MemoryImportError:
+            return False
+        trial.free()
+        return True
+
+    def import_memory(self, memory: object, source: MemorySource | None = None) -> None:
+        """Use `memory` in place, and keep it alive. It replaces an earlier import."""
+        self._require_source(memory, source)
+        self._tensor.import_memory(memory)
+
+    def unimport(self) -> None:
+        """Let go of the memory, if there is any."""
+        self._tensor.free()
+
+    def mapped(self) -> contextlib.AbstractContextManager[NDArray[Any], None]:
+        """A context that waits for the device, and gives a NumPy array of the memory."""
+        return self._tensor.mapped()
+
+    def _new_tensor(self) -> Tensor:
+        return Tensor(self.info.shape, self.info.dtype, allocator=self._allocator)
+
+    def _require_source(self, memory: object, source: MemorySource | None) -> None:
+        actual = MemorySource.MALLOC
+        if isinstance(memory, DmaBuf):
+            actual = MemorySource.DMA_BUF_PROTECTED if memory.protected else MemorySource.DMA_BUF
+        if source is not None and source is not actual:
+            raise MemoryImportError(f"the memory's source is {actual}, not {source}")
+        if actual not in self.sources:
+            raise MemoryImportError(f"this handle imports {self.sources}, not {actual}")
+
+
+class HostImportTensorHandle(_ImportTensorHandle):
+    """A NumPy view of the caller's memory."""
+
+    def __init__(self, info: TensorInfo, sources: MemorySource = _ALL_SOURCES) -> None:
+        super().__init__(info, HostAllocator(), sources)
+
+    @property
+    def array(self) -> NDArray[Any]:
+        return self._tensor.array
+
+
+class ClImportTensorHandle(_ImportTensorHandle):
+    """An OpenCL buffer over the caller's memory. Reach it from the host through `mapped`."""
+
+    def __init__(
+        self, info: TensorInfo, queue: "cl.CommandQueue", sources: MemorySource = _ALL_SOURCES
+    ) -> None:
+        from armalloc.opencl import ClAllocator
+
+        super().__init__(info, ClAllocator(queue), sources)
+
+    @property
+    def buffer(self) -> "cl.Buffer":
+        return self._tensor.buffer
+
+    @property
+    def cl_array(self) -> "pyopencl.array.Array":
+        return self._tensor.cl_array

@@ -1,0 +1,69 @@
+"""The runtime: it owns the backends, and loads networks onto them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from armalloc._checks import Uncopyable, checked_instance
+from armalloc._custom import ICustomAllocator
+from armalloc.errors import StateError
+from armalloc.memory import MemorySource
+from armalloc.runtime._loaded import LoadedNetwork
+from armalloc.runtime._managers import MemoryAffinity
+from armalloc.runtime._network import Network
+from armalloc.runtime._registry import BackendRegistry
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+
+class Runtime(Uncopyable):
+    """Backends and their allocators. Runtimes share no state.
+
+    GpuAcc runs on `queue`, or else on the device that PYOPENCL_CTX picks. With `protected_mode`,
+    only backends that have a DMA_BUF_PROTECTED allocator load networks.
+    """
+
+    def __init__(
+        self,
+        custom_allocators: Mapping[str, ICustomAllocator] | None = None,
+        queue: "cl.CommandQueue | None" = None,
+        protected_mode: bool = False,
+    ) -> None:
+        self.registry = BackendRegistry(queue)
+        self._protected_mode = protected_mode
+        if custom_allocators is not None:
+            checked_instance(custom_allocators, Mapping, "custom_allocators")
+            for backend_id, allocator in custom_allocators.items():
+                self.registry.register_allocator(backend_id, allocator)
+                self._require_protection(backend_id)
+
+    def load(
+        self,
+        network: Network,
+        backend: str = "CpuAcc",
+        num_pools: int = 1,
+        import_memory: bool = True,
+        affinity: MemoryAffinity | None = None,
+        time_limit: float | None = None,
+    ) -> LoadedNetwork:
+        """Plan `network` as it now stands, and place its constants.
+
+        `num_pools` runs can proceed at once. Without `import_memory`, every input and output is
+        copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
+        """
+        checked_instance(network, Network, "network")
+        chosen = self.registry.get_backend(backend)
+        self._require_protection(backend)
+        return LoadedNetwork(
+            network, chosen._new_engine(affinity, num_pools, time_limit), import_memory
+        )
+
+    def _require_protection(self, backend_id: str) -> None:
+        allocator = self.registry.get_allocators().get(backend_id)
+        protects = (
+            allocator is not None and allocator.memory_source is MemorySource.DMA_BUF_PROTECTED
+        )
+        if self._protected_mode and not protects:
+            raise StateError(
+                f"protected mode admits only DMA_BUF_PROTECTED allocators; {backend_id} has none"
+            )
