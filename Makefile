@@ -1,7 +1,8 @@
-PYTHON ?= python3
+PYTHON := $(shell command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 CYTHON := $(shell find armalloc -name '*.pyx' -o -name '*.pxd')
+export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint bench soak sanitize coverage upstream-tests setup clean
 

@@ -18,7 +18,8 @@ from armalloc.errors import StateError
 
 
 def array_over(block: Block, info: TensorInfo, offset: int = 0) -> NDArray[Any]:
-    return np.ndarray(info.shape, info.dtype, block, offset)
+    buffer: Any = block  # before Python 3.12, NumPy's stubs know only a few kinds of buffer
+    return np.ndarray(info.shape, info.dtype, buffer, offset)
 
 
 def address_of(array: NDArray[Any]) -> int:

@@ -19,7 +19,7 @@ from armalloc._checks import (
     checked_instance,
 )
 from armalloc._foreign import borrow, import_on_host
-from armalloc._storage import HostStorage, Storage
+from armalloc._storage import HostStorage, MappableView, Storage
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 
@@ -56,7 +56,7 @@ class Region(Uncopyable):
         if not isinstance(memory, Storage):
             memory = HostStorage(borrow(memory, None, 1))
         self._storage: Storage = memory
-        self._whole = self._storage.view(0, TensorInfo(memory.size, np.uint8))
+        self._whole: MappableView = self._storage.view(0, TensorInfo(memory.size, np.uint8))
 
     @property
     def size(self) -> int:

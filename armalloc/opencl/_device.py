@@ -71,7 +71,7 @@ def is_out_of_order(queue: cl.CommandQueue) -> bool:
 
 
 def in_order_queue_like(queue: cl.CommandQueue) -> cl.CommandQueue:
-    profiling = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+    profiling: Any = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
     return cl.CommandQueue(queue.context, queue.device, profiling)
 
 
