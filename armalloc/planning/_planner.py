@@ -1,14 +1,24 @@
-"""The entry points of planning."""
+"""Offset plans: the quick plan first, then a search if the caller asked for one."""
 
+import math
+import numbers
+import os
+import time
 from collections.abc import Callable
 
 import numpy as np
 
-from armalloc.errors import PlanError
-from armalloc.planning._first import first_fit
-from armalloc.planning._plans import BlobPlan, Plan, Progress
+from armalloc.errors import PlanError, TraceError
+from armalloc.planning._parts import gather, split
+from armalloc.planning._plans import Plan, Progress
+from armalloc.planning._quick import quick_plan
 from armalloc.planning._trace import Trace, require_trace
-from armalloc.planning._validate import validate
+from armalloc.planning._validate import validate, whole_number
+from armalloc.planning._workers import Workers
+
+DEFAULT_TIME_LIMIT = 10.0
+MAX_THREADS = 1024
+GRACE_SECONDS = 0.1  # the quick plan may overrun a time limit by this, so a short one costs nothing
 
 
 def plan(
@@ -20,38 +30,93 @@ def plan(
     seed: int = 0,
     progress: Callable[[Progress], object] | None = None,
 ) -> Plan:
-    """Give each buffer an offset."""
+    """Give each buffer an offset, so that no two live buffers share a byte.
+
+    With neither `capacity` nor `time_limit` this is the quick plan, the same on any machine. With
+    `time_limit`, in seconds, a search shrinks it until then or until a proof. With `capacity` the
+    search stops at the first plan that fits, and raises `PlanError` if there is none or if the
+    limit, by default 10 seconds, runs out.
+
+    The search runs on `threads` threads, by default one for each core. `progress` is called on the
+    calling thread, many times a second; an exception from it ends the search and is passed on.
+    """
     require_trace(trace)
-    plans = []
-    for key in (trace.size, trace.upper - trace.lower):
-        offsets = trace.fixed.copy()
-        order = np.argsort(-key, kind="stable")
-        first_fit(trace.lower, trace.upper, trace.size, trace.alignment, order, offsets)
-        size = (offsets + trace.size).max(initial=0)
-        plans.append(Plan(trace, offsets, bool(size == trace.lower_bound) and not trace.has_gaps))
-    best = min(plans, key=lambda found: found.size)
-    validate(trace, best.offsets)
-    if capacity is not None and best.size > capacity:
-        proven = capacity < trace.lower_bound and not trace.has_gaps
-        raise PlanError(f"no plan found within {capacity:,} bytes", proven)
-    return best
+    if capacity is not None:
+        capacity = whole_number("capacity", capacity, 0)
+        time_limit = DEFAULT_TIME_LIMIT if time_limit is None else time_limit
+    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and time_limit >= 0):
+        raise TraceError(f"time_limit is {time_limit!r}; give a number of seconds, 0 or more")
+    if threads is not None:
+        threads = min(whole_number("threads", threads, 1), MAX_THREADS)
+    seed = whole_number("seed", seed, 0)
+    if progress is not None and not callable(progress):
+        raise TraceError(f"progress is {progress!r}; give a function that takes a Progress")
+    started = time.monotonic()
+    deadline = math.inf if time_limit is None else started + time_limit
+
+    offsets = np.maximum(trace.fixed, 0)
+    _check_fixed(trace)
+    settled, problems = split(trace, offsets)
+    settled = max(settled, int(trace.fixed.max(initial=0)))  # an empty buffer can be fixed too
+
+    def size() -> int:
+        return max([settled, *(problem.size for problem in problems)])
+
+    def bound() -> int:
+        return max([settled, *(problem.bound for problem in problems)])
+
+    def report() -> None:
+        if progress is not None:
+            progress(Progress(size(), trace.lower_bound, time.monotonic() - started))
+
+    least = bound()
+    if capacity is not None and capacity < least:
+        raise _impossible(trace, capacity, least)
+    # The last bytes of padding are not worth the quick plan's time, unless the trace is tiny.
+    padding = min(int(trace.alignment.min()) - 1, least >> 10) if problems else 0
+    quick_plan(problems, least + padding, lambda: time.monotonic() < deadline + GRACE_SECONDS)
+    report()
+
+    goal = bound() if capacity is None else capacity
+    if time_limit is not None and bound() <= goal < size():
+        above = [problem for problem in problems if problem.size > goal]
+        Workers(above, goal, capacity is not None).run(
+            threads or _usable_cores(), seed, deadline, report
+        )
+        report()
+    if capacity is not None and capacity < bound():
+        raise _impossible(trace, capacity, bound())
+    if capacity is not None and capacity < size():
+        raise PlanError(
+            f"found no plan within {capacity:,} bytes in {time_limit:g} s, though one may exist;"
+            f" the smallest takes {size():,}. Raise the time limit or the capacity"
+        )
+    gather(problems, offsets)
+    return Plan(trace, offsets, size() <= bound() and not trace.has_gaps)
 
 
-def plan_blobs(trace: Trace) -> BlobPlan:
-    """Give each buffer a blob."""
-    require_trace(trace)
-    order = np.argsort(-trace.size, kind="stable")
-    blob_of, ones = np.full(len(trace), -1), np.ones(len(trace), np.int64)
-    first_fit(trace.lower, trace.upper, ones, ones, order, blob_of)
-    sizes = np.zeros(blob_of.max(initial=-1) + 1, np.int64)
-    alignments = np.ones_like(sizes)
-    np.maximum.at(sizes, blob_of, trace.size)
-    np.lcm.at(alignments, blob_of, trace.alignment)
-    moments, depth, bound = np.unique(trace.lower), 0, 0
-    live = np.zeros_like(moments)
-    for row in order:
-        during = live[slice(*moments.searchsorted((trace.lower[row], trace.upper[row])))]
-        during += 1
-        if during.max() > depth:
-            depth, bound = depth + 1, bound + int(trace.size[row])
-    return BlobPlan(trace, blob_of, sizes, alignments, bound)
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _check_fixed(trace: Trace) -> None:
+    rows = np.flatnonzero(trace.fixed >= 0)
+    if len(rows) < 2:
+        return
+    ids = [trace.ids[row] for row in rows.tolist()]
+    try:
+        validate(
+            Trace(trace.lower[rows], trace.upper[rows], trace.size[rows], ids=ids),
+            trace.fixed[rows],
+        )
+    except PlanError as error:
+        raise PlanError(f"the fixed {error}", proven=not trace.has_gaps) from None
+
+
+def _impossible(trace: Trace, capacity: int, least: int) -> PlanError:
+    condition = " while gaps count as live" if trace.has_gaps else ""
+    return PlanError(
+        f"no plan fits in {capacity:,} bytes{condition}: any plan takes at least {least:,}."
+        " Raise the capacity, or shrink the buffers at the peak",
+        proven=not trace.has_gaps,
+    )

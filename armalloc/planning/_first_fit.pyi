@@ -1,0 +1,3 @@
+from armalloc.planning._problem import Problem
+
+def first_fit(problem: Problem, rule: int, work: int) -> None: ...

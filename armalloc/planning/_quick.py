@@ -1,0 +1,43 @@
+"""The quick plan. It is bounded by work, not by the clock, so one trace always gives one plan."""
+
+from collections.abc import Callable
+from random import Random
+
+from armalloc.planning import _strategy
+from armalloc.planning._first_fit import first_fit
+from armalloc.planning._priorities import RULE_COUNT
+from armalloc.planning._problem import Problem
+from armalloc.planning._skyline import Skyline
+
+POLISH_WORK = 6_000_000
+POLISH_WORK_PER_BUFFER = 20_000  # so that tiny traces stay quick
+FIRST_FIT_WORK = 50_000_000
+
+
+def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) -> None:
+    """Give every problem a plan, and improve those above the goal while `in_time` allows."""
+    count = sum(map(len, problems))
+    passes = RULE_COUNT if count <= 10_000 else min(max(400_000 // count, 2), 5)
+    for problem in problems:
+        skyline = Skyline(problem)
+        for rule in range(passes):
+            skyline.run(rule)
+            first_fit(problem, rule, FIRST_FIT_WORK // passes * len(problem) // count)
+            if not (_strategy.unsolved(problem, goal) and in_time()):
+                break
+
+    above = [problem for problem in problems if _strategy.unsolved(problem, goal)]
+    if not above or count * _strategy.PASS_WORK > POLISH_WORK // 2:
+        return
+    budget = min(POLISH_WORK, POLISH_WORK_PER_BUFFER * count)
+    random, slice_work = Random(0), budget // 16
+
+    def polish(problem: Problem) -> _strategy.Steps:
+        if 8 * (len(problem) ** 2 // 2 + problem.pairs) > POLISH_WORK:  # too few descents
+            return _strategy.reorder(problem, goal, random)
+        return _strategy.shrink(problem, goal, random, slice_work)
+
+    for work in _strategy.largest_first(above, goal, polish):
+        budget -= work
+        if budget <= 0 or not in_time():
+            break
