@@ -1,0 +1,1 @@
+"""The self-check of the heap. Only other Cython modules use it."""

@@ -1,0 +1,22 @@
+from cpython.ref cimport PyObject
+
+
+cdef extern from "Python.h":
+    # A free may happen while an exception is on its way. These set it aside, and put it back.
+    void PyErr_Fetch(PyObject** kind, PyObject** value, PyObject** traceback)
+    void PyErr_Restore(PyObject* kind, PyObject* value, PyObject* traceback)
+
+cdef enum:
+    POISON = 0xFF  # reads as NaN, or as -1
+    GUARD = 0xA5
+    GUARD_BYTES = 128
+
+cdef bint is_intact(const unsigned char* guard) noexcept nogil
+
+
+cdef class Ledger:
+    cdef readonly dict live  # a key of the pool's choice -> (size, origin)
+    cdef dict overruns
+
+    cdef tuple add(self, key, size)
+    cdef int report(self, tuple entry, bint warn) except -1

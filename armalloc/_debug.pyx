@@ -1,0 +1,54 @@
+"""The records of `debug=True`: where each live block was allocated, and which were overrun."""
+
+cimport cython
+from cpython.exc cimport PyErr_WarnEx
+
+import sys
+
+LIBRARIES = frozenset(["armalloc", "numpy", "pyopencl", "pytools"])
+
+
+cdef bint is_intact(const unsigned char* guard) noexcept nogil:
+    cdef int index
+    for index in range(GUARD_BYTES):
+        if guard[index] != GUARD:
+            return False
+    return True
+
+
+cdef str find_origin():
+    """The innermost line that is the user's."""
+    try:
+        frame = sys._getframe()
+    except ValueError:
+        return "a thread that runs no Python"
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+cdef str describe_overrun(tuple entry):
+    return f"something wrote past the end of the {entry[0]:,} bytes allocated at {entry[1]}"
+
+
+@cython.final
+cdef class Ledger:
+    def __cinit__(self):
+        self.live = {}
+        self.overruns = {}
+
+    cdef tuple add(self, key, size):
+        entry = self.live[key] = (size, find_origin())
+        return entry
+
+    cdef int report(self, tuple entry, bint warn) except -1:
+        self.overruns[entry] = None
+        if warn:
+            PyErr_WarnEx(RuntimeWarning, describe_overrun(entry).encode(errors="replace"), 1)
+        return 0
+
+    def take_overruns(self):
+        entries = list(self.overruns)
+        for entry in entries:
+            self.overruns.pop(entry, None)
+        return [describe_overrun(entry) for entry in entries]

@@ -1,0 +1,1 @@
+"""The coalescing heap. Only other Cython modules use it."""

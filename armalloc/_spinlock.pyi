@@ -1,0 +1,1 @@
+"""Locks for short stretches of C. Only other Cython modules use it."""

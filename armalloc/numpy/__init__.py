@@ -1,0 +1,5 @@
+"""A pool for NumPy's array data."""
+
+from armalloc.numpy._pool import Pool
+
+__all__ = ["Pool"]

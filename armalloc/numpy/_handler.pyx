@@ -1,0 +1,245 @@
+# cython: cdivision=True
+"""NumPy's data allocator interface (NEP 49) over the heap. Only debugging needs the GIL."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from libc.stdint cimport SIZE_MAX, uint8_t, uint64_t, uintptr_t
+from libc.stdio cimport fputs, stderr
+from libc.stdlib cimport free
+from libc.string cimport memcpy, memset, strcpy
+from posix.mman cimport MADV_DONTNEED, madvise
+
+from armalloc._debug cimport GUARD, GUARD_BYTES, POISON, PyErr_Fetch, PyErr_Restore, is_intact
+from armalloc._engine cimport Engine, give, take
+from armalloc._heap cimport Block, Region
+from armalloc._pages cimport map_pages, page_size, unmap_pages
+from armalloc._spinlock cimport lock, unlock
+from armalloc._table cimport Table, table_add, table_get, table_pop
+
+import gc
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyDataMemAllocator:
+        void* ctx
+        void* (*malloc)(void* ctx, size_t size) noexcept nogil
+        void* (*calloc)(void* ctx, size_t count, size_t item_size) noexcept nogil
+        void* (*realloc)(void* ctx, void* address, size_t size) noexcept nogil
+        void (*free)(void* ctx, void* address, size_t size) noexcept nogil
+
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        uint8_t version
+        PyDataMemAllocator allocator
+
+    object PyDataMem_SetHandler(object handler)
+    bint PyGILState_Check() nogil
+
+cdef enum:
+    ALIGNMENT = 128  # of OpenCL's largest vector type
+    # From here up, zeros come from fresh pages, which cost nothing until they are touched.
+    LAZY_ZEROS = 32 << 20
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class HostEngine(Engine):
+    """Kept alive by its capsule, to which every array refers."""
+
+    cdef PyDataMem_Handler handler
+    cdef Table blocks  # each active block, by address; guarded by the lock
+
+    def __cinit__(self, uint64_t limit, uint64_t max_idle, bint debug):
+        self.setup(ALIGNMENT, max_idle, limit, debug)
+        strcpy(self.handler.name, b"armalloc")
+        self.handler.version = 1
+        self.handler.allocator = PyDataMemAllocator(
+            <void*>self, pool_malloc, pool_calloc, pool_realloc, pool_free
+        )
+
+    def __dealloc__(self):
+        self.close()
+        free(self.blocks.entries)
+
+    cdef int open_region(self, Region* region) except -1 nogil:
+        region.handle = map_pages(region.size, 0)
+        return region.handle != NULL
+
+    cdef void close_region(self, Region* region) noexcept nogil:
+        unmap_pages(region.handle, region.size)
+
+    def make_handler(self):
+        capsule = PyCapsule_New(&self.handler, "mem_handler", drop_handler)
+        Py_INCREF(self)
+        return capsule
+
+    def inspect_guards(self):
+        cdef uintptr_t address
+        cdef Block* block
+        cdef bint overrun
+        for key, entry in self.ledger.live.copy().items():
+            address = key
+            lock(self.mutex)
+            block = <Block*>table_get(&self.blocks, <void*>address)
+            overrun = block != NULL and not is_intact(address_of(block) + block.requested)
+            unlock(self.mutex)
+            # By now the address may be another array's, whose guard is not yet written.
+            if overrun and self.ledger.live.get(key) is entry:
+                self.ledger.report(entry, False)
+
+
+def set_handler(handler):
+    """Make `handler` the allocator of the current context, and return the one it replaces."""
+    return PyDataMem_SetHandler(handler)
+
+
+cdef void drop_handler(object capsule) noexcept:
+    cdef void* handler = PyCapsule_GetPointer(capsule, "mem_handler")
+    Py_DECREF(<object>(<PyDataMem_Handler*>handler).allocator.ctx)
+
+
+cdef inline uint8_t* address_of(Block* block) noexcept nogil:
+    return <uint8_t*>block.region.handle + block.offset
+
+
+cdef inline Block* allocate(HostEngine engine, size_t size) noexcept nogil:
+    cdef Block* block = NULL
+    size = max(size, <size_t>1)
+    lock(engine.mutex)
+    if size <= engine.limit:
+        block = take(engine, size)
+    if block == NULL:
+        unlock(engine.mutex)
+        block = allocate_slowly(engine, size)
+        lock(engine.mutex)
+    if block != NULL and not table_add(&engine.blocks, address_of(block), block):
+        give(engine, block)
+        block = NULL
+    unlock(engine.mutex)
+    if engine.guard and block != NULL:
+        memset(address_of(block), POISON, size)
+        memset(address_of(block) + size, GUARD, GUARD_BYTES)
+        with_exception_aside(engine, note_allocation, block)
+    return block
+
+
+cdef Block* allocate_slowly(HostEngine engine, size_t size) noexcept nogil:
+    if size > engine.limit:
+        return NULL
+    cdef Block* block = engine.obtain(size)
+    if block == NULL and PyGILState_Check():
+        with_exception_aside(engine, collect_garbage, NULL)
+        block = engine.obtain(size)
+    return block
+
+
+cdef void* pool_malloc(void* engine, size_t size) noexcept nogil:
+    cdef Block* block = allocate(<HostEngine>engine, size)
+    return NULL if block == NULL else address_of(block)
+
+
+cdef void* pool_calloc(void* engine, size_t count, size_t item_size) noexcept nogil:
+    cdef size_t size = count * item_size
+    if (count | item_size) >> (sizeof(size_t) * 4) and item_size and count > SIZE_MAX // item_size:
+        size = SIZE_MAX
+    cdef Block* block = allocate(<HostEngine>engine, size)
+    if block == NULL:
+        return NULL
+    if not block.fresh or (<HostEngine>engine).guard:
+        zero(address_of(block), size)
+    return address_of(block)
+
+
+cdef inline void zero(uint8_t* address, size_t size) noexcept nogil:
+    cdef size_t head, pages
+    if size >= LAZY_ZEROS:
+        head = -<uintptr_t>address % page_size()
+        pages = (size - head) // page_size() * page_size()
+        if madvise(address + head, pages, MADV_DONTNEED) == 0:
+            memset(address, 0, head)
+            address, size = address + head + pages, size - head - pages
+    memset(address, 0, size)
+
+
+cdef void* pool_realloc(void* context, void* address, size_t size) noexcept nogil:
+    if address == NULL:
+        return pool_malloc(context, size)
+    cdef size_t old_size = 0
+    lock((<HostEngine>context).mutex)
+    cdef Block* block = <Block*>table_get(&(<HostEngine>context).blocks, address)
+    cdef bint in_place = block != NULL and (<HostEngine>context).resize(block, size)
+    if block != NULL:
+        old_size = block.requested
+    unlock((<HostEngine>context).mutex)
+    if block == NULL:
+        report_bad_free(<HostEngine>context)
+        return NULL
+    if in_place:
+        return address
+    cdef void* moved = pool_malloc(context, size)
+    if moved != NULL:
+        memcpy(moved, address, min(size, old_size))
+        pool_free(context, address, 0)
+    return moved
+
+
+cdef inline void release(HostEngine engine, void* address) noexcept nogil:
+    lock(engine.mutex)
+    cdef Block* block = <Block*>table_pop(&engine.blocks, address)
+    if block == NULL:
+        unlock(engine.mutex)
+        report_bad_free(engine)
+        return
+    if engine.guard:
+        unlock(engine.mutex)
+        with_exception_aside(engine, note_free, block)
+        memset(address, POISON, block.requested)
+        lock(engine.mutex)
+    give(engine, block)
+    if engine.heap.returned == NULL:
+        unlock(engine.mutex)
+    else:
+        engine.unlock_and_close()
+
+
+cdef void pool_free(void* engine, void* address, size_t _untrusted_size) noexcept nogil:
+    if address != NULL:
+        release(<HostEngine>engine, address)
+
+
+cdef void report_bad_free(HostEngine engine) noexcept nogil:
+    lock(engine.mutex)
+    engine.counters.bad_frees += 1
+    unlock(engine.mutex)
+    fputs("armalloc: ignored a free of memory that is not live in this pool\n", stderr)
+
+
+# The steps that run Python. An error in one is printed, as in a finalizer.
+
+ctypedef void (*PythonStep)(HostEngine, Block*) noexcept
+
+
+cdef void with_exception_aside(HostEngine engine, PythonStep step, Block* block) noexcept with gil:
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    PyErr_Fetch(&kind, &value, &traceback)
+    step(engine, block)
+    PyErr_Restore(kind, value, traceback)
+
+
+cdef void collect_garbage(HostEngine _engine, Block* _block) noexcept:
+    gc.collect()
+
+
+cdef void note_allocation(HostEngine engine, Block* block) noexcept:
+    engine.ledger.add(<uintptr_t>address_of(block), block.requested)
+
+
+cdef void note_free(HostEngine engine, Block* block) noexcept:
+    entry = engine.ledger.live.pop(<uintptr_t>address_of(block), None)
+    if entry is not None and not is_intact(address_of(block) + block.requested):
+        engine.ledger.report(entry, True)
