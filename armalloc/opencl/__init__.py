@@ -2,5 +2,6 @@
 
 from armalloc.opencl._allocator import ClAllocator
 from armalloc.opencl._custom import ClCustomAllocatorWrapper
+from armalloc.opencl._pool import Pool
 
-__all__ = ["ClAllocator", "ClCustomAllocatorWrapper"]
+__all__ = ["ClAllocator", "ClCustomAllocatorWrapper", "Pool"]

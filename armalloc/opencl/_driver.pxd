@@ -17,6 +17,7 @@ cdef struct EntryPoints:
     HandleCall clFinish
     HandleCall clReleaseEvent
     InfoCall clGetEventInfo
+    InfoCall clGetMemObjectInfo
     WaitListCall clEnqueueMarkerWithWaitList
     MemCallbackCall clSetMemObjectDestructorCallback
 

@@ -36,6 +36,7 @@ cl.clFlush = <HandleCall>entry_point("clFlush")
 cl.clFinish = <HandleCall>entry_point("clFinish")
 cl.clReleaseEvent = <HandleCall>entry_point("clReleaseEvent")
 cl.clGetEventInfo = <InfoCall>entry_point("clGetEventInfo")
+cl.clGetMemObjectInfo = <InfoCall>entry_point("clGetMemObjectInfo")
 cl.clEnqueueMarkerWithWaitList = <WaitListCall>entry_point("clEnqueueMarkerWithWaitList")
 cl.clSetMemObjectDestructorCallback = <MemCallbackCall>entry_point(
     "clSetMemObjectDestructorCallback"

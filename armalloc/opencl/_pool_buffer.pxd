@@ -1,0 +1,31 @@
+from libc.stdint cimport uint64_t
+
+from armalloc._heap cimport Block
+
+
+# A sub-buffer of a region, kept for the next block of the same offset and size. Whoever owns that
+# block owns the slot, so a slot needs no lock.
+cdef class Slot:
+    cdef object parent
+    cdef uint64_t offset
+    cdef uint64_t size
+    cdef object owner  # the pool's own reference to the sub-buffer
+    cdef void* mem
+    cdef unsigned references  # the driver's count while only the pool and its wrappers hold it
+    cdef bint broken  # someone released a wrapper behind the pool's back
+    cdef object spare  # a wrapper that nothing else refers to
+    cdef object released  # a wrapper that the program released, and may still refer to
+    cdef list parts  # (sub-buffer, count at rest) for each get_sub_region
+    cdef Py_ssize_t prune_at
+    cdef Block* block
+    cdef bint empty  # it stands for a request of no bytes
+    cdef object engine  # set only while lent, so that idle slots make no cycle
+    cdef void (*on_return)(Slot) noexcept
+
+    cdef object lend(self)
+    cdef object new_wrapper(self)
+    cdef int keep_released(self, wrapper) except -1
+    cdef object make_part(self, origin, size, flags)
+    cdef bint is_shared(self) except -1
+
+cdef Slot new_slot(parent, uint64_t offset, uint64_t size)

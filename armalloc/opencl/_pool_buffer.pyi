@@ -1,0 +1,13 @@
+"""The buffers that the OpenCL pool lends."""
+
+from typing import final
+
+import pyopencl
+
+@final
+class Slot: ...
+
+class PooledBuffer(pyopencl.Buffer):
+    def release(self) -> None: ...
+    def bind_to_queue(self, queue: pyopencl.CommandQueue) -> None: ...
+    def unbind_from_queue(self) -> None: ...

@@ -1,0 +1,249 @@
+"""The buffers that the OpenCL pool lends, and how it learns that they are back.
+
+Making a pyopencl wrapper costs as much as all of MemoryPool's allocation, and a wrapper takes no
+weak reference. So lent wrappers have a type of their own, whose deallocator returns the block and
+keeps the object for the next loan, as CPython's own free lists do.
+"""
+
+cimport cython
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT
+from libc.stdint cimport uint32_t, uintptr_t
+
+from armalloc._debug cimport PyErr_Fetch, PyErr_Restore
+from armalloc._spinlock cimport assign_lock, lock, unlock
+from armalloc._table cimport Table, table_add, table_get, table_pop
+from armalloc.opencl._driver cimport check, cl
+
+from pyopencl import Buffer, Error
+
+from armalloc.errors import StateError, TraceError
+
+
+cdef extern from "Python.h":
+    """
+    #ifdef Py_GIL_DISABLED
+    #define EXACT_REFERENCE_COUNTS 0
+    #else
+    #define EXACT_REFERENCE_COUNTS 1
+    #endif
+    """
+    bint EXACT_REFERENCE_COUNTS
+    void Py_SET_TYPE(object instance, PyTypeObject* kind)
+    PyObject* PyObject_Init(PyObject* instance, PyTypeObject* kind)
+    void PyObject_GC_Track(void* instance)
+    void PyObject_GC_UnTrack(void* instance)
+
+cdef enum:
+    MEM_REFERENCE_COUNT = 0x1105
+
+cdef PyTypeObject* plain_type = <PyTypeObject*>Buffer
+# The slot of each lent wrapper, with a reference to it. A wrapper's own attributes would not do:
+# the garbage collector clears them before the wrapper dies.
+cdef Table loans
+cdef int* loans_mutex = assign_lock()
+
+
+cdef inline long count_references(void* mem) except -1:
+    cdef uint32_t count = 0
+    cdef int status = cl.clGetMemObjectInfo(mem, MEM_REFERENCE_COUNT, sizeof(count), &count, NULL)
+    if status:
+        check(status, "clGetMemObjectInfo")
+    return count
+
+
+cdef inline void* handle_of(buffer) except NULL:
+    return <void*><uintptr_t>buffer.int_ptr
+
+
+cdef inline void clear_attributes(wrapper) noexcept:
+    plain_type.tp_clear(wrapper)
+
+
+cdef inline bint is_only_ours(PyObject* wrapper) noexcept:
+    return EXACT_REFERENCE_COUNTS and Py_REFCNT(<object>wrapper) == 1
+
+
+cdef int revoke(wrapper) except -1:
+    """Drop a released wrapper's reference to its sub-buffer, which would keep the region."""
+    try:
+        Buffer.release(wrapper)
+    except Error:  # the program did just that
+        pass
+    return 0
+
+
+cdef Slot new_slot(parent, uint64_t offset, uint64_t size):
+    cdef Slot slot = Slot.__new__(Slot)
+    slot.parent, slot.offset, slot.size = parent, offset, size
+    slot.owner = parent.get_sub_region(offset, size)
+    slot.mem = handle_of(slot.owner)
+    slot.references = count_references(slot.mem)
+    return slot
+
+
+@cython.final
+@cython.no_gc
+cdef class Slot:
+    def __dealloc__(self):
+        if self.released is not None:
+            revoke(self.released)
+
+    cdef object lend(self):
+        """A wrapper that calls `on_return` once, when it is released or dies."""
+        if self.spare is not None:
+            wrapper, self.spare = self.spare, None
+        elif self.released is not None and is_only_ours(<PyObject*>self.released):
+            wrapper, self.released = self.released, None
+            clear_attributes(wrapper)
+        else:
+            wrapper = self.new_wrapper()
+        Py_INCREF(self)
+        lock(loans_mutex)
+        cdef bint added = table_add(&loans, <void*>wrapper, <void*>self)
+        unlock(loans_mutex)
+        if not added:
+            Py_DECREF(self)
+            self.spare = wrapper
+            raise MemoryError
+        return wrapper
+
+    cdef object new_wrapper(self):
+        wrapper = Buffer.from_int_ptr(<uintptr_t>self.mem)
+        if Py_TYPE(wrapper) != plain_type:
+            raise StateError(f"pyopencl gave a {type(wrapper)}, which a pool cannot lend")
+        self.references += 1
+        Py_INCREF(PooledBuffer)
+        Py_SET_TYPE(wrapper, <PyTypeObject*>PooledBuffer)
+        Py_DECREF(Buffer)
+        return wrapper
+
+    cdef int keep_released(self, wrapper) except -1:
+        """Keep the latest released wrapper, to lend again once the program has dropped it."""
+        if self.released is not None:
+            if self.spare is None and is_only_ours(<PyObject*>self.released):
+                self.spare = self.released
+                clear_attributes(self.spare)
+            else:
+                revoke(self.released)
+                self.references -= 1
+        self.released = wrapper
+        return 0
+
+    cdef object make_part(self, origin, size, flags):
+        """OpenCL has no sub-buffer of a sub-buffer, so cut it from the region."""
+        if not 0 <= origin < origin + size <= self.size:
+            raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
+        part = self.parent.get_sub_region(self.offset + origin, size, flags)
+        entry = part, count_references(handle_of(part))
+        wrapper = Buffer.from_int_ptr(part.int_ptr)
+        with cython.critical_section(self):
+            if self.parts is None:
+                self.parts = []
+            if len(self.parts) >= self.prune_at:
+                self.parts = parts_in_use(self.parts)
+                self.prune_at = 2 * len(self.parts) + 8
+            self.parts.append(entry)
+        return wrapper
+
+    cdef bint is_shared(self) except -1:
+        """Whether a map, a part or another handle still refers to this memory."""
+        cdef long count = count_references(self.mem)
+        self.broken |= count < self.references
+        if self.parts is not None:
+            self.parts = parts_in_use(self.parts) or None
+            self.prune_at = 0
+        return count > self.references or self.parts is not None
+
+
+cdef list parts_in_use(list parts):
+    return [entry for entry in parts if count_references(handle_of(entry[0])) > entry[1]]
+
+
+cdef inline Slot end_loan(void* wrapper):
+    lock(loans_mutex)
+    cdef void* found = table_pop(&loans, wrapper)
+    unlock(loans_mutex)
+    if found == NULL:
+        return None
+    cdef Slot slot = <Slot>found
+    Py_DECREF(slot)
+    return slot
+
+
+cdef Slot find_loan(wrapper):
+    cdef Slot slot = None
+    lock(loans_mutex)
+    cdef void* found = table_get(&loans, <void*>wrapper)
+    if found != NULL:
+        slot = <Slot>found
+    unlock(loans_mutex)
+    if slot is None:
+        raise StateError("this buffer was released; allocate another")
+    return slot
+
+
+class PooledBuffer(Buffer):
+    """A buffer from a pool. Its block goes back when it is released or collected."""
+
+    __slots__ = ()
+
+    def release(self):
+        """Return the block now. The buffer must not be used again."""
+        cdef Slot slot = end_loan(<void*>self)
+        if slot is None:
+            raise StateError("this buffer was already released; release it only once")
+        clear_attributes(self)
+        try:
+            slot.keep_released(self)
+        finally:
+            slot.on_return(slot)
+
+    def get_sub_region(self, origin, size, flags=0):
+        """A part of this buffer. The block is not reused while the part lives."""
+        return find_loan(self).make_part(origin, size, flags)
+
+    def __getitem__(self, part):
+        cdef Slot slot = find_loan(self)
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise TraceError(f"a buffer takes a slice with a step of 1, not {part!r}")
+        start, stop, _ = part.indices(slot.size)
+        return slot.make_part(start, stop - start, 0)
+
+    def bind_to_queue(self, queue):
+        """Does nothing, as for a buffer of MemoryPool. Declare queues to the pool."""
+
+    def unbind_from_queue(self):
+        """Does nothing, as for a buffer of MemoryPool."""
+
+
+cdef void deallocate(PyObject* wrapper) noexcept:
+    cdef Slot slot = end_loan(wrapper)
+    if slot is None:
+        plain_type.tp_dealloc(wrapper)
+        return
+    cdef PyTypeObject* kind = wrapper.ob_type
+    cdef PyObject* error[3]
+    PyErr_Fetch(&error[0], &error[1], &error[2])
+    # Untracking takes it out of any collection that is under way.
+    PyObject_GC_UnTrack(wrapper)
+    PyObject_Init(wrapper, kind)
+    Py_DECREF(<object>kind)
+    PyObject_GC_Track(wrapper)
+    clear_attributes(<object>wrapper)
+    if slot.spare is not None:
+        slot.references -= 1
+    slot.spare = <object>wrapper
+    Py_DECREF(<object>wrapper)
+    slot.on_return(slot)
+    slot = None
+    PyErr_Restore(error[0], error[1], error[2])
+
+
+if (
+    PooledBuffer.__basicsize__ != Buffer.__basicsize__
+    or plain_type.tp_clear == NULL
+    or Buffer.__weakrefoffset__
+):
+    raise ImportError("this pyopencl lays out its Buffer in a way that armalloc does not know")
+(<PyTypeObject*>PooledBuffer).tp_dealloc = deallocate

@@ -1,0 +1,15 @@
+"""Poison and guard bytes in device memory, for `debug=True`."""
+
+from typing import final
+
+import pyopencl
+from typing_extensions import Self
+
+from armalloc._debug import Ledger
+
+@final
+class Guards:
+    def __new__(cls, queue: pyopencl.CommandQueue, ledger: Ledger) -> Self: ...
+    def arm(self, key: int, parent: pyopencl.Buffer, offset: int, size: int) -> None: ...
+    def disarm(self, key: int) -> None: ...
+    def inspect(self) -> None: ...
