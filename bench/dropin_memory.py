@@ -1,0 +1,157 @@
+"""The most that a drop-in pool holds, over the most that is live."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import armalloc.numpy
+from armalloc.planning import Trace, read_trace
+from bench.harness import Figure, Options, opencl_queue
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Meter:
+    """An allocator that notes the peaks of live and held bytes."""
+
+    def __init__(self, pool: Any) -> None:
+        self.pool, self.live, self.held = pool, 0, 0
+
+    def __call__(self, size: int) -> object:
+        if isinstance(self.pool, armalloc.numpy.Pool):
+            with self.pool:
+                block: object = np.empty(size, np.uint8)
+        else:
+            block = self.pool(size)
+        self.live = max(self.live, self.pool.active_bytes)
+        self.held = max(self.held, self.pool.managed_bytes)
+        return block
+
+
+def temporaries(allocate: Meter, sizes: list[int]) -> None:
+    for size in sizes:
+        [allocate(size) for _ in range(3)]
+
+
+RISING = [int(256 * KIB * 1.02**step) for step in range(200)]
+
+
+def transformer(allocate: Meter) -> None:
+    """Requests of 16 to 512 tokens through four layers, 768 wide with 12 heads."""
+    rng = random.Random(1)
+    for _ in range(100):
+        tokens = rng.randint(16, 512)
+        hidden, attention = tokens * 768 * 4, 12 * tokens * tokens * 4
+        live = {"x": allocate(hidden)}
+        for _ in range(4):
+            live |= {name: allocate(hidden) for name in "qkv"}
+            live["scores"] = allocate(attention)
+            del live["q"], live["k"]
+            live["scores"] = allocate(attention)
+            live["v"] = allocate(hidden)
+            del live["scores"]
+            live["x"] = allocate(hidden)
+            del live["v"]
+            live["wide"] = allocate(4 * hidden)
+            live["wide"] = allocate(4 * hidden)
+            live["x"] = allocate(hidden)
+            del live["wide"]
+        del live
+
+
+def random_lives(allocate: Meter, size: Callable[[random.Random], int]) -> None:
+    rng = random.Random(2)
+    ending: dict[int, list[object]] = {}
+    for step in range(5000):
+        ending.pop(step, None)
+        ending.setdefault(step + 1 + int(rng.expovariate(1 / 30)), []).append(allocate(size(rng)))
+
+
+def small_then_large(allocate: Meter) -> None:
+    """Phases of 32 MiB in ever larger blocks. A few of the first stay to the end."""
+    kept = []
+    for size in (16 * KIB, 256 * KIB, 2 * MIB, 16 * MIB):
+        phase = [allocate(size) for _ in range(32 * MIB // size)]
+        kept = kept or phase[::500]
+        del phase
+
+
+WORKLOADS: dict[str, tuple[Callable[[Meter], None], float]] = {
+    "growing sizes": (lambda allocate: temporaries(allocate, RISING), 1.5),
+    "shrinking sizes": (lambda allocate: temporaries(allocate, RISING[::-1]), 1.5),
+    "transformer, varying length": (transformer, 1.5),
+    "random sizes (even) and lives": (
+        lambda allocate: random_lives(allocate, lambda rng: rng.randint(KIB, 4 * MIB)),
+        1.5,
+    ),
+    "random sizes (logarithmic) and lives": (
+        lambda allocate: random_lives(allocate, lambda rng: int(2 ** rng.uniform(10, 24))),
+        1.5,
+    ),
+    "small, then large": (small_then_large, 1.5),
+    "fixed sizes, one": (lambda allocate: random_lives(allocate, lambda rng: 1_000_000), 1.15),
+    "fixed sizes, four in a loop": (
+        lambda allocate: [
+            temporaries(allocate, [3 * MIB, 250_000, 8_000_000, MIB]) for _ in range(20)
+        ],
+        1.15,
+    ),
+    "fixed sizes, four with random lives": (
+        lambda allocate: random_lives(
+            allocate, lambda rng: rng.choice([250_000, MIB, 3 * MIB, 8_000_000])
+        ),
+        1.15,
+    ),
+}
+
+
+def play(trace: Trace, allocate: Meter) -> None:
+    events = sorted(
+        [(upper, False, row) for row, upper in enumerate(trace.upper.tolist())]
+        + [(lower, True, row) for row, lower in enumerate(trace.lower.tolist())]
+    )
+    live, sizes = {}, trace.size.tolist()
+    for _, begins, row in events:
+        if begins:
+            live[row] = allocate(sizes[row])
+        else:
+            del live[row]
+
+
+def replayed(trace: Trace, pool: Any) -> Meter:
+    """The peaks of a pass that follows the recorded one."""
+    for _ in range(2):
+        meter = Meter(pool)
+        with pool.planned():
+            play(trace, meter)
+    return meter
+
+
+def measure(name: str, make_pool: Callable[[], Any], target: bool = True) -> Iterator[Figure]:
+    for workload, (run, at_most) in WORKLOADS.items():
+        meter = Meter(make_pool())
+        run(meter)
+        figure = f"{name}, {workload}"
+        yield Figure(figure, "B", [meter.held], "live", [meter.live], at_most if target else None)
+
+
+def figures(options: Options) -> Iterator[Figure]:
+    yield from measure("numpy.Pool", armalloc.numpy.Pool)
+
+    queue = opencl_queue()
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    from armalloc.opencl import Pool
+
+    yield from measure("opencl.Pool", lambda: Pool(queue))
+    yield from measure("MemoryPool", lambda: MemoryPool(ImmediateAllocator(queue)), target=False)
+
+    for path in options.trace_files("armnn") + options.trace_files("large") * options.long:
+        trace = read_trace(path)
+        for name, pool in ("numpy.Pool", armalloc.numpy.Pool()), ("opencl.Pool", Pool(queue)):
+            meter = replayed(trace, pool)
+            pool.trim()
+            figure = f"{name}, replaying {path.stem}"
+            yield Figure(figure, "B", [meter.held], "live", [meter.live], 1.02)
