@@ -126,6 +126,10 @@ cdef class PoolManager:
     def num_pools(self):
         return len(self.pools)
 
+    @property
+    def _waiting(self):
+        return len(self.waiters)
+
     def register_pool(self, pool):
         """Add a pool. All pools must be free."""
         self._register([pool])

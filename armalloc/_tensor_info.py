@@ -32,7 +32,7 @@ class TensorInfo:
                 f"type {element} is not plain data of a fixed size; use a numeric type"
             )
 
-        lengths = shape if isinstance(shape, Iterable) else (shape,)
+        lengths: Any = shape if np.iterable(shape) else (shape,)
         dimensions = [checked_count(length, f"each length in shape {shape}") for length in lengths]
         while element.subdtype:
             element, inner = element.subdtype

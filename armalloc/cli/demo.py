@@ -11,16 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import armalloc as am
-from armalloc._demo import contenders, numpy_layers, pipeline
+from armalloc._demo import PHOTOGRAPH, contenders, numpy_layers, pipeline
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say
 from armalloc.planning._disk import require_writable, write_whole
 
-_PHOTOGRAPH = Path(pipeline.__file__).with_name("photograph.jpg")
 _FRAMES = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", nargs="?", type=Path, default=_PHOTOGRAPH, metavar="IMAGE")
+    parser.add_argument("image", nargs="?", type=Path, default=PHOTOGRAPH, metavar="IMAGE")
     parser.add_argument(
         "--output",
         type=Path,

@@ -1,0 +1,184 @@
+"""Moving data between host and device, and whole passes on the device."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import armalloc as am
+from armalloc._demo import PHOTOGRAPH, contenders, pipeline
+from bench.harness import Figure, Options, in_turns, opencl_queue, timer
+
+MIB = 1 << 20
+SOURCE = """
+__kernel void increment(__global const float4 *a, __global float4 *out) {
+    out[get_global_id(0)] = a[get_global_id(0)] + 1;
+}
+__kernel void churn(__global const float4 *a, __global float4 *out) {
+    float4 x = a[get_global_id(0)];
+    for (int i = 0; i < ROUNDS; i++) x = x * 0.999f + 1;
+    out[get_global_id(0)] = x;
+}
+"""
+
+
+class Bench:
+    def __init__(self) -> None:
+        import pyopencl as cl
+
+        self.queue = opencl_queue()
+        self.discrete = not self.queue.device.host_unified_memory
+        rounds = 2000 if self.discrete else 4
+        program = cl.Program(self.queue.context, SOURCE).build([f"-DROUNDS={rounds}"])
+        self.kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
+
+    def on_card(self, target: float) -> float | None:
+        return target if self.discrete else None
+
+    def launch(self, queue: Any, source: Any, target: Any, kernel: str = "increment") -> None:
+        self.kernels[kernel](queue, (source.size // 16,), None, source, target)
+
+    def chain(self, size: int, layers: int = 1, kernel: str = "increment", **options: Any) -> Any:
+        def layer(queue: Any, source: Any, target: Any) -> None:
+            self.launch(queue, source.data, target.data, kernel)
+
+        info, network = am.TensorInfo(size // 4, np.float32), am.Network()
+        value = network.add_input("x", info)
+        for _ in range(layers):
+            value = network.add_layer(layer, [value], info)
+        network.add_output("y", value)
+        return am.Runtime(queue=self.queue).load(network, "GpuAcc", **options)
+
+    def new_buffer(self, size: int) -> Any:
+        import pyopencl as cl
+
+        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+
+
+def runner(loaded: Any, own_arrays: bool = False) -> Callable[[], object]:
+    x, y = loaded.empty("x"), loaded.empty("y")
+    x[:] = y[:] = 1
+    if own_arrays:
+        x, y = x.copy(), y.copy()
+    else:
+        loaded.import_inputs({"x": x})
+        loaded.import_outputs({"y": y})
+    return partial(loaded.run, {"x": x}, {"y": y})
+
+
+def mapping(bench: Bench) -> Iterator[Figure]:
+    from armalloc.opencl import ClAllocator
+
+    queue = bench.queue
+    large, small = (ClAllocator(queue, "host").make_region(n * MIB) for n in (256, 1))
+    pair = "region.map(queue); region.unmap(queue)"
+    ours, theirs = in_turns(*(timer(pair, 200, region=r, queue=queue) for r in (large, small)))
+    yield Figure("map and unmap of a host region, 256 MiB", "s", ours, "1 MiB", theirs, 2)
+    addresses = set()
+    for _ in range(20):
+        addresses.add(large.map(queue).ctypes.data)
+        large.unmap(queue)
+    yield Figure("20 maps of it", "address", [len(addresses)], at_most=1)
+
+
+def round_trips(bench: Bench, size: int = 256 * MIB) -> Iterator[Figure]:
+    """From data in host memory to a result in host memory. Making the data is not timed."""
+    import pyopencl as cl
+
+    queue = bench.queue
+    x, y = np.ones((2, size // 4), np.float32)
+    source, target = bench.new_buffer(size), bench.new_buffer(size)
+
+    def by_copying() -> None:
+        cl.enqueue_copy(queue, source, x)
+        bench.launch(queue, source, target)
+        cl.enqueue_copy(queue, y, target)
+
+    ways = {
+        "loaded.empty arrays in place": (runner(bench.chain(size)), bench.on_card(1 / 8)),
+        "loaded.empty arrays copied": (runner(bench.chain(size, import_memory=False)), None),
+        "ordinary arrays": (runner(bench.chain(size), own_arrays=True), None),
+    }
+    for name, (run, target_ratio) in ways.items():
+        ours, theirs = in_turns(timer(run, 1), timer(by_copying, 1), rounds=7)
+        title = f"host to one kernel to host, 256 MiB, {name}"
+        yield Figure(title, "s", ours, "enqueue_copy in and out", theirs, target_ratio)
+
+
+def overlap(bench: Bench, size: int = 64 * MIB) -> Iterator[Figure]:
+    def two_threads(runs: list[Callable[[], object]]) -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda run: [run() for _ in range(4)], runs))
+        return (time.perf_counter() - start) / 8
+
+    for name, own_arrays in (("loaded.empty arrays", False), ("ordinary arrays", True)):
+        networks = [bench.chain(size, 3, "churn", num_pools=n, import_memory=False) for n in (2, 1)]
+        measures = [partial(two_threads, [runner(n, own_arrays) for _ in "ab"]) for n in networks]
+        ours, theirs = in_turns(*measures, rounds=5)
+        yield Figure(
+            f"a run from two threads on 2 pools, {name} copied", "s", ours, "1 pool", theirs
+        )
+
+
+def small_layers(bench: Bench, size: int = 16 << 10, layers: int = 100) -> Iterator[Figure]:
+    import pyopencl.array as cla
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    queue = bench.queue
+    x = cla.zeros(queue, size // 4, np.float32)
+    pool = MemoryPool(ImmediateAllocator(queue))
+
+    def with_fresh_buffers() -> None:
+        source = x.data
+        for _ in range(layers):
+            target = bench.new_buffer(size)
+            bench.launch(queue, source, target)
+            source = target
+        queue.finish()
+
+    def with_pool_arrays() -> None:
+        source = x
+        for _ in range(layers):
+            target = cla.Array(queue, x.shape, x.dtype, allocator=pool)
+            bench.launch(queue, source.data, target.data)
+            source = target
+        queue.finish()
+
+    run = partial(bench.chain(size, layers).run, {"x": x}, {"y": cla.empty_like(x)})
+    ours, fresh, pooled = in_turns(
+        *(timer(f, 5) for f in (run, with_fresh_buffers, with_pool_arrays))
+    )
+    name = "a pass of 100 small layers"
+    yield Figure(name, "s", ours, "fresh Buffers", fresh, bench.on_card(1 / 3))
+    yield Figure(name, "s", ours, "MemoryPool arrays", pooled, bench.on_card(1))
+
+
+def demo_at_4k(bench: Bench) -> Iterator[Figure]:
+    from armalloc._demo import opencl_layers
+
+    with Image.open(PHOTOGRAPH) as image:
+        photo = np.array(image.resize((3840, 2160)))
+    layers = opencl_layers.build(bench.queue.context)
+    with am.Runtime(queue=bench.queue).load(
+        pipeline.as_network(layers, photo.shape), "GpuAcc"
+    ) as loaded:
+        frames = contenders.on_opencl(loaded, layers, photo, bench.queue)
+        number = 10 if bench.discrete else 1
+        ours, unpooled, pooled = in_turns(*(timer(f, number) for f in frames.values()), rounds=9)
+        yield Figure("the demo at 4K, a frame", "s", ours, "unpooled buffers", unpooled)
+        yield Figure("the demo at 4K, a frame", "s", ours, "MemoryPool", pooled, bench.on_card(1))
+        bound = [loaded.trace.lower_bound]
+        yield Figure(
+            "the demo at 4K, its pool", "B", [loaded.pool_bytes], "lower bound", bound, 1.02
+        )
+
+
+def figures(options: Options) -> Iterator[Figure]:
+    bench = Bench()
+    for part in (mapping, round_trips, overlap, small_layers, demo_at_4k):
+        yield from part(bench)
