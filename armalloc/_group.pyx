@@ -5,13 +5,13 @@
 cimport cython
 
 from armalloc._layout cimport Layout
-from armalloc._seat cimport Seat
+from armalloc._pool cimport PoolManager
+from armalloc._seat cimport Seat, acquire_quickly, release_quickly
 from armalloc._tensor cimport Tensor, tensor_in
 
 from armalloc._checks import checked_alignment, checked_instance
 from armalloc._layout import Life, trace_of
 from armalloc._manager import MemoryManagerOnDemand
-from armalloc._pool import PoolManager
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import StateError
 from armalloc.planning import Trace
@@ -23,7 +23,7 @@ cdef class MemoryGroup:
     Without a manager, each tensor takes memory of its own.
     """
 
-    cdef Seat seat  # None until __init__
+    cdef Seat seat  # set once, by __init__
     cdef dict members  # by index in the layout. A clone makes its own when they are asked for
     cdef object __weakref__
 
@@ -31,14 +31,17 @@ cdef class MemoryGroup:
         self.members = {}
 
     def __init__(self, manager=None, queue=None):
-        if self.seat is not None:
-            raise StateError("a group cannot be initialised again; make a new MemoryGroup")
+        cdef Seat seat
         if manager is None:
-            self.seat = Seat(None, Layout(), PoolManager(), queue, False)
+            seat = Seat(None, Layout(), PoolManager(), queue, False)
         else:
             lifetimes = checked_instance(manager, MemoryManagerOnDemand, "manager").lifetime_manager
             layout = lifetimes._new_layout()
-            self.seat = Seat(lifetimes, layout, manager.pool_manager, queue, manager.debug)
+            seat = Seat(lifetimes, layout, manager.pool_manager, queue, manager.debug)
+        with cython.critical_section(self):
+            if self.seat is not None:
+                raise StateError("a group cannot be initialised again; make a new MemoryGroup")
+            self.seat = seat
 
     @classmethod
     def from_trace(cls, manager, trace, queue=None):
@@ -97,7 +100,7 @@ cdef class MemoryGroup:
     def clone(self, queue=None):
         """Make a group with the same plan and tensors of its own, for another thread."""
         cdef MemoryGroup twin = MemoryGroup.__new__(MemoryGroup)
-        twin.seat = self._seat.sibling(self._seat.layout, queue)
+        twin.seat = self._seat.sibling(queue)
         return twin
 
     def __getitem__(self, tensor):
@@ -110,40 +113,59 @@ cdef class MemoryGroup:
 
     def acquire(self, timeout=None):
         """Take a pool, waiting at most `timeout` seconds for one. Any thread may release it."""
-        self.current_seat().acquire(timeout, False)
+        if timeout is not None or not self.acquired_quickly(False):
+            self.current_seat().acquire_slowly(timeout, False)
 
     def release(self):
         """Give the pool back. Does nothing if the group is not acquired."""
-        self.current_seat().release()
+        if not self.released_quickly():
+            self.current_seat().release_slowly()
 
     def __enter__(self):
-        self.current_seat().acquire(None, True)
+        if not self.acquired_quickly(True):
+            self.current_seat().acquire_slowly(None, True)
         return self
 
     def __exit__(self, _kind, _error, _traceback, /):
-        self.current_seat().release()
+        if not self.released_quickly():
+            self.current_seat().release_slowly()
 
     @property
     def _seat(self):
         return self.current_seat()
 
     def _restart(self, Layout layout not None, /):
-        """Let all tensors go, and record anew in `layout`."""
+        """Let all tensors go, record anew in `layout`, and return the old one."""
         cdef Tensor tensor
-        seat, members = self._seat.sibling(layout, self._seat.queue), {}
-        with cython.critical_section(self):
-            self.seat, seat = seat, self.seat
-            self.members, members = members, self.members
-        for tensor in members.values():
+        old = self._seat.restart(layout)
+        for tensor in list(self.members.values()):
             with cython.critical_section(tensor):
                 tensor.seat = None
+        self.members.clear()
+        return old
+
+    # The seat and its manager never change, so the casts pass them without counting references.
+    @cython.final
+    cdef inline bint acquired_quickly(self, bint as_block) noexcept:
+        cdef void* seat = <void*>self.seat
+        if seat == <void*>None:
+            return False
+        cdef void* pools = <void*>(<Seat>seat).pools
+        return acquire_quickly(<Seat>seat, <PoolManager>pools, as_block)
 
     @cython.final
-    cdef inline Seat current_seat(self):
-        with cython.critical_section(self):
-            if self.seat is not None:
-                return self.seat
-        raise StateError(f"{type(self).__name__}.__init__ must call MemoryGroup.__init__")
+    cdef inline bint released_quickly(self) noexcept:
+        cdef void* seat = <void*>self.seat
+        if seat == <void*>None:
+            return False
+        cdef void* pools = <void*>(<Seat>seat).pools
+        return release_quickly(<Seat>seat, <PoolManager>pools)
+
+    @cython.final
+    cdef Seat current_seat(self):
+        if self.seat is None:
+            raise StateError(f"{type(self).__name__}.__init__ must call MemoryGroup.__init__")
+        return self.seat
 
     @cython.final
     cdef Tensor member(self, index):

@@ -58,12 +58,12 @@ cdef class LifetimeManager:
         seat = getattr(group, "_seat", None)
         if not isinstance(seat, Seat) or seat.lifetimes is not self or seat.layout.retired:
             return False
-        if seat.held:
-            raise StateError("the group is acquired; release() it before release_group()")
-        cdef Layout layout = seat.layout
-        layout.retire()
-        self.layouts[layout.slot] = None
-        group._restart(self._new_layout())
+        cdef Layout unused = self._new_layout()
+        try:
+            unused = group._restart(unused)
+        finally:
+            unused.retire()
+            self.layouts[unused.slot] = None
         return True
 
     def create_pool(self, allocator):

@@ -25,10 +25,10 @@ cdef class Table:
 cdef class Pool:
     cdef readonly tuple regions
     cdef list tables  # by layout slot; None for a group that was not planned
-    # Its PoolManager's critical section guards these four.
+    # Its PoolManager's critical section guards these five.
     cdef bint registered
     cdef Holder holder
-    cdef Pool next_free
+    cdef void* next_free
     cdef unsigned long block_thread  # whose `with` block holds it, or 0
     cdef unsigned block_forks  # the process's fork count when that block began
     # Only its holder touches these three.
@@ -41,7 +41,7 @@ cdef class PoolManager:
     # The critical section guards all three, and runs no Python code, so neither the garbage
     # collector nor a signal handler can enter it. A pool is free only while nobody waits.
     cdef list pools
-    cdef Pool top_free
+    cdef void* top_free  # a stack of pools, borrowed from `pools`
     cdef list waiters
 
     cdef Pool take(self, timeout, Holder holder, bint as_block)
@@ -51,22 +51,31 @@ cdef class PoolManager:
     cdef int require_all_free(self, str action) except -1
 
 
-cdef unsigned forks
+cdef unsigned fork_count() noexcept
 
 
 cdef extern from "pythread.h":
     unsigned long PyThread_get_thread_ident() noexcept
 
 
-cdef inline Pool pop_free(PoolManager manager, Holder holder):
-    """Call it in the manager's critical section, when a pool is free."""
-    cdef Pool pool = manager.top_free
-    manager.top_free = pool.next_free
-    pool.next_free = None
-    pool.holder = holder
+# Call these in the manager's critical section. They pass bare pointers, to count no references.
+
+cdef inline void* pop_free(PoolManager manager, Holder holder) noexcept:
+    """A pool must be free."""
+    cdef void* pool = manager.top_free
+    manager.top_free = (<Pool>pool).next_free
+    (<Pool>pool).holder = holder
     return pool
 
 
-cdef inline void mark_block(Pool pool) noexcept:
-    pool.block_thread = PyThread_get_thread_ident()
-    pool.block_forks = forks
+cdef inline void push_free(PoolManager manager, void* pool) noexcept:
+    """Nobody may be waiting."""
+    (<Pool>pool).block_thread = 0
+    (<Pool>pool).holder = NOBODY
+    (<Pool>pool).next_free = manager.top_free
+    manager.top_free = pool
+
+
+cdef inline void mark_block(void* pool) noexcept:
+    (<Pool>pool).block_thread = PyThread_get_thread_ident()
+    (<Pool>pool).block_forks = fork_count()

@@ -19,6 +19,7 @@ cdef extern from "<pthread.h>":
 # A signal that comes just before a wait begins, or to another thread, does not end that wait.
 cdef double SIGNAL_SECONDS = 0.05
 cdef object NO_QUEUE_YET = object()
+cdef unsigned forks = 0
 
 
 cdef void count_fork() noexcept nogil:
@@ -27,6 +28,10 @@ cdef void count_fork() noexcept nogil:
 
 
 pthread_atfork(NULL, NULL, count_fork)
+
+
+cdef unsigned fork_count() noexcept:
+    return forks
 
 
 @cython.final
@@ -155,8 +160,8 @@ cdef class PoolManager:
         cdef Pool pool = None
         with cython.critical_section(self):
             self.require_all_free("remove a pool")
-            if self.top_free is not None:
-                pool = pop_free(self, NOBODY)
+            if self.top_free != NULL:
+                pool = <Pool>pop_free(self, NOBODY)
                 pool.registered = False
                 discard(self.pools, pool)
         return pool
@@ -167,8 +172,8 @@ cdef class PoolManager:
         removed = []
         with cython.critical_section(self):
             self.require_all_free("clear the pools")
-            while self.top_free is not None:
-                pop_free(self, NOBODY).registered = False
+            while self.top_free != NULL:
+                (<Pool>pop_free(self, NOBODY)).registered = False
             removed, self.pools = self.pools, removed
 
     def _register(self, list pools not None, bint as_first=False):
@@ -211,8 +216,8 @@ cdef class PoolManager:
         cdef bint queued = False
         while pool is None and not queued:
             with cython.critical_section(self):
-                if self.top_free is not None:
-                    pool = pop_free(self, holder)
+                if self.top_free != NULL:
+                    pool = <Pool>pop_free(self, holder)
                 elif not self.pools:
                     return None
                 elif as_block and self.waits_for_itself():
@@ -228,7 +233,8 @@ cdef class PoolManager:
         if queued:
             pool = self.wait(waiter, seconds)
         if as_block:
-            mark_block(pool)
+            with cython.critical_section(self):
+                mark_block(<void*>pool)
         return pool
 
     cdef Pool wait(self, queued, double seconds):
@@ -264,9 +270,7 @@ cdef class PoolManager:
                 waiter.pool = pool
                 open_gate(waiter)
                 return
-        pool.holder = NOBODY
-        pool.next_free = self.top_free
-        self.top_free = pool
+        push_free(self, <void*>pool)
 
     cdef bint waits_for_itself(self) noexcept:
         cdef Pool pool

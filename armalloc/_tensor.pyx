@@ -163,10 +163,7 @@ cdef class Tensor:
     cdef object queue(self):
         """The queue of the pool that the group holds. None stands for the allocator's."""
         cdef Seat seat = self.current_seat()
-        if seat is None:
-            return None
-        with cython.critical_section(seat.pools):
-            return None if seat.pool is None else seat.pool.queue
+        return None if seat is None else seat.pool_queue()
 
     cdef int require_unbound(self, str action) except -1:
         if self.seat is not None:

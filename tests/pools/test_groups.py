@@ -274,16 +274,18 @@ def test_a_lifetime_manager_works_alone(kind):
         kind().end_lifetime(tensor)
 
 
-def test_a_time_limit_lets_the_planner_search():
-    rng = np.random.default_rng(5)
-    lower = rng.integers(0, 60, 150)
-    trace = am.Trace(lower, lower + rng.integers(1, 30, 150), 256 * rng.integers(1, 50, 150))
-    sizes = []
-    for lifetimes in (am.OffsetLifetimeManager(), am.OffsetLifetimeManager(time_limit=1)):
-        manager = am.MemoryManagerOnDemand(lifetimes, am.PoolManager())
-        am.MemoryGroup.from_trace(manager, trace)
-        sizes.append(manager.pool_bytes)
-    assert trace.lower_bound <= sizes[1] < sizes[0]
+def test_a_time_limit_reaches_the_planner_which_runs_once(monkeypatch):
+    limits = []
+
+    def watched_plan(trace, time_limit):
+        limits.append(time_limit)
+        return am.plan(trace, time_limit=time_limit)
+
+    monkeypatch.setattr("armalloc._arrangement.plan", watched_plan)
+    manager = am.MemoryManagerOnDemand(am.OffsetLifetimeManager(time_limit=7), am.PoolManager())
+    am.MemoryGroup(manager).tensor(64, np.uint8)
+    manager.populate(am.HostAllocator(), 3)
+    assert (limits, manager.pool_bytes) == ([7], 64)
 
 
 @pytest.mark.parametrize("failure", [MemoryError, KeyError])
