@@ -14,7 +14,7 @@ from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, Tra
 from armalloc.memory import IAllocator, checked_address
 from armalloc.opencl._device import Device, HostLocated, own_handle
 from armalloc.opencl._extensions import wrap_buffer
-from armalloc.opencl._imports import import_storage
+from armalloc.opencl._imports import import_buffer, import_storage
 from armalloc.opencl._keeper import reap
 from armalloc.opencl._storages import ClStorage, CoherentStorage, DeviceStorage, HostPointerStorage
 
@@ -89,9 +89,15 @@ class ClAllocator(IAllocator):
         if device.locates_on_host:
             return self._new_host_located(size, alignment)
         # Whole pages are what every driver that can share a host pointer accepts.
-        block = new_block(size, max(alignment, PAGE_SIZE))
-        buffer = device.new_host_pointer_buffer(block)
-        return HostPointerStorage(queue, buffer, size, block=block, backing=block)
+        return self._committed(
+            HostPointerStorage(queue, new_block(size, max(alignment, PAGE_SIZE)))
+        )
+
+    def _committed(self, storage: ClStorage) -> ClStorage:
+        """Report exhaustion now, rather than at the first kernel."""
+        if not storage.zero_copy:
+            self._device.commit(storage.buffer)
+        return storage
 
     def _new_host_located(self, size: int, alignment: int) -> ClStorage:
         spare = alignment - self.alignment  # the driver picks the address
@@ -105,14 +111,17 @@ class ClAllocator(IAllocator):
 
     def _adopt(self, handle: int, size: int, alignment: int) -> Storage:
         storage = _allocations.get(handle)
-        if storage is None:  # a subclass made the cl_mem itself
-            storage = DeviceStorage(
-                self._queue, wrap_buffer(checked_address(handle, 1, self)), size
-            )
-        else:
+        try:
+            if storage is None:  # a subclass made the cl_mem itself
+                buffer = wrap_buffer(checked_address(handle, 1, self))
+                storage = import_buffer(self._queue, buffer, size, self.alignment, writable=True)
+            elif storage.size < size:
+                raise MemoryImportError(f"it has {storage.size:,} bytes, and {size:,} are needed")
+        except MemoryImportError as error:
+            who = f"{type(self).__name__}.allocate"
+            raise MemoryImportError(f"{who} returned an unfit buffer: {error}") from None
+        if handle in _allocations:
             _allocations[handle] = None
-        if storage.buffer.size < size:
-            raise MemoryImportError(f"{type(self).__name__}.allocate returned too small a buffer")
         storage.size = size
         storage.release = partial(self.free, handle)
         return storage

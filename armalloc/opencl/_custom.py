@@ -14,8 +14,9 @@ from armalloc.errors import MemoryImportError, OutOfMemoryError
 from armalloc.memory import MemorySource, reporting_exhaustion
 from armalloc.opencl._allocator import ClAllocator
 from armalloc.opencl._device import READ_WRITE
+from armalloc.opencl._dma_bufs import dma_buf_extension, dma_buf_storage
 from armalloc.opencl._extensions import ARM_DMA_BUF, ARM_HOST
-from armalloc.opencl._imports import dma_buf_extension, dma_buf_storage, host_storage
+from armalloc.opencl._imports import host_storage
 from armalloc.opencl._storages import ClStorage
 
 _SOURCES = (MemorySource.MALLOC, MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED)
@@ -34,7 +35,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
             self._by_arm = ARM_HOST in self._device.extensions
             return
         try:
-            self._by_arm = dma_buf_extension(self._device, self._protected) == ARM_DMA_BUF
+            self._by_arm = dma_buf_extension(self._queue, self._protected) == ARM_DMA_BUF
         except MemoryImportError as error:
             raise MemoryImportError(
                 f"{type(custom).__name__} has the unsupported memory_source {self._source}: {error}"
@@ -83,7 +84,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         if isinstance(dma_buf, DmaBuf):
             storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, lease)
         else:
-            storage = host_storage(self._queue, lease)
+            storage = self._committed(host_storage(self._queue, lease))
         self._departures[lease] = storage.departure()
         return storage
 

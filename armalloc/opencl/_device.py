@@ -12,12 +12,13 @@ import pyopencl as cl
 
 from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, new_block, owner_of
 from armalloc._checks import checked_instance
-from armalloc._storage import address_of, array_over
+from armalloc._storage import array_over
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 from armalloc.opencl import _extensions
 from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES, finish
 from armalloc.opencl._keeper import Keeper
+from armalloc.opencl._maps import Mapping
 
 DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)
@@ -44,20 +45,18 @@ class HostLocated(NamedTuple):
 
 
 @contextlib.contextmanager
-def device_allocation(size: int) -> Iterator[None]:
+def driver_resources(wanted: str) -> Iterator[None]:
+    """Allocation is lazy, so any command may report exhaustion."""
     try:
         yield
     except cl.Error as error:
         if error.code not in OUT_OF_MEMORY_STATUSES:
             raise
-        raise OutOfMemoryError(f"the OpenCL device has no {size:,} bytes ({error})") from None
+        raise OutOfMemoryError(f"the OpenCL device has no {wanted} ({error})") from None
 
 
-def map_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, size: int, blocking: bool = True) -> Any:
-    """Return the driver's mapping as an array. Its `base` unmaps it, at the latest as it dies."""
-    enqueue_map: Any = cl.enqueue_map_buffer  # pyopencl's stub omits the event that it returns
-    flags = cl.map_flags.READ | cl.map_flags.WRITE
-    return enqueue_map(queue, buffer, flags, 0, size, np.uint8, is_blocking=blocking)[0]
+def device_allocation(size: int) -> contextlib.AbstractContextManager[None]:
+    return driver_resources(f"{size:,} bytes")
 
 
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
@@ -92,9 +91,10 @@ def default_queue() -> cl.CommandQueue:
 
 def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
     """Hold later work on `waiting` back until the work now on `earlier` is done."""
-    marker = cl.enqueue_marker(earlier)
-    earlier.flush()  # else the other queue may wait for work that was never submitted
-    cl.enqueue_barrier(waiting, wait_for=[marker])
+    with driver_resources("resources to order two queues"):
+        marker = cl.enqueue_marker(earlier)
+        earlier.flush()  # else the other queue may wait for work that was never submitted
+        cl.enqueue_barrier(waiting, wait_for=[marker])
 
 
 _devices: "weakref.WeakValueDictionary[tuple[int, int], Device]" = weakref.WeakValueDictionary()
@@ -113,10 +113,14 @@ class Device:
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self.context = context
         self._device = device
-        self.extensions = frozenset(device.extensions.split())
+        # An import is made for all devices of the context.
+        self.extensions = frozenset.intersection(
+            *(frozenset(d.extensions.split()) for d in context.devices)
+        )
         # A sub-buffer must suit every device that might be given it. The figure is in bits.
         self.alignment = max(CACHE_LINE, *(d.mem_base_addr_align // 8 for d in context.devices))
-        self.max_buffer_size = min(d.max_mem_alloc_size for d in context.devices)
+        largest = min(d.max_mem_alloc_size for d in context.devices)
+        self.max_buffer_size = largest - largest % CACHE_LINE  # sizes get rounded up to lines
         self._kernel_lock = threading.Lock()
 
     @cached_property
@@ -146,8 +150,9 @@ class Device:
             return
         if _extensions.ARM_IMPORT in self.extensions and not self.transfers_arm_imports:
             self.copy_by_kernel(queue, source, target, size)
-        else:
-            (source_buffer, start), (target_buffer, to) = source, target
+            return
+        (source_buffer, start), (target_buffer, to) = source, target
+        with device_allocation(size):
             cl.enqueue_copy(
                 queue,
                 target_buffer,
@@ -160,7 +165,7 @@ class Device:
     def copy_by_kernel(
         self, queue: cl.CommandQueue, source: Place, target: Place, size: int
     ) -> None:
-        with self._kernel_lock:
+        with self._kernel_lock, device_allocation(size):
             arguments = (source[0], np.uint64(source[1]), target[0], np.uint64(target[1]))
             self._copy_kernel(queue, (size,), None, *arguments)
 
@@ -172,21 +177,30 @@ class Device:
             self.queue.finish()
         return buffer
 
+    def commit(self, buffer: cl.Buffer) -> None:
+        """Make a lazy driver take the memory for its copy of a host pointer's bytes now."""
+        with device_allocation(buffer.size):
+            cl.enqueue_migrate_mem_objects(self.queue, [buffer])
+            self.queue.finish()
+
     def new_staging_block(self, size: int) -> Block:
         """Host memory that the driver transfers at full speed: a buffer that stays mapped."""
         with device_allocation(size):
             buffer = cl.Buffer(self.context, READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-            mapped = map_bytes(self.queue, buffer, size)
-        return Block(address_of(mapped), size, mapped)
+        mapping = Mapping(self.queue, buffer, size)
+        return Block(mapping.address, size, mapping)
 
     def new_host_located_block(self, size: int) -> Block:
         """NVIDIA's shared memory. The block's owner is a HostLocated."""
-        with device_allocation(size):
-            buffer = _extensions.nv_host_buffer(self.context, size)
-            mapped = map_bytes(self.queue, buffer, size)
-            address = address_of(mapped)
-            del mapped  # unmaps it
-            self.queue.finish()
+        if size > self.max_buffer_size:
+            raise OutOfMemoryError(
+                f"{size:,} bytes exceed the device's largest buffer, {self.max_buffer_size:,} bytes"
+            )
+        buffer = _extensions.nv_host_buffer(self.context, size)
+        mapping = Mapping(self.queue, buffer, size)
+        address = mapping.address  # which stays valid
+        mapping.unmap()
+        self.queue.finish()
         return Block(address, size, HostLocated(buffer, address))
 
     def new_host_pointer_buffer(self, block: Block, flags: int = READ_WRITE) -> cl.Buffer:

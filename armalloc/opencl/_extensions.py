@@ -7,7 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from armalloc.errors import MemoryImportError, OutOfMemoryError
+from armalloc.errors import ArmallocError, MemoryImportError, OutOfMemoryError
 from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES, loader
 
 ARM_IMPORT = "cl_arm_import_memory"
@@ -39,17 +39,17 @@ def _function(context: cl.Context, name: str, prototype: Any) -> Any:
     return prototype(address)
 
 
-def _check(status: int, name: str) -> None:
+def check(status: int, name: str, refusal: type[ArmallocError] = MemoryImportError) -> None:
     if status in OUT_OF_MEMORY_STATUSES:
         raise OutOfMemoryError(f"{name} ran out of memory (OpenCL error {status})")
     if status:
-        raise MemoryImportError(f"the driver's {name} refused it with OpenCL error {status}")
+        raise refusal(f"the driver's {name} refused it with OpenCL error {status}")
 
 
 def _new_buffer(function: Any, name: str, context: cl.Context, *arguments: Any) -> cl.Buffer:
     status = c_int()
     handle = function(context.int_ptr, *arguments, byref(status))
-    _check(status.value, name)
+    check(status.value, name)
     return wrap_buffer(handle, retain=False)
 
 
@@ -94,7 +94,7 @@ def khr_transfer(queue: cl.CommandQueue, buffer: cl.Buffer, acquire: bool) -> No
     """Enqueue the acquisition of external memory by OpenCL, or its release."""
     name = f"clEnqueue{'Acquire' if acquire else 'Release'}ExternalMemObjectsKHR"
     function = _function(queue.context, name, _ExternalMemory)
-    _check(function(queue.int_ptr, 1, byref(c_void_p(buffer.int_ptr)), 0, None, None), name)
+    check(function(queue.int_ptr, 1, byref(c_void_p(buffer.int_ptr)), 0, None, None), name)
 
 
 def nv_host_buffer(context: cl.Context, size: int) -> cl.Buffer:

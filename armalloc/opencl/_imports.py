@@ -6,18 +6,17 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from armalloc._block import Block, owner_of
+from armalloc._block import PAGE_SIZE, Block, owner_of
 from armalloc._foreign import DmaBuf, borrow, host_array
 from armalloc.errors import MemoryImportError
 from armalloc.opencl import _extensions
 from armalloc.opencl._device import READ_WRITE, Device, HostLocated
+from armalloc.opencl._dma_bufs import dma_buf_storage
 from armalloc.opencl._storages import (
-    ArmDmaBufStorage,
     ArmHostStorage,
     ClStorage,
     CoherentStorage,
     DeviceStorage,
-    ExternalStorage,
     HostPointerStorage,
 )
 
@@ -32,14 +31,12 @@ def import_storage(
     if size > device.max_buffer_size:
         raise MemoryImportError(f"the device's largest buffer has {device.max_buffer_size:,} bytes")
     if isinstance(memory, (cl.MemoryObjectHolder, pyopencl.array.Array)) and size:
-        return _import_buffer(queue, memory, size, alignment)
+        return import_buffer(queue, memory, size, alignment, writable)
     if isinstance(memory, DmaBuf):
         if memory.size < size:
             raise MemoryImportError(f"it has {memory.size:,} bytes, and {size:,} are needed")
-        if writable and not memory._writable:
-            raise MemoryImportError("it is read-only; open the dma-buf for writing")
         if size:
-            return dma_buf_storage(queue, memory, size, flags, memory)
+            return dma_buf_storage(queue, memory, size, flags)
     if not size:
         return DeviceStorage(queue, device.new_buffer(1), 0)
 
@@ -73,45 +70,18 @@ def host_located(array: np.ndarray[Any, Any], device: Device) -> HostLocated | N
 def host_storage(queue: cl.CommandQueue, block: Block, flags: int = READ_WRITE) -> ClStorage:
     """Put a buffer over `block`. It is right on every driver, though some will copy."""
     device = Device.of(queue)
-    if _extensions.ARM_HOST in device.extensions:
+    if _extensions.ARM_HOST not in device.extensions:
+        return HostPointerStorage(queue, block, flags)
+    try:
         buffer = _extensions.arm_import_host(device.context, flags, block.address, block.size)
-        return ArmHostStorage(queue, buffer, block.size, block=block, backing=block)
-    buffer = device.new_host_pointer_buffer(block, flags)
-    return HostPointerStorage(queue, buffer, block.size, block=block, backing=block)
-
-
-def dma_buf_extension(device: Device, protected: bool) -> str:
-    """Return the extension that imports such a dma-buf, or raise MemoryImportError."""
-    if protected:
-        if {_extensions.ARM_DMA_BUF, _extensions.ARM_PROTECTED} <= device.extensions:
-            return _extensions.ARM_DMA_BUF
-        raise MemoryImportError(f"the driver lacks {_extensions.ARM_PROTECTED}")
-    for extension in (_extensions.ARM_DMA_BUF, _extensions.KHR_DMA_BUF):
-        if extension in device.extensions:
-            return extension
-    raise MemoryImportError(
-        f"the driver imports no dma-buf: it has neither {_extensions.ARM_DMA_BUF} "
-        f"nor {_extensions.KHR_DMA_BUF}"
-    )
-
-
-def dma_buf_storage(
-    queue: cl.CommandQueue, dma_buf: DmaBuf, size: int, flags: int, backing: object
-) -> ClStorage:
-    device = Device.of(queue)
-    if dma_buf_extension(device, dma_buf.protected) == _extensions.KHR_DMA_BUF:
-        buffer = _extensions.khr_import_dma_buf(device.context, flags, dma_buf.fd, size)
-        external = ExternalStorage(queue, buffer, size, backing=backing)
-        external.take_from_owner(None, device.queue)
-        return external
-    if dma_buf.protected and queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
-        raise MemoryImportError("protected memory cannot be used on a queue with profiling")
-    buffer = _extensions.arm_import_dma_buf(
-        device.context, flags, dma_buf.fd, size, dma_buf.protected
-    )
-    storage = ArmDmaBufStorage(queue, buffer, size, backing=backing)
-    storage.dma_buf, storage.owner = dma_buf, backing
-    return storage
+    except MemoryImportError as error:
+        if not block.address % PAGE_SIZE:
+            raise
+        raise MemoryImportError(
+            f"{error}, as it does if memory shares a page with another import; "
+            f"align it to {PAGE_SIZE} bytes"
+        ) from None
+    return ArmHostStorage(queue, buffer, block.size, block=block, backing=block)
 
 
 def root_of(buffer: Any) -> tuple[cl.MemoryObjectHolder, int]:
@@ -120,7 +90,10 @@ def root_of(buffer: Any) -> tuple[cl.MemoryObjectHolder, int]:
     return (buffer, 0) if parent is None else (parent, buffer.offset)
 
 
-def _import_buffer(queue: cl.CommandQueue, memory: Any, size: int, alignment: int) -> ClStorage:
+def import_buffer(
+    queue: cl.CommandQueue, memory: Any, size: int, alignment: int, writable: bool
+) -> ClStorage:
+    """Return a storage over an OpenCL buffer or a pyopencl Array, and keep that alive."""
     if isinstance(memory, pyopencl.array.Array):
         buffer, start, available = memory.base_data, memory.offset, memory.nbytes
         if not memory.flags.c_contiguous:
@@ -133,11 +106,17 @@ def _import_buffer(queue: cl.CommandQueue, memory: Any, size: int, alignment: in
         raise MemoryImportError("it is not backed by an OpenCL buffer")
     if buffer.context != queue.context:
         raise MemoryImportError("it belongs to another OpenCL context")
+    if writable and buffer.flags & cl.mem_flags.READ_ONLY:
+        raise MemoryImportError("it is read-only; pass a buffer that kernels may write")
     root, origin = root_of(buffer)
     if (origin + start) % alignment:
         raise MemoryImportError(f"it is misaligned; start it at a multiple of {alignment} bytes")
-    storage = DeviceStorage(
-        queue, _extensions.wrap_buffer(root.int_ptr), size, origin=origin + start
-    )
+    # Where it is a region's, that region knows how the host may reach it.
+    source: ClStorage | None = getattr(buffer, "_armalloc_storage", None)
+    if source is not None:
+        storage = source.part(queue, origin + start, size)
+    else:
+        whole = _extensions.wrap_buffer(root.int_ptr)
+        storage = DeviceStorage(queue, whole, size, origin=origin + start)
     storage.owner = memory
     return storage

@@ -1,10 +1,22 @@
 """Orders the queues that take turns with one pool."""
 
+import weakref
+
 import pyopencl as cl
 
 from armalloc._checks import checked_instance
 from armalloc.errors import StateError
 from armalloc.opencl._device import is_out_of_order, own_handle, wait_on
+
+_orders: "weakref.WeakValueDictionary[int, ClQueueOrder]" = weakref.WeakValueDictionary()
+
+
+def follow_pools(queue: cl.CommandQueue) -> None:
+    """Make an allocator's queue wait for the last users of its pools."""
+    for reference in _orders.valuerefs():
+        order = reference()
+        if order and order._default == queue and (last := order._last) and last != queue:
+            wait_on(queue, last)
 
 
 class ClQueueOrder:
@@ -13,6 +25,7 @@ class ClQueueOrder:
     def __init__(self, default: cl.CommandQueue) -> None:
         self._default = default
         self._last: cl.CommandQueue | None = None
+        _orders[id(self)] = self
 
     def switch(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
         queue = self._default if queue is None else queue

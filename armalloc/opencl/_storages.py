@@ -1,9 +1,9 @@
 """The kinds of OpenCL memory. They differ in how the host reaches their bytes."""
 
+import contextlib
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
-from sys import is_finalizing
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,14 +12,14 @@ import pyopencl.array
 from numpy.typing import NDArray
 
 from armalloc._block import Block
-from armalloc._foreign import DmaBuf, borrow
 from armalloc._storage import MappableView, Storage, array_over
 from armalloc._tensor_info import TensorInfo
-from armalloc.errors import StateError
-from armalloc.opencl._device import Device, device_allocation, map_bytes
+from armalloc.errors import OutOfMemoryError, StateError
+from armalloc.opencl._device import READ_WRITE, Device, device_allocation
 from armalloc.opencl._driver import finish
-from armalloc.opencl._extensions import khr_transfer, wrap_buffer
+from armalloc.opencl._extensions import wrap_buffer
 from armalloc.opencl._keeper import Keeper, reap
+from armalloc.opencl._maps import Maps, Span
 from armalloc.opencl._order import ClQueueOrder
 
 _DESTRUCTION_SECONDS = 2.0
@@ -40,6 +40,7 @@ class ClStorage(Storage):
 
     release: Callable[[], object] | None = None
     owner: object = None  # a caller's object, kept as long as this one
+    excludes_owner = False  # whether imported memory is out of its owner's reach until given back
 
     def __init__(
         self,
@@ -58,14 +59,21 @@ class ClStorage(Storage):
         self.origin = origin
         self.block = block
         self.view_alignment = self.device.alignment
-        self._keeper = None if backing is None else Keeper(buffer, backing)
+        try:
+            self._keeper = None if backing is None else Keeper(buffer, backing)
+        except BaseException:
+            buffer.release()  # before the backing can go
+            raise
 
     def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
-        release = self.release
-        self.__dict__.clear()
-        if release:
-            release()
-        reap()
+        # Released first: once the buffer is gone, the driver may give its handle to another thread.
+        try:
+            if self.release:
+                self.release()
+        finally:
+            # The rest stays for views, which the collector may finalize later.
+            self.__dict__.pop("buffer", None)
+            reap()
 
     def departure(self) -> Callable[[], None]:
         """Return a function to call once the queues are idle and all references dropped.
@@ -83,6 +91,10 @@ class ClStorage(Storage):
 
     def view(self, offset: int, info: TensorInfo) -> "ClView":
         return ClView(self, offset, info)
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> "ClStorage":
+        """Another storage, at `origin` of the same buffer. The caller keeps this one alive."""
+        return DeviceStorage(queue, self.buffer, size, origin=origin)
 
     def new_order(self) -> ClQueueOrder:
         return ClQueueOrder(self.queue)
@@ -105,17 +117,25 @@ class ClStorage(Storage):
         finish(queue)
 
     def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
-        """Let the owner of imported memory use it directly."""
-        view.map(queue)
+        """Let the owner of imported memory use it directly.
+
+        This and `take_from_owner` may be repeated, so either can follow one that failed.
+        """
+        if not view.maps:
+            view.map(queue)
 
     def take_from_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
-        view.unmap(queue)
+        if view.maps:
+            view.unmap(queue)
+        else:
+            self.close(view, queue, written=False)
 
 
 class ClView(MappableView):
     def __init__(self, storage: ClStorage, offset: int, info: TensorInfo) -> None:
         super().__init__(info)
-        self.mapping: Any = None  # pyopencl's array, while the driver has this view mapped
+        self.spans: list[Span] = []  # while the driver has this view mapped
+        self._close_failed = False
         self.storage = storage
         self.offset = offset
         self._arrays: dict[int, pyopencl.array.Array] = {}
@@ -131,12 +151,14 @@ class ClView(MappableView):
         self.buffer.release = _refuse_release
 
     def __del__(self) -> None:
-        if self.mapping is not None:
-            self.mapping.base.release(self.storage.device.queue)
-            self.storage.device.queue.flush()
+        if self.spans and isinstance(self.storage, HostPointerStorage):
+            with contextlib.suppress(OutOfMemoryError):  # it is tried again
+                self.storage.maps.leave(self.spans, wait=False)
 
     def bind(self, queue: cl.CommandQueue | None) -> pyopencl.array.Array:
         queue = queue or self.storage.queue
+        if self._close_failed and not self.maps:  # the driver may still have it mapped
+            self._close(queue, written=False)
         array = self._arrays.get(queue.int_ptr)
         if array is None:
             array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
@@ -158,11 +180,15 @@ class ClView(MappableView):
 
     def _open(self, queue: cl.CommandQueue | None, read: bool) -> None:
         if self.info.nbytes:
-            self.storage.open(self, self._checked(queue), read)
+            with device_allocation(self.info.nbytes):
+                self.storage.open(self, self._checked(queue), read)
 
     def _close(self, queue: cl.CommandQueue | None, written: bool) -> None:
         if self.info.nbytes:
-            self.storage.close(self, self._checked(queue), written)
+            self._close_failed = True
+            with device_allocation(self.info.nbytes):
+                self.storage.close(self, self._checked(queue), written)
+            self._close_failed = False
 
     def _checked(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
         if queue is None:
@@ -203,21 +229,23 @@ class HostPointerStorage(ClStorage):
 
     block: Block
 
+    def __init__(self, queue: cl.CommandQueue, block: Block, flags: int = READ_WRITE) -> None:
+        device = Device.of(queue)
+        buffer = device.new_host_pointer_buffer(block, flags)
+        super().__init__(queue, buffer, block.size, block=block, backing=block)
+        self.maps = Maps(device.queue)
+
     @property
     def zero_copy(self) -> bool:
         alignment = self.device.host_pointer_alignment
         return alignment is not None and self.block.address % alignment == 0
 
     def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
-        cl.enqueue_barrier(queue)
-        mapping = map_bytes(queue, view.buffer, view.info.nbytes, blocking=False)
         finish(queue)
-        view.mapping = mapping
+        view.spans = self.maps.enter(view.buffer, self.origin + view.offset)
 
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
-        mapping, view.mapping = view.mapping, None
-        mapping.base.release(queue)
-        finish(queue)
+        self.maps.leave(view.spans)
 
     def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
         view.map(queue)
@@ -226,6 +254,12 @@ class HostPointerStorage(ClStorage):
 
 class CoherentStorage(ClStorage):
     """Host memory that kernels use directly, and on which a map would copy or fail."""
+
+    block: Block
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> ClStorage:
+        block = Block(self.block.address + origin - self.origin, size, self.block)
+        return type(self)(queue, self.buffer, size, origin=origin, block=block)
 
     @property
     def zero_copy(self) -> bool:
@@ -242,48 +276,3 @@ class ArmHostStorage(CoherentStorage):
     """clImportMemoryARM. No part of one import may be read while another is written."""
 
     divisible = False
-
-
-class ArmDmaBufStorage(ArmHostStorage):
-    dma_buf: DmaBuf
-
-    def host_array(self, view: ClView) -> NDArray[Any]:
-        block = borrow(self.dma_buf._bytes(), self.size, 1, writable=False)
-        array = array_over(Block(block.address, block.size, (block, self.owner)), view.info)
-        array.flags.writeable = self.dma_buf._writable
-        return array
-
-    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
-        finish(queue)
-        self.dma_buf._sync(end=False)
-
-    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
-        self.dma_buf._sync(end=True)
-
-    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        finish(queue)
-
-    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        """The owner of a dma-buf brackets its own access."""
-
-
-class ExternalStorage(DeviceStorage):
-    """cl_khr_external_memory. While OpenCL has it, even the host must go through OpenCL."""
-
-    _acquired = False
-
-    def take_from_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
-        khr_transfer(queue, self.buffer, acquire=True)
-        self._acquired = True
-        finish(queue)
-
-    def give_to_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
-        khr_transfer(queue, self.buffer, acquire=False)
-        self._acquired = False
-        finish(queue)
-
-    def __del__(self, reap: Callable[[], None] = reap) -> None:
-        if self._acquired and not is_finalizing():
-            khr_transfer(self.queue, self.buffer, acquire=False)
-            self.queue.flush()
-        super().__del__(reap)
