@@ -39,15 +39,15 @@ class ClImport(Import):
         array = self._view.bind(queue)
         with self._lock:
             if self._with_owner:
-                self._with_owner = False
                 self._storage.take_from_owner(self._view, queue)
+                self._with_owner = False
             self._runs += 1
         return array, array
 
     def end(self, queue: cl.CommandQueue, idle: bool, written: bool) -> None:
         with self._lock:
             self._runs -= 1
-            if idle and (written or self._outlives_runs):
+            if idle and (written or self._outlives_runs or self._storage.excludes_owner):
                 self._give_to_owner(queue)
 
     def lend_to_owner(self) -> None:
@@ -56,9 +56,9 @@ class ClImport(Import):
             self._give_to_owner(self._storage.device.queue)
 
     def _give_to_owner(self, queue: cl.CommandQueue) -> None:
-        if not self._runs and not self._with_owner:
+        if not self._runs:
+            self._with_owner = True  # first, so that the next run repairs a hand-over that fails
             self._storage.give_to_owner(self._view, queue)
-            self._with_owner = True
 
     def departure(self) -> Callable[[], None]:
         return self._storage.departure()
