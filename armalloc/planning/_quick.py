@@ -11,6 +11,7 @@ from armalloc.planning._skyline import Skyline
 
 POLISH_WORK = 6_000_000
 POLISH_WORK_PER_BUFFER = 20_000  # so that tiny traces stay quick
+HUGE = 400_000  # buffers; a second pass is then only worth its time if the first wasted much
 FIRST_FIT_WORK = 50_000_000
 
 
@@ -18,6 +19,8 @@ def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) 
     """Give every problem a plan, and improve those above the goal while `in_time` allows."""
     count = sum(map(len, problems))
     passes = RULE_COUNT if count <= 10_000 else min(max(400_000 // count, 2), 5)
+    if count > HUGE:
+        goal += goal // 32
     for problem in problems:
         skyline = Skyline(problem)
         for rule in range(passes):

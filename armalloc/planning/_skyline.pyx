@@ -5,6 +5,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint64_t
+from libc.string cimport memcmp
 from libcpp.algorithm cimport nth_element, reverse, sort
 from libcpp.queue cimport priority_queue
 from libcpp.utility cimport pair
@@ -44,7 +45,9 @@ cdef void arrange(vector[Point]& points, size_t first, size_t width) noexcept no
     arrange(points, first + width, width)
 
 
-cdef inline void join(Node* tree, size_t parent) noexcept nogil:
+cdef inline bint join(Node* tree, size_t parent) noexcept nogil:
+    """Bring a node up to date with its children, and return whether that changed it."""
+    cdef Node old = tree[parent]
     cdef Node* a = &tree[2 * parent]
     cdef Node* b = a + 1
     tree[parent] = Node(
@@ -52,6 +55,7 @@ cdef inline void join(Node* tree, size_t parent) noexcept nogil:
         min(a.min_lo, b.min_lo), max(a.max_lo, b.max_lo),
         min(a.min_hi, b.min_hi), max(a.max_hi, b.max_hi),
     )
+    return memcmp(&old, &tree[parent], sizeof(Node)) != 0
 
 
 cdef int32_t best_within(
@@ -218,9 +222,8 @@ cdef class Skyline:
                 here = Segment(offset + buffer.size, buffer.lo, buffer.hi)
                 node = self.leaf_of[order[rank]]
                 tree[node] = EMPTY
-                while node > 1:
+                while node > 1 and join(tree, node // 2):
                     node //= 2
-                    join(tree, node)
                 waiting -= 1
                 if waiting % SIGNAL_INTERVAL == SIGNAL_INTERVAL - 1:
                     with gil:

@@ -1,5 +1,6 @@
 import _thread
 import math
+import signal
 import threading
 from random import Random
 
@@ -124,7 +125,9 @@ def searching():
     ("stop", "error"),
     [(lambda: 1 / 0, ZeroDivisionError), (_thread.interrupt_main, KeyboardInterrupt)],
 )
-def test_an_endless_search_stops_cleanly(stop, error):
+def test_an_endless_search_stops_cleanly(stop, error, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(error):
         plan(ENDLESS, time_limit=math.inf, progress=lambda _: searching() and stop())
     assert not searching()
