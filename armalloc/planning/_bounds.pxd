@@ -52,7 +52,7 @@ cdef class Bounds:
     cdef vector[int64_t] ceiling     # for each section, the highest top
     cdef vector[int64_t] headroom    # and the ceiling less the sizes that still wait
     cdef vector[Change] trail
-    cdef int64_t work                # items visited: a clock that is the same on every machine
+    cdef int64_t work                # items visited since the search last counted them
     # Since the last check, bounds have risen only in these sections, and to at most this height.
     cdef int32_t dirty_lo, dirty_hi
     cdef int64_t dirty_height

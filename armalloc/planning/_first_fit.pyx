@@ -30,7 +30,7 @@ def first_fit(Problem problem not None, int rule, int64_t work):
         return
     with nogil:
         sort(placed.begin(), placed.end())
-        prioritise(problem, rule, NULL, order)
+        prioritise(problem, 0, count, rule, NULL, order)
         for i in order:
             if buffers[i].fixed:
                 continue

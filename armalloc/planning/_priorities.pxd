@@ -9,5 +9,5 @@ cdef enum:
 
 
 cdef int prioritise(
-    Problem problem, int rule, uint64_t* noise, vector[int32_t]& order
+    Problem problem, int32_t first, int32_t end, int rule, uint64_t* noise, vector[int32_t]& order
 ) except -1 nogil

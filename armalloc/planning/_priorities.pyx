@@ -75,33 +75,35 @@ cdef int64_t fullest(const vector[int64_t]& maxima, size_t lo, size_t hi) noexce
 
 
 cdef int prioritise(
-    Problem problem, int rule, uint64_t* noise, vector[int32_t]& order
+    Problem problem, int32_t first, int32_t end, int rule, uint64_t* noise, vector[int32_t]& order
 ) except -1 nogil:
-    """Sort the buffers by one of the rules. With a random state, blur their sizes and lengths."""
+    """Sort the buffers [first, end) by a rule. With a random state, blur sizes and lengths."""
     rule = <unsigned int>rule % RULES
-    cdef size_t i, sections = problem.load.size()
-    cdef vector[int64_t] maxima  # a binary tree over the loads
+    cdef int32_t i, lo = problem.buffers[first].lo, hi = 0
+    cdef vector[int64_t] maxima  # a binary tree over the loads of the sections [lo, hi)
     if MEASURES[rule][0] == PRESSURE:
-        maxima.resize(sections)
-        maxima.insert(maxima.end(), problem.load.begin(), problem.load.end())
-        for i in reversed(range(1, sections)):
+        for i in range(first, end):
+            hi = max(hi, problem.buffers[i].hi)
+        maxima.resize(hi - lo)
+        maxima.insert(maxima.end(), problem.load.begin() + lo, problem.load.begin() + hi)
+        for i in reversed(range(1, hi - lo)):
             maxima[i] = max(maxima[2 * i], maxima[2 * i + 1])
 
     cdef vector[Entry] entries
-    entries.resize(problem.buffers.size())
+    entries.resize(end - first)
     cdef const Buffer* buffer
     cdef Measure measure
     cdef int64_t key, blur = 256
     cdef int k
-    for i in range(entries.size()):
-        buffer = &problem.buffers[i]
-        entries[i].buffer = i
+    for i in range(end - first):
+        buffer = &problem.buffers[first + i]
+        entries[i].buffer = first + i
         if noise:
             blur = 256 + random_below(noise, 256)
         for k in range(3):
             measure = MEASURES[rule][k]
             if measure == PRESSURE:
-                key = fullest(maxima, buffer.lo, buffer.hi)
+                key = fullest(maxima, buffer.lo - lo, buffer.hi - lo)
             elif measure == SIZE:
                 key = product_key(buffer.size, blur)
             elif measure == DURATION:
@@ -121,6 +123,6 @@ cdef int prioritise(
             entries[i].keys[k] = key
     sort(entries.begin(), entries.end(), &precedes)
     order.resize(entries.size())
-    for i in range(entries.size()):
+    for i in range(end - first):
         order[i] = entries[i].buffer
     return 0

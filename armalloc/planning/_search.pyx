@@ -48,8 +48,11 @@ cdef int64_t luby(int64_t term) noexcept nogil:
 
 
 def footprint(Problem problem not None):
-    """The bytes that a search of this problem takes for its tables."""
-    return problem.cells * sizeof(int32_t) + problem.pairs * sizeof(Change)
+    """About the most bytes that a search of this problem takes for its tables."""
+    return (
+        problem.cells * sizeof(int32_t) + problem.pairs * sizeof(Change)
+        + problem.buffers.size() * 4 * sizeof(Item)
+    )
 
 
 @cython.final
@@ -66,6 +69,7 @@ cdef class Search:
     cdef int32_t first, end  # the items now being placed; no other waiting item meets them
     cdef vector[int64_t] offsets
     cdef readonly int64_t failures
+    cdef int64_t settled_at  # the failures when the attempt began, or finished a range for good
 
     # Drawn again at each restart.
     cdef uint64_t random
@@ -87,9 +91,9 @@ cdef class Search:
         self.crossing.resize(problem.load.size() + 1)
 
     @property
-    def work(self):
-        """A clock that is the same on every machine; a unit takes a few nanoseconds."""
-        return self.bounds.work
+    def stalled(self):
+        """The failures since this attempt last gained anything that a restart would keep."""
+        return self.failures - self.settled_at
 
     def aim(self, int64_t capacity):
         """Start to look for a plan within a capacity, which is at least the problem's bound."""
@@ -98,16 +102,19 @@ cdef class Search:
             self.stack.clear()
             self.first, self.end = 0, self.problem.buffers.size()
             self.consistent = self.bounds.reset(capacity) and self.bounds.propagate(0, self.end)
-            self.next_restart = self.failures
+            self.next_restart = self.settled_at = self.failures
             self.running = True
 
     def advance(self, int64_t work):
-        """Search for about this much work. Return false once there is a plan or a proof."""
-        cdef int64_t deadline = self.bounds.work + work
+        """Search for about this much work, or to a plan or a proof, and return the work done.
+
+        Work is a clock that is the same on every machine; a unit takes a few nanoseconds.
+        """
         with nogil:
-            while self.running and self.bounds.work < deadline:
+            while self.running and self.bounds.work < work:
                 self.step()
-        return self.running
+        done, self.bounds.work = self.bounds.work, 0
+        return done
 
     cdef int step(self) except -1 nogil:
         cdef int32_t choice
@@ -125,15 +132,21 @@ cdef class Search:
                 self.bounds.place(choice) and self.bounds.propagate(self.first, self.end)
             )
         else:
-            # This range is done, and no other depends on how: its choices are closed.
-            while not self.stack.empty() and self.stack.back().choice != LATER:
-                self.stack.pop_back()
-            if self.stack.empty():
-                self.problem.offer(self.offsets)
-                self.running = False
-            else:
-                self.first, self.end = self.stack.back().first, self.stack.back().end
-                self.stack.pop_back()
+            self.close_range()
+        return 0
+
+    cdef int close_range(self) except -1 nogil:
+        """No other range depends on how this one was done, so its choices are no longer open."""
+        while not self.stack.empty() and self.stack.back().choice != LATER:
+            self.stack.pop_back()
+        if self.stack.empty():
+            self.running = False
+            return self.problem.offer(self.offsets)
+        self.first, self.end = self.stack.back().first, self.stack.back().end
+        self.stack.pop_back()
+        if self.stack.empty():  # it is done for good, and what is left is a new problem
+            self.settled_at = self.failures
+            self.restarts = min(self.restarts, 1)
         return 0
 
     cdef int backjump(self) except -1 nogil:
@@ -170,16 +183,17 @@ cdef class Search:
         self.conflict.forget()
 
         self.restarts += 1
-        self.next_restart = self.failures + luby(self.restarts) * (25 + self.rank.size() // 8)
+        cdef int64_t unit = 25 + (self.end - self.first) // 8
+        self.next_restart = self.failures + luby(self.restarts) * unit
         self.from_right = random_below(&self.random, 2)
-        cdef vector[int32_t] order
+        self.focus = <Focus>random_below(&self.random, OUTERMOST + 1)
         cdef int rule = random_below(&self.random, RULES)
+        cdef uint64_t* noise = &self.random
         if self.restarts == 1:  # the safest bets: a large problem may get no second try
-            self.focus = FEWEST_ROUGHLY_TIGHT
-            prioritise(self.problem, rule % 4, NULL, order)
-        else:
-            self.focus = <Focus>random_below(&self.random, OUTERMOST + 1)
-            prioritise(self.problem, rule, &self.random, order)
+            self.focus, rule = FEWEST_ROUGHLY_TIGHT, rule % 4
+            noise = NULL
+        cdef vector[int32_t] order
+        prioritise(self.problem, self.first, self.end, rule, noise, order)
         for i in range(order.size()):
             self.rank[order[i]] = i
         self.bounds.work += 50 * order.size()

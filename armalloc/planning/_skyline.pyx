@@ -130,7 +130,7 @@ cdef class Skyline:
     def run(self, int rule):
         """Make a pass by one of the priority rules, and offer its plan to the problem."""
         with nogil:
-            prioritise(self.problem, rule, NULL, self.order)
+            prioritise(self.problem, 0, self.offsets.size(), rule, NULL, self.order)
             self.fill()
 
     def promote(self, bint by_section, uint64_t percent, uint64_t seed):

@@ -1,7 +1,7 @@
-"""What to try next on one problem. Each strategy is a generator, so that its caller can stop it.
+"""What to try next on a problem. Each strategy is a generator, so that its caller can stop it.
 
-A strategy yields after every few milliseconds, with the work done since. It reads no clock and
-draws only from its own `Random`, so on one thread it is the same on every machine.
+A strategy yields every few milliseconds, with the work done since, as `Search.advance` counts it.
+It reads no clock and draws only from its own `Random`, so alone it is the same on every machine.
 """
 
 import heapq
@@ -16,10 +16,11 @@ from armalloc.planning._skyline import Skyline
 
 Steps = Iterator[int]
 
-PASS_WORK = 200  # of a greedy pass, for each buffer
-SLICE = 500_000  # work between two yields
-WINDOW_WORK = 4000
-WIDTHS = (5, 10)
+SLICE = 500_000  # of a search, between two yields
+# For each buffer:
+PASS_WORK = 200  # a greedy pass
+SWEEP_WORK = 30  # sorting a plan, or letting it sink
+WINDOW_WORK = 4000  # the most that the search of a window may take
 
 
 def unsolved(problem: Problem, goal: int) -> bool:
@@ -31,46 +32,42 @@ def fit(problem: Problem, goal: int, random: Random) -> Steps:
     search = Search(problem, random.getrandbits(64))
     search.aim(goal)
     while problem.bound <= goal < problem.size:
-        search.advance(SLICE)
-        yield SLICE
+        yield search.advance(SLICE)
 
 
 def shrink(problem: Problem, goal: int, random: Random, work: int = SLICE) -> Steps:
     """Search for ever smaller plans, down to the goal or to a proof.
 
-    Attempts aim at the goal, or part of the way, and grow longer. The tightest is not always the
-    hardest: it prunes the most.
+    Attempts aim at the goal or part of the way, in turn, and grow longer. The tightest is not
+    always the hardest: it prunes the most.
     """
     search = Search(problem, random.getrandbits(64))
-    reported = halvings = 0
-    while True:
-        size, lowest = problem.size, max(goal, problem.bound)
-        if size <= lowest:
-            return
+    halvings = 0
+    while (size := problem.size) > (lowest := max(goal, problem.bound)):
         capacity = size - max((size - lowest) >> halvings, 1)
-        patience = search.failures + max(100 + len(problem) // 4, search.failures // 16)
+        patience = max(100 + len(problem) // 4, search.failures // 16)
         search.aim(capacity)
-        while problem.bound <= capacity < problem.size and search.failures < patience:
-            search.advance(work)
-            yield search.work - reported
-            reported = search.work
-        if problem.size > capacity:
-            halvings = (halvings + 1) % 5 if problem.bound <= capacity else 1
+        while problem.bound <= capacity < problem.size and search.stalled < patience:
+            yield search.advance(work)
+        if problem.bound > capacity:
+            halvings = 1
+        elif problem.size > capacity:
+            halvings = (halvings + 1) % 5
 
 
 def shrink_windows(problem: Problem, goal: int, random: Random) -> Steps:
     """Shrink a large plan by searching again in small windows of it."""
     count = len(problem)
-    while unsolved(problem, goal):
-        size = problem.size
-        target = size - max((size - max(goal, problem.bound)) >> below(random, 5), 1)
-        width = spread(random, *WIDTHS)
-        height = min(count, spread(random, width.bit_length() - 1, count.bit_length() + 2))
-        first = min(max(below(random, count + height) - height, 0), count - height)
+    while (size := problem.size) > (lowest := max(goal, problem.bound)):
+        target = size - max((size - lowest) >> _below(random, 5), 1)
+        width = _spread(random, 32, 1024)
+        # A shallow plan is best cut in time alone; a deep one also needs a band of its offsets.
+        height = count if _below(random, 3) else min(_spread(random, width, count), count)
+        first = min(max(_below(random, count + height) - height, 0), count - height)
         band = Band(problem, target, first, first + height)
-        yield 20 * count
+        yield SWEEP_WORK * count
         band.squeeze()
-        yield 20 * count
+        yield SWEEP_WORK * count
         while window := band.next_window(width):
             budget = WINDOW_WORK * len(window)
             for work in shrink(window, target, random, budget // 8):
@@ -78,65 +75,62 @@ def shrink_windows(problem: Problem, goal: int, random: Random) -> Steps:
                 if (budget := budget - work) <= 0:
                     break
             band.paste(window)
-            yield 100 * len(window)
+            yield SWEEP_WORK * len(window)
         band.finish()
-        yield 20 * count
+        yield SWEEP_WORK * count
 
 
 def reorder(problem: Problem, goal: int, random: Random) -> Steps:
     """Repeat the greedy pass, learning from each. This suits traces too deep for any search."""
     skyline = Skyline(problem)
+    yield SWEEP_WORK * len(problem)
     while True:
-        skyline.run(below(random, RULE_COUNT))
-        by_section, percent = bool(below(random, 2)), 20 + below(random, 80)
+        skyline.run(_below(random, RULE_COUNT))
+        by_section, percent = bool(_below(random, 2)), 20 + _below(random, 80)
         for _ in range(24):
             yield PASS_WORK * len(problem)
             if not unsolved(problem, goal):
                 return
             skyline.promote(by_section, percent, random.getrandbits(64))
+        yield PASS_WORK * len(problem)
 
 
 def in_turns(*strategies: Steps) -> Steps:
     """Share the work evenly between strategies, until one of them is done."""
     spent = [0] * len(strategies)
-    while True:
-        turn = spent.index(min(spent))
-        work = next(strategies[turn], None)
-        if work is None:
-            return
+    while (work := next(strategies[turn := spent.index(min(spent))], None)) is not None:
         spent[turn] += work
         yield work
 
 
 def largest_first(problems: list[Problem], goal: int, start: Callable[[Problem], Steps]) -> Steps:
-    """Keep working on the problem that sets the plan's size, until that one is solved."""
+    """Keep working on the problem that sets the plan's size, until that one is done."""
     queue = [(-problem.size, index) for index, problem in enumerate(problems)]
     heapq.heapify(queue)
     started: dict[int, Steps] = {}
     while queue:
         negated_size, index = queue[0]
         problem = problems[index]
+        work = None
+        if problem.size == -negated_size and unsolved(problem, goal):
+            if index not in started:
+                started[index] = start(problem)
+            work = next(started[index], None)
         if problem.size < -negated_size:
             heapq.heapreplace(queue, (-problem.size, index))
             if not unsolved(problem, goal):
                 started.pop(index, None)
-        elif unsolved(problem, goal):
-            if index not in started:
-                started[index] = start(problem)
-            if (work := next(started[index], None)) is not None:
-                yield work
-            elif problem.size == -negated_size:
-                return
-        else:
+        elif work is None:
             return
+        yield work or 0
 
 
-def below(random: Random, limit: int) -> int:
+def _below(random: Random, limit: int) -> int:
     # Only the generator's raw bits are the same in every version of Python.
     return random.getrandbits(64) % limit
 
 
-def spread(random: Random, low: int, high: int) -> int:
-    """A number from 2**low up to 2**high, with each power of two as likely as any other."""
-    power = 1 << low + below(random, max(high - low, 1))
-    return power + below(random, power)
+def _spread(random: Random, low: int, high: int) -> int:
+    """A number between about `low` and `high`, with each power of two as likely as any other."""
+    power = low << _below(random, max((high // low).bit_length() - 1, 1))
+    return power + _below(random, power)

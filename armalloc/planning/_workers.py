@@ -11,7 +11,6 @@ from armalloc.planning._search import footprint
 
 POLL_SECONDS = 0.05
 SMALL = 600  # buffers; a problem with more is also worked on in windows and by greedy passes
-MAX_SEARCHED = 50_000  # buffers; a descent takes their square
 TABLE_BYTES = 1 << 30  # for all searches of whole problems together
 MAX_TABLE_BYTES = 400 << 20  # for one
 
@@ -71,7 +70,7 @@ class Workers:
     def _claim_tables(self, problem: Problem) -> bool:
         needed = footprint(problem)
         with self._lock:
-            if len(problem) > MAX_SEARCHED or needed > min(self._spare_bytes, MAX_TABLE_BYTES):
+            if needed > min(self._spare_bytes, MAX_TABLE_BYTES):
                 return False
             self._spare_bytes -= needed
             return True

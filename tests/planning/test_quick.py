@@ -25,7 +25,7 @@ def test_one_trace_gives_one_plan_on_any_machine():
     trace = Trace(lower, lower + 1 + row * row % 29, 1 + row**3 % 997, 1 << row % 3)
     result = plan(trace, seed=5, threads=3)
     assert not result.optimal
-    assert zlib.crc32(result.offsets.astype("<i8").tobytes()) == 3101736661
+    assert zlib.crc32(result.offsets.astype("<i8").tobytes()) == 1421657540
 
 
 def test_a_chain_takes_two_buffers_however_long():

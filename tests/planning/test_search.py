@@ -16,16 +16,15 @@ from tests.planning.problems import optimum, random_trace, small_trace, tiling, 
 ENDLESS = random_trace(1500, depth=300, alignment=np.arange(1500) % 7 + 1)  # no proof in sight
 
 
-def solve(trace, strategy, goal, greedy=True, steps=math.inf):
+def solve(trace, strategy, goal, greedy=True):
     """Run one strategy alone, so that no other can hide its faults. Return offsets and bound."""
     offsets = np.maximum(trace.fixed, 0)
     bound, problems = split(trace, offsets)
     for problem in problems:
         if greedy:
             Skyline(problem).run(11)
-        for step, _ in enumerate(strategy(problem, goal, Random(0))):
-            if step >= steps:
-                break
+        for _ in strategy(problem, goal, Random(0)):
+            pass
         bound = max(bound, problem.bound)
     gather(problems, offsets)
     return offsets, bound
@@ -77,8 +76,8 @@ def test_the_strategies_for_large_traces_shrink_sound_plans(strategy, seed):
     slot = random.integers(-3000, 30 if seed >= 3 else 0, len(free))
     trace = with_fixed(free.lower, free.upper, free.size, alignment, slot)
     before, _ = solve(trace, strategy, 2**62)
-    after, _ = solve(trace, strategy, 0, steps=150)
-    validate(trace, after, int((before + trace.size).max()) - 1)
+    goal = int((before + trace.size).max() * 0.99)
+    validate(trace, solve(trace, strategy, goal)[0], goal)
 
 
 def test_a_capacity_that_the_quick_plan_meets_gives_the_quick_plan():
