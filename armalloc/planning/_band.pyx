@@ -137,8 +137,10 @@ cdef class Band:
         """Move past one window, and collect its buffers if it is worth a search."""
         cdef size_t k, kept = 0, count = self.members.size()
         cdef int32_t lo = self.members[self.next_member].lo, hi = self.problem.load.size()
-        if self.next_member + width < count:
-            hi = max(self.members[self.next_member + width].lo, lo + 1)
+        # Long strides where the band is deep keep the whole sweep linear.
+        cdef size_t stride = max(width, self.crossing.size() // 4)
+        if self.next_member + stride < count:
+            hi = max(self.members[self.next_member + stride].lo, lo + 1)
         while self.next_member < count and self.members[self.next_member].lo < hi:
             self.crossing.push_back(self.members[self.next_member])
             self.next_member += 1

@@ -1,3 +1,8 @@
+from typing import final
+
 from armalloc.planning._problem import Problem
 
-def first_fit(problem: Problem, rule: int, work: int) -> None: ...
+@final
+class FirstFit:
+    def __new__(cls, problem: Problem, rule: int) -> FirstFit: ...
+    def advance(self, work: int) -> int: ...

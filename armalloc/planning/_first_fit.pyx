@@ -2,46 +2,75 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """First fit: quadratic, but unlike the skyline it finds the room below fixed buffers."""
 
+cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.algorithm cimport sort, upper_bound
-from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 from armalloc.planning._priorities cimport prioritise
 from armalloc.planning._problem cimport Buffer, Problem, align_up
 
-ctypedef pair[int64_t, int32_t] Placed  # offset and buffer
+
+cdef struct Placed:
+    int64_t offset, top
+    int32_t lo, hi
 
 
-def first_fit(Problem problem not None, int rule, int64_t work):
-    """Offer the problem a plan, if it has fixed buffers and that takes no more than `work`."""
-    cdef const Buffer* buffers = problem.buffers.data()
-    cdef const Buffer* other
-    cdef int32_t i, count = problem.buffers.size()
-    cdef vector[Placed] placed
+cdef bint lower(const Placed& a, const Placed& b) noexcept nogil:
+    return a.offset < b.offset
+
+
+@cython.final
+cdef class FirstFit:
+    """One pass over a problem, by one priority rule, which can pause. For one thread."""
+
+    cdef Problem problem
+    cdef vector[int32_t] waiting  # the next is last
+    cdef vector[Placed] placed    # by offset
     cdef vector[int64_t] offsets
-    cdef vector[int32_t] order
-    cdef Placed entry
-    for i in range(count):
-        offsets.push_back(buffers[i].floor)
-        if buffers[i].fixed:
-            placed.push_back(Placed(offsets[i], i))
-    if placed.empty() or (count - <int64_t>placed.size()) * count > work:
-        return
-    with nogil:
-        sort(placed.begin(), placed.end())
-        prioritise(problem, 0, count, rule, NULL, order)
-        for i in order:
-            if buffers[i].fixed:
-                continue
-            for entry in placed:
-                if entry.first >= offsets[i] + buffers[i].size:
-                    break
-                other = &buffers[entry.second]
-                if other.lo < buffers[i].hi and buffers[i].lo < other.hi:
-                    offsets[i] = max(
-                        offsets[i], align_up(entry.first + other.size, buffers[i].alignment)
+
+    def __cinit__(self, Problem problem not None, int rule):
+        self.problem = problem
+        cdef vector[int32_t] order
+        cdef const Buffer* buffer
+        cdef size_t k
+        with nogil:
+            prioritise(problem, 0, problem.buffers.size(), rule, NULL, order)
+            self.offsets.resize(order.size())
+            for k in reversed(range(order.size())):
+                buffer = &problem.buffers[order[k]]
+                self.offsets[order[k]] = buffer.floor
+                if buffer.fixed:
+                    self.placed.push_back(
+                        Placed(buffer.floor, buffer.floor + buffer.size, buffer.lo, buffer.hi)
                     )
-            entry = Placed(offsets[i], i)
-            placed.insert(upper_bound(placed.begin(), placed.end(), entry), entry)
-        problem.offer(offsets)
+                else:
+                    self.waiting.push_back(order[k])
+            sort(self.placed.begin(), self.placed.end(), &lower)
+
+    def advance(self, int64_t work):
+        """Go on for about this much work and return the work done. At the end, offer the plan."""
+        cdef int64_t done = 0
+        with nogil:
+            while done < work and not self.waiting.empty():
+                self.place(self.waiting.back())
+                self.waiting.pop_back()
+                done += self.placed.size() // 2 + 1
+                if self.waiting.empty():
+                    self.problem.offer(self.offsets)
+        return done
+
+    cdef int place(self, int32_t i) except -1 nogil:
+        cdef Buffer buffer = self.problem.buffers[i]
+        cdef int64_t offset = buffer.floor
+        cdef Placed other
+        for other in self.placed:
+            if other.offset >= offset + buffer.size:
+                break
+            if (other.top > offset) & (other.lo < buffer.hi) & (buffer.lo < other.hi):
+                offset = align_up(other.top, buffer.alignment)
+        self.offsets[i] = offset
+        other = Placed(offset, offset + buffer.size, buffer.lo, buffer.hi)
+        after = upper_bound(self.placed.begin(), self.placed.end(), other, &lower)
+        self.placed.insert(after, other)
+        return 0

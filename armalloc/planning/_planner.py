@@ -18,7 +18,7 @@ from armalloc.planning._workers import Workers
 
 DEFAULT_TIME_LIMIT = 10.0
 MAX_THREADS = 1024
-GRACE_SECONDS = 0.1  # the quick plan may overrun a time limit by this, so a short one costs nothing
+GRACE_SECONDS = 0.05  # past a time limit, for the quick plan, so that a short limit costs little
 
 
 def plan(

@@ -23,6 +23,7 @@ cdef class Problem:
     cdef int64_t grain           # divides every offset worth trying
     cdef int64_t cells           # the sections of all buffers
     cdef readonly int64_t pairs  # of buffers that meet
+    cdef readonly int64_t fixed  # buffers
 
     # The lock guards these. No Python code runs under it.
     cdef cython.pymutex lock

@@ -114,6 +114,7 @@ cdef class Problem:
             self.load[buffer.lo] += buffer.size
             self.load[buffer.hi] -= buffer.size
             self.cells += buffer.hi - buffer.lo
+            self.fixed += buffer.fixed
             ended[buffer.hi] += 1
         self.load.pop_back()
         for section in range(1, sections):

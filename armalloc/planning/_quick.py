@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from armalloc.planning import _strategy
-from armalloc.planning._first_fit import first_fit
+from armalloc.planning._first_fit import FirstFit
 from armalloc.planning._priorities import RULE_COUNT
 from armalloc.planning._problem import Problem
 from armalloc.planning._skyline import Skyline
@@ -12,7 +12,7 @@ from armalloc.planning._skyline import Skyline
 POLISH_WORK = 6_000_000
 POLISH_WORK_PER_BUFFER = 20_000  # so that tiny traces stay quick
 HUGE = 400_000  # buffers; a second pass is then only worth its time if the first wasted much
-FIRST_FIT_WORK = 50_000_000
+FIRST_FITS = 50_000_000  # the pairs that all passes of first fit may compare
 
 
 def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) -> None:
@@ -25,7 +25,8 @@ def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) 
         skyline = Skyline(problem)
         for rule in range(passes):
             skyline.run(rule)
-            first_fit(problem, rule, FIRST_FIT_WORK // passes * len(problem) // count)
+            if problem.fixed and (rule + 1) * (len(problem) - problem.fixed) * count <= FIRST_FITS:
+                FirstFit(problem, _strategy.FIRST_FIT_RULES[rule]).advance(FIRST_FITS)
             if not (_strategy.unsolved(problem, goal) and in_time()):
                 break
 

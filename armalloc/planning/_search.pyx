@@ -11,7 +11,7 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from armalloc.planning._bounds cimport PLACED, Bounds, Change, Item
+from armalloc.planning._bounds cimport PLACED, TOO_HIGH, Bounds, Change, Item
 from armalloc.planning._conflict cimport Conflict
 from armalloc.planning._priorities cimport RULES, prioritise
 from armalloc.planning._problem cimport Problem, random_below
@@ -152,6 +152,10 @@ cdef class Search:
     cdef int backjump(self) except -1 nogil:
         """Take back the last choice that is to blame, and rule it out. Return false if none is."""
         cdef Frame frame
+        # Running into a fixed buffer is routine, and no sign that a restart would help.
+        cdef bint routine = (
+            self.bounds.failure == TOO_HIGH and self.problem.buffers[self.bounds.culprit].fixed
+        )
         if not self.stack.empty():
             self.conflict.begin()
         while not self.stack.empty():
@@ -162,7 +166,7 @@ cdef class Search:
             self.conflict.rewind(frame.mark)
             if self.conflict.pinned[frame.choice]:
                 self.conflict.learn(frame.choice)
-                self.failures += 1
+                self.failures += not routine
                 self.first, self.end = frame.first, frame.end
                 self.consistent = (
                     self.bounds.exclude(frame.choice)

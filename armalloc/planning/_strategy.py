@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 
 from armalloc.planning._band import Band
+from armalloc.planning._first_fit import FirstFit
 from armalloc.planning._priorities import RULE_COUNT
 from armalloc.planning._problem import Problem
 from armalloc.planning._search import Search
@@ -16,10 +17,11 @@ from armalloc.planning._skyline import Skyline
 
 Steps = Iterator[int]
 
+FIRST_FIT_RULES = (1, 0, RULE_COUNT - 1, *range(2, RULE_COUNT - 1))  # by size comes early here
 SLICE = 500_000  # of a search, between two yields
 # For each buffer:
 PASS_WORK = 200  # a greedy pass
-SWEEP_WORK = 30  # sorting a plan, or letting it sink
+SWEEP_WORK = 50  # sorting a plan, or letting it sink
 WINDOW_WORK = 4000  # the most that the search of a window may take
 
 
@@ -62,7 +64,8 @@ def shrink_windows(problem: Problem, goal: int, random: Random) -> Steps:
         target = size - max((size - lowest) >> _below(random, 5), 1)
         width = _spread(random, 32, 1024)
         # A shallow plan is best cut in time alone; a deep one also needs a band of its offsets.
-        height = count if _below(random, 3) else min(_spread(random, width, count), count)
+        whole = problem.pairs < 2 * width * count and _below(random, 3)
+        height = count if whole else min(_spread(random, width, count), count)
         first = min(max(_below(random, count + height) - height, 0), count - height)
         band = Band(problem, target, first, first + height)
         yield SWEEP_WORK * count
@@ -93,6 +96,18 @@ def reorder(problem: Problem, goal: int, random: Random) -> Steps:
                 return
             skyline.promote(by_section, percent, random.getrandbits(64))
         yield PASS_WORK * len(problem)
+
+
+def first_fits(problem: Problem, goal: int, random: Random) -> Steps:
+    """Fill the room between fixed buffers by each rule, and then go on to reorder."""
+    for rule in FIRST_FIT_RULES:
+        first_fit = FirstFit(problem, rule)
+        yield SWEEP_WORK * len(problem)
+        while work := first_fit.advance(SLICE):
+            yield work
+        if not unsolved(problem, goal):
+            return
+    yield from reorder(problem, goal, random)
 
 
 def in_turns(*strategies: Steps) -> Steps:

@@ -64,7 +64,8 @@ class Workers:
     def _start(self, problem: Problem, random: Random) -> _strategy.Steps:
         strategies = [self._search] if self._claim_tables(problem) else []
         if len(problem) > SMALL or not strategies:
-            strategies += [_strategy.shrink_windows, _strategy.reorder]
+            greedy = _strategy.first_fits if problem.fixed else _strategy.reorder
+            strategies += [_strategy.shrink_windows, greedy]
         return _strategy.in_turns(*(start(problem, self._goal, random) for start in strategies))
 
     def _claim_tables(self, problem: Problem) -> bool:

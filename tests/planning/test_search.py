@@ -67,7 +67,9 @@ def test_it_fits_what_the_quick_plan_cannot(threads):
         assert result.optimal
 
 
-@pytest.mark.parametrize("strategy", [_strategy.shrink_windows, _strategy.reorder])
+@pytest.mark.parametrize(
+    "strategy", [_strategy.shrink_windows, _strategy.reorder, _strategy.first_fits]
+)
 @pytest.mark.parametrize("seed", range(6))
 def test_the_strategies_for_large_traces_shrink_sound_plans(strategy, seed):
     free = random_trace(1200, depth=50, seed=seed)
