@@ -148,8 +148,11 @@ def figures(options: Options) -> Iterator[Figure]:
     yield from measure("opencl.Pool", lambda: Pool(queue))
     yield from measure("MemoryPool", lambda: MemoryPool(ImmediateAllocator(queue)), target=False)
 
-    for path in options.trace_files("armnn") + options.trace_files("large") * options.long:
+    for path in options.trace_files("armnn") + options.trace_files("large"):
         trace = read_trace(path)
+        if trace.lower_bound > queue.device.global_mem_size // 2:
+            print(f"  not run: {path.stem} needs {trace.lower_bound:,} bytes on the device")
+            continue
         for name, pool in ("numpy.Pool", armalloc.numpy.Pool()), ("opencl.Pool", Pool(queue)):
             meter = replayed(trace, pool)
             pool.trim()

@@ -15,6 +15,11 @@ from typing import Any
 
 TOOLS = Path(__file__).resolve().parent
 WORK = TOOLS.parent / "build" / "upstream"
+PACKAGES = WORK / "packages"
+
+
+def pip(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
 
 
 def pyopencl_tests() -> list[str]:
@@ -22,9 +27,11 @@ def pyopencl_tests() -> list[str]:
     release = version("pyopencl")
     source = WORK / f"pyopencl-{release}"
     if not source.exists():
-        download = ["download", "--no-deps", "--no-binary=pyopencl", f"pyopencl=={release}"]
-        subprocess.run([sys.executable, "-m", "pip", *download, "--dest", WORK], check=True)
+        wanted = f"pyopencl=={release}"
+        pip("download", "--no-deps", "--no-binary=pyopencl", f"--dest={WORK}", wanted)
         shutil.unpack_archive(f"{source}.tar.gz", WORK, filter="data")
+    if not PACKAGES.exists():
+        pip("install", f"--target={PACKAGES}", "mako")  # pyopencl's algorithms need it
     return [str(source / "test" / name) for name in ("test_array.py", "test_algorithm.py")]
 
 
@@ -40,7 +47,7 @@ def run(suite: str, pool: str, arguments: list[str]) -> Any:
     results.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", "-c", os.devnull, f"--rootdir={WORK}"]
     command += ["-p", "upstream_plugin", f"--pool={pool}", f"--outcomes={results}", *arguments]
-    paths = os.pathsep.join([str(TOOLS), str(TOOLS.parent)])
+    paths = os.pathsep.join(map(str, [TOOLS, TOOLS.parent, PACKAGES]))
     with log.open("w") as output:
         environment = os.environ | {"PYTHONPATH": paths}
         done = subprocess.run(command, cwd=WORK, env=environment, stdout=output, stderr=output)

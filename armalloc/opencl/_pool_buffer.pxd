@@ -12,6 +12,8 @@ cdef class Slot:
     cdef object owner  # the pool's own reference to the sub-buffer
     cdef void* mem
     cdef unsigned references  # the driver's count while only the pool and its wrappers hold it
+    cdef bint by_map_count  # queued commands raise that count too, so ask the driver for maps
+    cdef bint exposed  # the program read `int_ptr` in this loan, so it may have made a handle
     cdef bint broken  # someone released a wrapper behind the pool's back
     cdef object spare  # a wrapper that nothing else refers to
     cdef object released  # a wrapper that the program released, and may still refer to

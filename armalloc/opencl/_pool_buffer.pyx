@@ -35,6 +35,7 @@ cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void* instance)
 
 cdef enum:
+    MEM_MAP_COUNT = 0x1104
     MEM_REFERENCE_COUNT = 0x1105
 
 cdef PyTypeObject* plain_type = <PyTypeObject*>Buffer
@@ -44,12 +45,16 @@ cdef Table loans
 cdef int* loans_mutex = assign_lock()
 
 
-cdef inline long count_references(void* mem) except -1:
+cdef inline long query_count(void* mem, uint32_t name) except -1:
     cdef uint32_t count = 0
-    cdef int status = cl.clGetMemObjectInfo(mem, MEM_REFERENCE_COUNT, sizeof(count), &count, NULL)
+    cdef int status = cl.clGetMemObjectInfo(mem, name, sizeof(count), &count, NULL)
     if status:
         check(status, "clGetMemObjectInfo")
     return count
+
+
+cdef inline long count_references(void* mem) except -1:
+    return query_count(mem, MEM_REFERENCE_COUNT)
 
 
 cdef inline void* handle_of(buffer) except NULL:
@@ -98,6 +103,7 @@ cdef class Slot:
             clear_attributes(wrapper)
         else:
             wrapper = self.new_wrapper()
+        self.exposed = False
         Py_INCREF(self)
         lock(loans_mutex)
         cdef bint added = table_add(&loans, <void*>wrapper, <void*>self)
@@ -153,7 +159,11 @@ cdef class Slot:
         if self.parts is not None:
             self.parts = parts_in_use(self.parts) or None
             self.prune_at = 0
-        return count > self.references or self.parts is not None
+            if self.parts is not None:
+                return True
+        if count > self.references and self.by_map_count and not self.exposed:
+            return query_count(self.mem, MEM_MAP_COUNT) > 0
+        return count > self.references
 
 
 cdef list parts_in_use(list parts):
@@ -178,6 +188,11 @@ cdef Slot find_loan(wrapper):
     if found != NULL:
         slot = <Slot>found
     unlock(loans_mutex)
+    return slot
+
+
+cdef Slot require_loan(wrapper):
+    cdef Slot slot = find_loan(wrapper)
     if slot is None:
         raise StateError("this buffer was released; allocate another")
     return slot
@@ -187,6 +202,14 @@ class PooledBuffer(Buffer):
     """A buffer from a pool. Its block goes back when it is released or collected."""
 
     __slots__ = ()
+
+    @property
+    def int_ptr(self):
+        """The `cl_mem`. The block is not reused while a handle made from it lives."""
+        cdef Slot slot = find_loan(self)
+        if slot is not None:
+            slot.exposed = True
+        return Buffer.int_ptr.__get__(self)
 
     def release(self):
         """Return the block now. The buffer must not be used again."""
@@ -201,10 +224,10 @@ class PooledBuffer(Buffer):
 
     def get_sub_region(self, origin, size, flags=0):
         """A part of this buffer. The block is not reused while the part lives."""
-        return find_loan(self).make_part(origin, size, flags)
+        return require_loan(self).make_part(origin, size, flags)
 
     def __getitem__(self, part):
-        cdef Slot slot = find_loan(self)
+        cdef Slot slot = require_loan(self)
         if not isinstance(part, slice) or part.step not in (None, 1):
             raise TraceError(f"a buffer takes a slice with a step of 1, not {part!r}")
         start, stop, _ = part.indices(slot.size)

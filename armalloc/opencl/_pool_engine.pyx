@@ -26,6 +26,7 @@ import pyopencl
 from armalloc._checks import checked_count
 from armalloc.errors import StateError
 from armalloc.opencl._pool_guards import Guards
+from armalloc.opencl._pool_probe import needs_map_count
 
 PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
 LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
@@ -40,6 +41,7 @@ cdef enum:
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class Parent:
     """What a region's handle points to."""
 
@@ -50,6 +52,7 @@ cdef class Parent:
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class Waiter:
     cdef Slot slot
     cdef Fence fence
@@ -62,6 +65,7 @@ cdef class DeviceEngine(Engine):
     cdef tuple queues
     cdef tuple queue_handles
     cdef bint needs_fences
+    cdef bint by_map_count
     cdef object guards  # None unless debugging
     cdef set parents
     cdef object turns  # counts the parents made
@@ -79,6 +83,7 @@ cdef class DeviceEngine(Engine):
         self.queues = tuple(queues)
         self.queue_handles = tuple([queue.int_ptr for queue in queues])
         self.needs_fences = fenced or debug
+        self.by_map_count = needs_map_count(queues[0].device)
         self.guards = Guards(queues[0], self.ledger) if debug else None
 
     def __dealloc__(self):
@@ -241,7 +246,7 @@ cdef class DeviceEngine(Engine):
                 for other in parents:
                     other.slots.clear()
         cdef Slot slot = new_slot(parent.buffer, offset, size)
-        slot.on_return = take_back
+        slot.on_return, slot.by_map_count = take_back, self.by_map_count
         parent.slots[key] = slot
         return slot
 

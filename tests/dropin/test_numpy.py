@@ -214,7 +214,7 @@ with pool:
     kept = [np.ones(1) for _ in range(50_000)]
 
 def churn():
-    # Reallocates without the GIL, so the lock is often held at a fork.
+    # This reallocates without the GIL.
     with pool:
         while not stop.is_set():
             np.fromstring("1 " * 100_000, sep=" ")
@@ -232,6 +232,28 @@ stop.set()
 assert kept[0][0] == 1
 """
 
+# A thread without the GIL holds a lock, until it reads zeros into it from a slow pipe.
+HELD_LOCK = """
+import ctypes, os, subprocess, threading, time
+from armalloc import _spinlock
+
+capsule = _spinlock.__pyx_capi__["assign_lock"]
+api, pointer, anything = ctypes.pythonapi, ctypes.c_void_p, ctypes.py_object
+name = ctypes.PYFUNCTYPE(pointer, anything)(("PyCapsule_GetName", api))(capsule)
+assign = ctypes.PYFUNCTYPE(pointer, anything, pointer)(("PyCapsule_GetPointer", api))(capsule, name)
+word = ctypes.c_int.from_address(ctypes.PYFUNCTYPE(pointer)(assign)())
+
+slow = subprocess.Popen("sleep 1; head -c 4 /dev/zero", shell=True, stdout=subprocess.PIPE)
+word.value = 1
+arguments = slow.stdout.fileno(), ctypes.byref(word), ctypes.c_size_t(4)
+threading.Thread(target=ctypes.CDLL(None).read, args=arguments).start()
+time.sleep(0.3)
+if (child := os.fork()) == 0:
+    os._exit(word.value)
+assert os.waitpid(child, 0)[1] == 0
+slow.communicate()
+"""
+
 EXIT = """
 import numpy as np
 from armalloc.numpy import Pool
@@ -247,7 +269,7 @@ for _ in range(2):
 """
 
 
-@pytest.mark.parametrize("program", [FORK, EXIT], ids=["fork", "exit"])
+@pytest.mark.parametrize("program", [FORK, HELD_LOCK, EXIT], ids=["fork", "held lock", "exit"])
 def test_endings(program):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)

@@ -1,5 +1,6 @@
 """Each race is made certain by a user event, and is also run without its guard, where it bites."""
 
+import gc
 import signal
 import threading
 import time
@@ -39,6 +40,8 @@ class Gate:
 
 @pytest.fixture
 def gate(context):
+    if context.devices[0].platform.name == "Oclgrind":
+        pytest.skip("a flush on Oclgrind waits for user events")
     gate = Gate(context)
     yield gate
     gate.open()
@@ -153,19 +156,21 @@ def test_the_wait_at_the_limit_ends(queue, other, gate, monkeypatch):
         pool(MIB)
 
 
-@pytest.mark.parametrize("delay", [0.03, 0.5])
-def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, delay):
+@pytest.mark.parametrize("patience", [60, 0], ids=["first wait", "last wait"])
+def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, patience, monkeypatch):
+    monkeypatch.setattr(_pool_engine, "PATIENCE_SECONDS", patience)
+    gc.collect()  # a finalizer would swallow the interrupt
     pool = Pool(queue, [other], limit=MIB)
     gate.write(other, pool(MIB))
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         pool(MIB)
     gate.open()
     assert pool(MIB).size == MIB
 
 
-def mapped(queue, buffer):
-    return cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, MIB, np.uint8)[0]
+def mapped(queue, buffer, **options):
+    return cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, MIB, np.uint8, **options)[0]
 
 
 HOLDERS = {
@@ -195,6 +200,19 @@ def test_what_outlives_a_buffer_keeps_its_block(queue, holder, release):
     del held
     queue.finish()
     assert blocks.span(pool(MIB)) == span
+
+
+def test_a_map_that_is_still_queued_keeps_its_block(other, gate):
+    pool, blocks = Pool(other), DeviceBlocks(other)
+    buffer = pool(MIB)
+    gate.write(other, buffer)
+    view = mapped(other, buffer, is_blocking=False)
+    span = blocks.span(buffer)
+    del buffer
+    assert blocks.span(pool(MIB)) != span
+    gate.open()
+    other.finish()
+    assert view[0] == OLD
 
 
 def test_without_that_guard_a_handle_sees_the_next_holder_s_data(queue):
