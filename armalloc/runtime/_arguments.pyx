@@ -4,6 +4,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 
+import sys
 from collections.abc import Mapping
 
 from armalloc.errors import TraceError
@@ -15,18 +16,26 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 
+cdef object ClArray = None, ClArrayCarrier = None
+
+
+cdef bint is_cl_array(memory) except -1:
+    """No pyopencl Array can exist before its module is loaded, so this never loads it."""
+    global ClArray, ClArrayCarrier
+    if ClArray is None:
+        kind = getattr(sys.modules.get("pyopencl.array"), "Array", None)
+        if kind is None or not isinstance(memory, kind):
+            return False
+        from armalloc.runtime._cl_carrier import ClArrayCarrier as carrier_kind
+
+        ClArrayCarrier = carrier_kind
+        ClArray = kind
+    return isinstance(memory, ClArray)
+
 
 @cython.final
 cdef class Port:
     """An input or output of a loaded network."""
-
-    cdef readonly str name
-    cdef readonly object info
-    cdef readonly bint is_output
-    cdef readonly Py_ssize_t slot
-    cdef readonly dict imports  # by key: what import_inputs or import_outputs set up
-    cdef tuple shape
-    cdef object dtype
 
     def __cinit__(self, name, info, bint is_output, Py_ssize_t slot):
         self.name, self.info, self.is_output, self.slot = str(name), info, is_output, slot
@@ -36,36 +45,28 @@ cdef class Port:
     def __str__(self):
         return f"{'output' if self.is_output else 'input'} {self.name!r}"
 
-    def require(self, shape, dtype, bint writable):
-        if tuple(shape) != self.shape or dtype != self.dtype:
+    cpdef int require(self, shape, dtype, bint writable) except -1:
+        if tuple(shape) != self.shape or (dtype is not self.dtype and dtype != self.dtype):
             raise TraceError(
                 f"{self} must be {self.dtype} of shape {self.shape}, "
                 f"not {dtype} of shape {tuple(shape)}"
             )
         if self.is_output and not writable:
             raise TraceError(f"{self} is read-only; pass writable memory")
+        return 0
 
 
 @cython.final
 cdef class Argument:
     """What a caller passed for a port: a host array, or a carrier of other memory."""
 
-    cdef readonly Port port
-    cdef readonly cnp.ndarray array
-    cdef readonly object carrier
-    cdef readonly object result  # what `run` returns for it
-    cdef readonly bint is_fresh  # the runtime made it, since the caller passed none
-    # It spans [low, high) of `space`; None is the host's address space.
-    cdef object space
-    cdef uintptr_t low, high
-    cdef readonly bint overlaps  # an output: anything else. An input: part of an earlier input
-
     def __cinit__(self, Port port not None, memory, bint is_fresh=False):
         self.port = port
         self.is_fresh = is_fresh
         self.result = memory
         if not cnp.PyArray_CheckExact(memory):
-            memory = carrier_of(memory, port)
+            self.in_opencl = is_cl_array(memory)
+            memory = ClArrayCarrier(memory, port) if self.in_opencl else carrier_of(memory, port)
             if not cnp.PyArray_Check(memory):
                 self.carrier = memory
                 self.space, self.low, self.high = memory.extent
@@ -79,12 +80,15 @@ cdef class Argument:
 
     @property
     def key(self):
-        """What an import of it is known by."""
+        """What an import of it is known by, within its port."""
+        return self.make_key()
+
+    cdef tuple make_key(self):
         if self.array is None:
-            layout = self.carrier.layout
-        else:
-            layout = cnp.PyArray_IS_C_CONTIGUOUS(self.array), cnp.PyArray_ISWRITEABLE(self.array)
-        return self.space, self.low, self.port.info, layout
+            return self.space, self.low, self.carrier.layout
+        return self.space, self.low, cnp.PyArray_FLAGS(self.array) & (
+            cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE
+        )
 
     cdef bint is_as_expected(self) except -1:
         cdef tuple shape = self.port.shape
@@ -116,7 +120,7 @@ cdef class Argument:
 def named_ports(dict ports not None, names, str kind not None):
     """The ports of `names`, all of which must exist."""
     for name in names:
-        if name not in ports:
+        if not isinstance(name, str) or name not in ports:
             raise TraceError(f"there is no {kind} {name!r}; the network has {list(ports)}")
     return [ports[name] for name in names]
 
@@ -124,7 +128,7 @@ def named_ports(dict ports not None, names, str kind not None):
 cpdef dict checked_names(dict ports, given, str kind):
     if type(given) is not dict:
         if not isinstance(given, Mapping):
-            raise TraceError(f"the {kind}s must map names to arrays, not be a {type(given).__name__}")
+            raise TraceError(f"the {kind}s must be a dict of arrays, not a {type(given).__name__}")
         given = dict(given)
     for name in <dict>given:
         if name not in ports:
@@ -165,38 +169,19 @@ cdef int mark_overlaps(list arguments) except -1:
                 continue
             if earlier.port.is_output:
                 earlier.overlaps = True
-            if later.port.is_output or earlier.key != later.key:
+            if later.port.is_output or not are_the_same(earlier, later):
                 later.overlaps = True
     return 0
+
+
+cdef bint are_the_same(Argument first, Argument second) except -1:
+    return first.make_key() == second.make_key() and first.port.info == second.port.info
 
 
 cpdef cnp.ndarray read_only(cnp.ndarray array):
     cdef cnp.ndarray view = PyArray_View(array, NULL, NULL)
     cnp.PyArray_CLEARFLAGS(view, cnp.NPY_ARRAY_WRITEABLE)
     return view
-
-
-def bind_host_arrays(list arguments not None, list slots not None):
-    """Put each array that NumPy layers can use as it is into its slots, and return the others."""
-    cdef Argument argument
-    cdef list others = []
-    for argument in arguments:
-        if (
-            argument.array is None
-            or not cnp.PyArray_ISCARRAY_RO(argument.array)
-            or (argument.overlaps and argument.port.is_output)
-        ):
-            others.append(argument)
-        else:
-            slots[argument.port.slot] = read_only(argument.array)
-            slots[argument.port.slot + 1] = argument.array
-    return others
-
-
-def unbind(list arguments not None, list slots not None):
-    cdef Argument argument
-    for argument in arguments:
-        slots[argument.port.slot] = slots[argument.port.slot + 1] = None
 
 
 def results(list arguments not None):

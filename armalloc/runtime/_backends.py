@@ -2,7 +2,6 @@
 
 import threading
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from armalloc._custom import CustomAllocatorWrapper, ICustomAllocator
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Backend(ABC):
-    def __init__(self, queue: "cl.CommandQueue | None" = None) -> None:
+    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: "threading.RLock") -> None:
         self._custom_allocator: ICustomAllocator | None = None
 
     def use_custom_memory_allocator(self, allocator: ICustomAllocator) -> None:
@@ -52,19 +51,24 @@ class CpuAcc(Backend):
 class GpuAcc(Backend):
     """Layers enqueue OpenCL work. It loads pyopencl only once it is given a queue, or used."""
 
-    def __init__(self, queue: "cl.CommandQueue | None" = None) -> None:
-        super().__init__(queue)
-        self._layer_lock = threading.RLock()
+    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: "threading.RLock") -> None:
+        super().__init__(queue, layer_lock)
+        self._layer_lock = layer_lock
+        self._queue_lock = threading.Lock()  # so that two first loads share one context
+        self._own_queue = None
         if queue is not None:
             from armalloc.opencl._device import in_order_handle
 
-            self._queue = in_order_handle(queue)
+            self._own_queue = in_order_handle(queue)
 
-    @cached_property
+    @property
     def _queue(self) -> "cl.CommandQueue":
         from armalloc.opencl._device import default_queue
 
-        return default_queue()
+        with self._queue_lock:
+            if self._own_queue is None:
+                self._own_queue = default_queue()
+            return self._own_queue
 
     def _wrap(self, custom: ICustomAllocator) -> "ClAllocator":
         from armalloc.opencl import ClCustomAllocatorWrapper

@@ -1,7 +1,6 @@
 """Inputs and outputs that are no plain NumPy array."""
 
 import contextlib
-import sys
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -45,21 +44,13 @@ class DmaBufCarrier:
 
 
 def carrier_of(memory: Any, port: "Port") -> Carrier | NDArray[Any]:
-    """Check a carrier against `port`. For host memory, return an array that shares it."""
+    """Check a dma-buf against `port`. For host memory, return an array that shares it."""
     info = port.info
     if isinstance(memory, DmaBuf):
         if memory.size < info.nbytes:
             raise TraceError(f"{port} needs {info.nbytes:,} bytes, and {memory!r} has fewer")
         port.require(info.shape, info.dtype, memory._writable)
         return DmaBufCarrier(memory, info)
-
-    # No pyopencl Array can exist before its module is loaded.
-    cl_array = sys.modules.get("pyopencl.array")
-    if cl_array is not None and isinstance(memory, cl_array.Array):
-        from armalloc.runtime._cl_carrier import ClArrayCarrier
-
-        port.require(memory.shape, memory.dtype, True)
-        return ClArrayCarrier(memory, port)
 
     if isinstance(memory, np.generic):
         memory = np.array(memory)
@@ -69,7 +60,7 @@ def carrier_of(memory: Any, port: "Port") -> Carrier | NDArray[Any]:
     except MemoryImportError as error:
         raise TraceError(f"{port}: {error}") from None
     # Bytes, a memory map and shared memory have no type of their own, so they take the port's.
-    is_raw = not hasattr(memory, "__dlpack__") and array.dtype.char in "Bc" and array.ndim == 1
+    is_raw = not hasattr(memory, "__dlpack__") and array.dtype in ("u1", "S1") and array.ndim == 1
     if is_raw and array.nbytes == info.nbytes and array.flags.c_contiguous:
         return array.view(info.dtype).reshape(info.shape)
     return array

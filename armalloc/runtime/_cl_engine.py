@@ -16,33 +16,50 @@ from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._device import Device, in_order_queue_like
 from armalloc.opencl._driver import finish
 from armalloc.opencl._imports import host_located, import_storage
-from armalloc.opencl._storages import ClStorage
+from armalloc.opencl._storages import ClStorage, CoherentStorage, HostPointerStorage
 from armalloc.runtime._arguments import Argument
 from armalloc.runtime._cl_carrier import ClArrayCarrier
 from armalloc.runtime._engine import Engine, Import, memory_of
 from armalloc.runtime._managers import ClMemoryManager, MemoryAffinity
-from armalloc.runtime._program import Program
 
 
-class ClImport(Import):
-    """Host memory or a dma-buf. OpenCL has it from the first run's start to the last run's end."""
+class SharedImport(Import):
+    """Memory in which kernels and the host always see each other's writes."""
 
     def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
         self._storage = storage
         self._view = storage.view(0, info)
+        self._operands: dict[int, tuple[Any, Any]] = {}  # by queue; the engine keeps its queues
+
+    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
+        operands = self._operands.get(id(queue))
+        if operands is None:
+            array = self._view.bind(queue)
+            operands = self._operands[id(queue)] = array, array
+        return operands
+
+    def departure(self) -> Callable[[], None]:
+        return self._storage.departure()
+
+
+class HandedImport(SharedImport):
+    """Memory that is handed to OpenCL from the first run's start to the last run's end."""
+
+    def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
+        super().__init__(storage, info)
         self._lock = threading.Lock()  # guards the three fields below
         self._outlives_runs = False
         self._runs = 0
         self._with_owner = False
 
-    def begin(self, argument: Argument, queue: cl.CommandQueue) -> tuple[Any, Any]:
-        array = self._view.bind(queue)
+    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
+        operands = super().begin(queue)
         with self._lock:
             if self._with_owner:
                 self._storage.take_from_owner(self._view, queue)
                 self._with_owner = False
             self._runs += 1
-        return array, array
+        return operands
 
     def end(self, queue: cl.CommandQueue, idle: bool, written: bool) -> None:
         with self._lock:
@@ -60,23 +77,22 @@ class ClImport(Import):
             self._with_owner = True  # first, so that the next run repairs a hand-over that fails
             self._storage.give_to_owner(self._view, queue)
 
-    def departure(self) -> Callable[[], None]:
-        return self._storage.departure()
-
 
 class DeviceArrayImport(Import):
-    """A pyopencl Array needs no set-up, only order."""
+    """Keeps a pyopencl Array alive. Runs use one directly, as it needs no set-up."""
 
     def __init__(self, carrier: ClArrayCarrier) -> None:
         self._kept = carrier
 
-    def begin(self, argument: Argument, queue: cl.CommandQueue) -> tuple[Any, Any]:
-        # Another Array over the same buffer may have another queue, so ask this run's.
-        assert isinstance(argument.carrier, ClArrayCarrier)
-        argument.carrier.hold_back(queue)
-        array = argument.carrier.array
-        array = array if array.queue == queue else array.with_queue(queue)
-        return array, array
+
+def _needs_no_handover(storage: ClStorage) -> bool:
+    """A probe has shown that host pointers are shared. Even so a GPU's driver may copy some, by
+    their size, or keep caches; only where kernels run on the host's own cores is a map needless.
+    """
+    on_host_cores = storage.queue.device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
+    return isinstance(storage, CoherentStorage) or (
+        isinstance(storage, HostPointerStorage) and on_host_cores
+    )
 
 
 def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any) -> None:
@@ -84,7 +100,7 @@ def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any
 
 
 class ClEngine(Engine):
-    on_host = False
+    context: int
 
     def __init__(
         self,
@@ -105,7 +121,9 @@ class ClEngine(Engine):
             affinity = MemoryAffinity.BUFFER
         affinity = MemoryAffinity.OFFSET if affinity is None else affinity
         super().__init__(ClMemoryManager(allocator, affinity, num_pools, time_limit))
-        self._layer_lock = layer_lock
+        self.layer_lock = layer_lock
+        self.finish = finish
+        self.context = allocator.queue.context.int_ptr
         self._device = Device.of(allocator.queue)
         self._queues = [allocator.queue]
 
@@ -139,13 +157,12 @@ class ClEngine(Engine):
 
     def new_import(self, argument: Argument) -> Import:
         if isinstance(argument.carrier, ClArrayCarrier):
-            argument.carrier.require_usable_in(self._device.context)
+            if obstacle := argument.carrier.obstacle(self.context):
+                raise MemoryImportError(obstacle)
             return DeviceArrayImport(argument.carrier)
-        if argument.overlaps:  # OpenCL leaves buffers over overlapping host memory undefined
-            raise MemoryImportError("it overlaps another input")
         (memory, writable), info = memory_of(argument), argument.port.info
         storage = import_storage(self._queues[0], memory, info.nbytes, 1, writable)
-        return ClImport(storage, info)
+        return (SharedImport if _needs_no_handover(storage) else HandedImport)(storage, info)
 
     def copy_in(self, argument: Argument, view: MappableView, queue: cl.CommandQueue) -> None:
         if place := self._place_on_device(argument, queue):
@@ -165,7 +182,7 @@ class ClEngine(Engine):
     ) -> tuple[Any, int] | None:
         """The buffer and offset of an argument that the device can copy without the host."""
         carrier, array = argument.carrier, argument.array
-        if isinstance(carrier, ClArrayCarrier) and carrier.is_dense_in(self._device.context):
+        if isinstance(carrier, ClArrayCarrier) and carrier.is_dense_in(self.context):
             carrier.hold_back(queue)
             return carrier.array.base_data, carrier.array.offset
         dense = array is not None and array.flags.c_contiguous
@@ -176,15 +193,10 @@ class ClEngine(Engine):
     def copy_layer(self) -> Callable[..., object]:
         return partial(_copy_array, self._device)
 
-    def execute(self, program: Program, queue: cl.CommandQueue) -> None:
-        try:
-            # Threads that share a Kernel would race on its arguments.
-            with self._layer_lock:
-                program.run()
-        except Exception:
+    def drain(self) -> None:
+        for queue in self.abandoned.copy():
             finish(queue)
-            raise
-        finish(queue)
+            self.abandoned.discard(queue)
 
     def settle(self) -> None:
         if self._custom is not None:

@@ -1,6 +1,7 @@
 """What a backend does for one loaded network. Here, on NumPy; the OpenCL engine extends it."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,12 @@ from armalloc.memory import region_from
 from armalloc.runtime._arguments import Argument, read_only
 from armalloc.runtime._carriers import DmaBufCarrier
 from armalloc.runtime._managers import BaseMemoryManager
-from armalloc.runtime._program import Program
 
 
 class Import:
     """A caller's memory, ready for layers. Between runs the caller may use it freely."""
 
-    def begin(self, argument: Argument, queue: Any) -> tuple[Any, Any]:
+    def begin(self, queue: Any) -> tuple[Any, Any]:
         """Return what layers read, and what they write."""
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class HostImport(Import):
     def __init__(self, view: MappableView) -> None:
         self._view = view
 
-    def begin(self, argument: Argument, queue: None) -> tuple[Any, Any]:
+    def begin(self, queue: None) -> tuple[Any, Any]:
         array = self._view.map(None)
         return read_only(array), array
 
@@ -65,11 +65,15 @@ def on_host(argument: Argument) -> contextlib.AbstractContextManager[Any]:
 
 
 class Engine:
-    on_host = True
     protected = False
+    # Only OpenCL has these three: its context's handle, the runtime's lock, and a wait for a queue.
+    context: int | None = None
+    layer_lock: "threading.RLock | None" = None
+    finish: Callable[[Any], None] | None = None
 
     def __init__(self, memory_manager: BaseMemoryManager) -> None:
         self.memory_manager = memory_manager
+        self.abandoned: set[Any] = set()  # queues that Ctrl-C left running
 
     def queue(self, workspace: int) -> Any:
         return None
@@ -124,9 +128,8 @@ class Engine:
     def copy_layer(self) -> Callable[..., object]:
         return lambda source, target: np.copyto(target, source)
 
-    def execute(self, program: Program, queue: Any) -> None:
-        """Run the layers, and wait for what they started, even if one raises."""
-        program.run()
+    def drain(self) -> None:
+        """Wait for the kernels of interrupted runs, which may still use the caller's memory."""
 
     def settle(self) -> None:
         """Wait until memory that was dropped is back with its allocator."""

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
+from typing import cast
 
 from armalloc.errors import MemoryImportError, StateError
 from armalloc.runtime._arguments import Argument, Port, checked_names, named_ports
@@ -27,7 +28,10 @@ class Importer:
         try:
             if argument.overlaps and argument.port.is_output:
                 raise MemoryImportError("it overlaps an input or another output")
-            key = argument.key
+            if argument.overlaps and self._engine.context is not None:
+                # OpenCL leaves buffers over overlapping host memory undefined.
+                raise MemoryImportError("it overlaps another input")
+            key = argument.key, argument.port.info
             found = self._live.get(key)
             return found or self._live.setdefault(key, self._engine.new_import(argument))
         except MemoryImportError as error:
@@ -54,10 +58,12 @@ class Importer:
         if names is None:
             chosen = list(ports.values())
         else:
-            chosen = named_ports(ports, [names] if isinstance(names, str) else list(names), kind)
+            many = isinstance(names, Iterable) and not isinstance(names, str)
+            chosen = named_ports(ports, list(names) if many else [cast(str, names)], kind)
             for port in chosen:
                 if not port.imports:
                     raise StateError(f"{port} has no import to clear")
+        self._engine.drain()
         departures = [kept.departure() for port in chosen for kept in list(port.imports.values())]
         for port in chosen:
             port.imports.clear()

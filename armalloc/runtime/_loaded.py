@@ -1,7 +1,8 @@
 """A network that is planned for one backend, and ready to run."""
 
+import time
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +12,20 @@ from armalloc._checks import Uncopyable
 from armalloc._group import MemoryGroup
 from armalloc._pool import Pool, PoolManager
 from armalloc._storage import MappableView
-from armalloc.errors import StateError, TraceError
+from armalloc.errors import PoolTimeoutError, StateError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan
-from armalloc.runtime._arguments import named_ports, read_arguments, results
+from armalloc.runtime._arguments import Argument, Port, named_ports, read_arguments, results
 from armalloc.runtime._engine import Engine
 from armalloc.runtime._importer import Importer
 from armalloc.runtime._managers import BaseMemoryManager
 from armalloc.runtime._network import Network, Value
 from armalloc.runtime._schedule import Schedule
-from armalloc.runtime._workspace import Workspace
+from armalloc.runtime._workspace import Workspace, run_in
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_DEADLOCK_CHECK_SECONDS = 0.01
 
 
 class LoadedNetwork(Uncopyable):
@@ -32,7 +35,7 @@ class LoadedNetwork(Uncopyable):
         self._engine = engine
         manager = engine.memory_manager
         group = manager.inter_layer_group
-        self._schedule = Schedule(network, group, engine.copy_layer(), not engine.on_host)
+        self._schedule = Schedule(network, group, engine.copy_layer(), engine.context is not None)
         manager.finalize()
         self._importer = Importer(engine, import_memory)
         self._workspaces = [
@@ -97,7 +100,9 @@ class LoadedNetwork(Uncopyable):
         arguments = read_arguments(
             schedule.inputs, inputs, schedule.outputs, outputs, self._engine.new_output
         )
-        while not self._lender._lend(Workspace.run, arguments, timeout):
+        lock: Any = self._engine.layer_lock
+        lend = self._lend_to_layer if lock and lock._is_owned() else self._lender._lend
+        while not lend(run_in, arguments, timeout):
             self._gate._lend(self._take_working_memory, None, timeout)
         return results(arguments)
 
@@ -113,13 +118,11 @@ class LoadedNetwork(Uncopyable):
 
     def import_inputs(self, inputs: Mapping[str, object]) -> list[str]:
         """Set up arrays for later runs, and keep them alive. Returns the names taken in place."""
-        self._require_open()
-        return self._importer.keep(self._schedule.inputs, inputs, "input")
+        return self._keep(self._schedule.inputs, inputs, "input")
 
     def import_outputs(self, outputs: Mapping[str, object]) -> list[str]:
         """As `import_inputs`."""
-        self._require_open()
-        return self._importer.keep(self._schedule.outputs, outputs, "output")
+        return self._keep(self._schedule.outputs, outputs, "output")
 
     def clear_imported_inputs(self, names: Iterable[str] | None = None) -> None:
         """Let go of every import under these names, or under all names."""
@@ -152,12 +155,40 @@ class LoadedNetwork(Uncopyable):
         if self._closed:
             raise StateError("the network is closed; load it again")
 
+    def _keep(self, ports: dict[str, Port], given: Mapping[str, object], kind: str) -> list[str]:
+        self._require_open()
+        taken = self._importer.keep(ports, given, kind)
+        if self._closed:  # by another thread, which may have missed these
+            self._importer.clear(ports, None, kind)
+            self._require_open()
+        return taken
+
+    def _lend_to_layer(
+        self, run: Callable[..., None], arguments: list[Argument], timeout: float | None
+    ) -> bool:
+        """Lend a pool to a run within a GpuAcc layer, which keeps other runs out of theirs."""
+        start, pause = time.monotonic(), 0.0
+        while True:
+            try:
+                return self._lender._lend(run, arguments, pause)
+            except PoolTimeoutError:
+                if all(workspace.needs_layer_lock for workspace in self._workspaces):
+                    raise StateError(
+                        "every pool is held by a run that waits for this layer to end, "
+                        "so this would wait for ever; use more pools"
+                    ) from None
+                if timeout is not None and time.monotonic() - start >= timeout:
+                    raise
+                pause = _DEADLOCK_CHECK_SECONDS
+
     def _take_working_memory(self, *_: object) -> None:
         self._require_open()
         if self._lender.num_pools:  # another thread was first
             return
         groups: list[MemoryGroup] = [self.memory_manager.inter_layer_group, *self._clones]
         try:
+            for group in groups:  # Ctrl-C may have cut `_free` short
+                group.release()
             self.memory_manager.acquire()
             for clone in self._clones:
                 clone.acquire()
@@ -174,14 +205,14 @@ class LoadedNetwork(Uncopyable):
             self._lender.clear_pools()
         except StateError:
             raise StateError("a run is in progress; wait for it before freeing memory") from None
+        self._closed |= for_good  # first, so that no later failure leaves it half open
         for workspace in self._workspaces:
             workspace.vacate()
         for clone in self._clones:
             clone.release()
-        self.memory_manager.release()
         if for_good:
-            self._closed = True
             self._constants.clear()
             self.clear_imported_inputs()
             self.clear_imported_outputs()
+        self.memory_manager.release()
         self._engine.settle()

@@ -1,5 +1,6 @@
 """The description of a network. It holds no working memory, and loads any number of times."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, overload
@@ -110,6 +111,8 @@ class Network:
         who = f"layer {checked_instance(name, str, 'the name of a layer')!r}"
         if not callable(fn):
             raise TraceError(f"{who} must be callable, not {type(fn).__name__}")
+        if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+            raise TraceError(f"calling {who} would not run its body; pass a plain function")
         read = _checked_list(inputs, Value, f"the inputs of {who}")
         for value in read:
             self._require_own(value)

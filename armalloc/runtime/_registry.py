@@ -1,5 +1,6 @@
 """One runtime's backends, and their custom allocators."""
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from armalloc.runtime._backends import Backend, CpuAcc, GpuAcc
 if TYPE_CHECKING:
     import pyopencl as cl
 
-Factory = Callable[["cl.CommandQueue | None"], Backend]
+Factory = Callable[["cl.CommandQueue | None", "threading.RLock"], Backend]
 
 
 class BackendRegistry(Uncopyable):
@@ -19,6 +20,7 @@ class BackendRegistry(Uncopyable):
 
     def __init__(self, queue: "cl.CommandQueue | None" = None) -> None:
         self._queue = queue
+        self._layer_lock = threading.RLock()  # one for all OpenCL backends, which may share Kernels
         self._entries: dict[str, tuple[Factory, Backend]] = {}
         self.register("CpuAcc", CpuAcc)
         self.register("GpuAcc", GpuAcc)
@@ -31,10 +33,9 @@ class BackendRegistry(Uncopyable):
         """Add a backend, from a factory that `get_factory` returned."""
         if checked_instance(backend_id, str, "a backend's id") in self._entries:
             raise StateError(f"backend {backend_id!r} is already registered; deregister it first")
-        if not callable(factory):
+        if factory not in (CpuAcc, GpuAcc):
             raise TraceError(f"{factory!r} is no backend factory; take one from get_factory()")
-        backend = checked_instance(factory(self._queue), Backend, "what a factory makes")
-        self._entries[backend_id] = (factory, backend)
+        self._entries[backend_id] = (factory, factory(self._queue, self._layer_lock))
 
     def deregister(self, backend_id: str) -> None:
         """Remove a backend, if it is there, and its allocator with it."""

@@ -1,0 +1,114 @@
+import contextlib
+import itertools
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, Counting, chain, copy
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (MemoryError, am.OutOfMemoryError),
+        (KeyError, KeyError),
+        (0, am.OutOfMemoryError),
+        (4097, am.MemoryImportError),
+    ],
+)
+def test_the_allocator_fails_at_each_call(load, no_collector, fault, raised):
+    net = chain()
+    net.add_output("constant", net.add_constant(DATA))
+    for n in itertools.count(1):
+        allocator = Counting(n, fault)
+        try:
+            with load(net, allocator, num_pools=2, import_memory=False) as loaded:
+                with contextlib.suppress(raised):
+                    loaded.run({"x": DATA})
+                assert (loaded.run({"x": DATA})["y"] == DATA).all()
+        except raised:
+            assert n == 1
+        assert not allocator.live
+        if allocator.calls < n:
+            break
+    assert n == 7  # a constant, two pools, three copies
+
+
+def test_a_layer_that_raises_gives_its_pool_back(load):
+    with load(chain(lambda *_: 1 / 0)) as loaded:
+        for _ in range(2):
+            with pytest.raises(am.LayerError, match="<lambda>#0") as caught:
+                loaded.run({"x": DATA}, timeout=0)
+            assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("call", [lambda n: n.close(), lambda n: n.run({"x": DATA})])
+def test_a_layer_that_calls_its_own_network(load, call):
+    with load(chain(lambda *_: call(loaded))) as loaded, pytest.raises(am.LayerError) as caught:
+        loaded.run({"x": DATA})
+    assert isinstance(caught.value.__cause__, am.StateError)
+
+
+def test_runs_against_freeing(load):
+    def work(k):
+        for _ in range(20):
+            assert (loaded.run({"x": DATA + k})["y"] == DATA + k).all()
+            with contextlib.suppress(am.StateError):
+                loaded.free_working_memory()
+
+    allocator = Counting()
+    with load(chain(), allocator, num_pools=2) as loaded, ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    assert not allocator.live
+
+
+def test_a_nested_run_does_not_wait_for_one_that_waits_for_it(queue):
+    def outer(*_):
+        others.append(threads.submit(inner.run, {"x": DATA}))
+        while not inner._workspaces[0].needs_layer_lock:
+            time.sleep(0.001)
+        inner.run({"x": DATA})
+
+    others, runtime = [], am.Runtime(queue=queue)
+    runtime.registry.register("Twin", runtime.registry.get_factory("GpuAcc"))
+    inner = runtime.load(chain(), "Twin")
+    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="more pools"):
+        runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
+    assert (others[0].result()["y"] == DATA).all()
+
+
+def test_ctrl_c_while_kernels_run(queue):
+    import pyopencl as cl
+
+    gate = cl.UserEvent(queue.context)
+    press = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+
+    def stall(queue, *arrays):
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        copy(queue, *arrays)
+        press.start()
+
+    loaded = am.Runtime(queue=queue).load(chain(stall), "GpuAcc")
+    x, y = loaded.empty("x"), loaded.empty("y")
+    x[:], y[:] = DATA, 0
+    with pytest.raises(KeyboardInterrupt):
+        loaded.run({"x": x}, {"y": y})
+    threading.Timer(0.05, gate.set_status, [0]).start()
+    loaded.close()  # waits, since the caller may now free x and y
+    assert (y == DATA).all()
+
+
+def test_the_registry():
+    first, second = am.Runtime({"CpuAcc": Counting()}).registry, am.Runtime().registry
+    assert second.get_allocators() == {}
+    with pytest.raises(am.StateError):
+        first.register_allocator("CpuAcc", Counting())
+    first.deregister("CpuAcc")
+    assert first.get_allocators() == {}
+    for allocators in ({"GpuAcc": None}, {"Npu": Counting()}):
+        with pytest.raises(am.TraceError):
+            am.Runtime(allocators)
