@@ -1,4 +1,4 @@
-"""A pyopencl Array as an input or output. It is checked on every run, so it asks the driver in C."""
+"""A pyopencl Array as an input or output. Each run checks it, so it asks the driver in C."""
 
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
