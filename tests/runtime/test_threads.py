@@ -1,0 +1,83 @@
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, chain, copy
+
+
+def test_as_many_runs_as_pools_proceed_at_once():
+    meeting = threading.Barrier(3, timeout=20)
+    net = chain(copy, lambda x, out: (meeting.wait(), copy(x, out)))
+    with am.Runtime().load(net, num_pools=3) as loaded, ThreadPoolExecutor(3) as threads:
+        for k, out in enumerate(threads.map(lambda k: loaded.run({"x": DATA + k}), range(3))):
+            assert (out["y"] == DATA + k).all()
+
+
+def test_opencl_runs_have_their_own_queues_and_take_turns_in_layers(queue):
+    import pyopencl as cl
+
+    gate, queues, inside = cl.UserEvent(queue.context), set(), threading.Lock()
+
+    def layer(queue, x, out):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.02)
+        queues.add(queue.int_ptr)
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        copy(queue, x, out)
+        if len(queues) == 3:
+            gate.set_status(0)
+        inside.release()
+
+    loaded = am.Runtime(queue=queue).load(chain(layer), "GpuAcc", num_pools=3)
+    x = loaded.empty("x")
+    x[:] = DATA
+    with loaded, ThreadPoolExecutor(3) as threads:
+        for out in threads.map(loaded.run, [{"x": x}] * 3):
+            assert (out["y"] == DATA).all()
+
+
+@pytest.mark.parametrize("num_pools", [1, 2])
+def test_waits_for_a_pool_and_for_the_layer_lock_end(load, num_pools):
+    entered, leave = threading.Event(), threading.Event()
+
+    def layer(*arguments):
+        entered.set()
+        while not leave.wait(0.01):
+            pass
+        copy(*arguments)
+
+    with load(chain(layer), num_pools=num_pools) as loaded, ThreadPoolExecutor(1) as threads:
+        first = threads.submit(loaded.run, {"x": DATA})
+        try:
+            entered.wait()
+            for call in (loaded.close, loaded.free_working_memory):
+                with pytest.raises(am.StateError, match="in progress"):
+                    call()
+            if num_pools == 1:
+                with pytest.raises(am.PoolTimeoutError):
+                    loaded.run({"x": DATA}, timeout=0.01)
+            with pytest.raises(KeyboardInterrupt):
+                press = [threading.get_ident(), signal.SIGINT]
+                threading.Timer(0.1, signal.pthread_kill, press).start()
+                loaded.run({"x": DATA})
+        finally:
+            leave.set()
+        assert (first.result()["y"] == loaded.run({"x": DATA})["y"]).all()
+
+
+def test_a_run_waits_for_the_queue_of_an_array(load, queue):
+    import pyopencl as cl
+    import pyopencl.array as cla
+
+    other, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+    late, x = cla.to_device(other, DATA), cla.to_device(other, 0 * DATA)
+    with load(chain()) as loaded:
+        loaded.run({"x": x})
+        cl.enqueue_barrier(other, wait_for=[gate])
+        copy(other, late, x)
+        threading.Timer(0.05, gate.set_status, [0]).start()
+        assert (loaded.run({"x": x})["y"] == DATA).all()
