@@ -100,7 +100,7 @@ def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any
 
 
 class ClEngine(Engine):
-    context: int
+    context: int = 0
 
     def __init__(
         self,

@@ -9,6 +9,8 @@ from armalloc.runtime._importer import Importer
 from armalloc.runtime._network import Value
 from armalloc.runtime._schedule import Schedule
 
+QUEUE_SLOT: int
+
 @final
 class Workspace(Pool):
     def __new__(
