@@ -51,7 +51,10 @@ cdef void on_destroyed(void* _mem, void* user_data) noexcept nogil:
 @cython.final
 @cython.no_gc
 cdef class Keeper:
-    """Holds `owner` until the driver has destroyed `buffer`, which must be no sub-buffer."""
+    """Holds `owner` until the driver has destroyed `buffer`.
+
+    Memory must be kept by a parent: PoCL may report a sub-buffer destroyed while a kernel uses it.
+    """
 
     cdef Link link
     cdef object owner
@@ -88,6 +91,8 @@ cpdef reap():
         keeper.owner = None
         keeper.done = True
         Py_DECREF(keeper)
+        if link == NULL:  # an owner may have been a buffer with a keeper of its own
+            link = take_all(&destroyed)
 
 
 def reap_forever():

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from armalloc._block import Block
 from armalloc._storage import MappableView, Storage, array_over
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
+from armalloc.opencl._cutter import Cutter
 from armalloc.opencl._device import READ_WRITE, Device, device_allocation
 from armalloc.opencl._driver import finish
 from armalloc.opencl._extensions import wrap_buffer
@@ -72,8 +74,13 @@ class ClStorage(Storage):
                 self.release()
         finally:
             # The rest stays for views, which the collector may finalize later.
+            self.__dict__.pop("cutter", None)
             self.__dict__.pop("buffer", None)
             reap()
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter.of(self.buffer)
 
     def departure(self) -> Callable[[], None]:
         """Return a function to call once the queues are idle and all references dropped.
@@ -145,7 +152,7 @@ class ClView(MappableView):
             self.buffer = wrap_buffer(storage.buffer.int_ptr)
         else:
             with device_allocation(info.nbytes):
-                self.buffer = storage.buffer.get_sub_region(storage.origin + offset, info.nbytes)
+                self.buffer = storage.cutter.window(storage.origin + offset, info.nbytes)
         self.buffer._armalloc_storage = storage
         # The wrapper is handed out again and again, and would crash the driver once released.
         self.buffer.release = _refuse_release

@@ -1,9 +1,11 @@
 """What is particular to OpenCL: queues, kernels that still run, and sharing."""
 
+import contextlib
 import gc
 import signal
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -255,17 +257,21 @@ def test_a_full_device_raises_from_populate_and_recovers(cl, queue):
         populated(allocator, num_pools=queue.device.global_mem_size // size + 2, size=size)
     _, group, tensor = populated(allocator, size=size)
     with group:
-        cl.enqueue_fill_buffer(queue, tensor.buffer, np.uint8(1), 0, size)
-        assert tensor.cl_array[-1].get() == 1
+        last = np.zeros(1, np.uint8)
+        cl.enqueue_copy(queue, tensor.buffer, last + 1, dst_offset=size - 1)
+        cl.enqueue_copy(queue, last, tensor.buffer, src_offset=size - 1)
+        assert last == 1
 
 
 @pytest.mark.parametrize("placement", ["host", "device"])
 def test_exit_with_live_pools_maps_and_running_kernels(queue, placement):
     output = run_python(f"""
+        import warnings
         import pyopencl as cl
         from armalloc.opencl import ClAllocator
         from tests.pools.helpers import populated
 
+        warnings.simplefilter("ignore", cl.CompilerWarning)
         queue = cl.CommandQueue(cl.create_some_context(interactive=False))
         allocator = ClAllocator(queue, {placement!r})
         view = allocator.make_region(4096).map()
@@ -282,3 +288,46 @@ def test_exit_with_live_pools_maps_and_running_kernels(queue, placement):
         print("leaving")
     """)
     assert output == "leaving\n"
+
+
+@pytest.mark.parametrize("pending", [False, True])
+def test_overlapping_buffers_may_be_dropped_in_any_order(allocator, cl, context, pending):
+    """NVIDIA's driver crashes here unless they are destroyed youngest first."""
+    rng, queue = np.random.default_rng(1), cl.CommandQueue(context)
+    for _ in range(30):
+        lower = rng.integers(0, 12, 30)
+        trace = am.Trace(lower, lower + rng.integers(1, 4, 30), rng.integers(1, 9000, 30))
+        manager = new_manager()
+        group = am.MemoryGroup.from_trace(manager, trace, queue)
+        manager.populate(allocator)
+        with group:
+            buffers = [tensor.buffer for tensor in group.tensors]
+            write(group.tensors[0], 0)
+        with blocked(queue) if pending else contextlib.nullcontext():
+            for index in rng.integers(0, 30, 80):
+                cl.enqueue_fill_buffer(queue, buffers[index], np.uint8(1), 0, 1)
+            last = np.zeros(1, np.uint8)
+            copied = cl.enqueue_copy(queue, last, buffers[index], is_blocking=False)
+            manager.clear()
+            while buffers:
+                buffers.pop(rng.integers(len(buffers)))
+        copied.wait()
+        assert last == 1
+
+
+def test_chained_sub_buffers_are_destroyed_youngest_first(cl, context):
+    from armalloc._block import Block
+    from armalloc.opencl._cutter import Cutter
+    from armalloc.opencl._keeper import Keeper
+
+    cutter = Cutter(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), chained=True)
+    parts, destroyed = [cutter.window(0, size) for size in (1, 2, 3, 4)], []
+    for size in (1, 2, 3, 4):
+        Keeper(parts[size - 1], Block(0, 0, release=partial(destroyed.append, size)))
+    third = parts[2]
+    del cutter, parts
+    assert eventually(lambda: destroyed == [4])
+    time.sleep(0.05)
+    assert destroyed == [4]
+    del third
+    assert eventually(lambda: len(destroyed) == 4)
