@@ -23,12 +23,12 @@ def numpy_figures() -> Iterator[Figure]:
     for name, statement, count, number, at_most in [
         ("temporaries of 1 MiB", TEMPORARIES, 1 << 17, 20, 0.5),
         ("temporaries of 8 MiB", TEMPORARIES, 1 << 20, 2, None),
-        ("temporaries of 8 elements", TEMPORARIES, 8, 500, 1.05),
-        ("a + b on 8 elements", "a + b", 8, 5000, 1.05),
-        ("np.empty(8) alone", "empty(8)", 8, 10_000, None),
+        ("temporaries of 8 elements", TEMPORARIES, 8, 100, 1.05),
+        ("a + b on 8 elements", "a + b", 8, 1000, 1.05),
+        ("np.empty(8) alone", "empty(8)", 8, 2000, None),
     ]:
         measure = timer(statement, number, a=np.ones(count), b=np.ones(count), empty=np.empty)
-        rounds = 101 if count == 8 else 15
+        rounds = 501 if count == 8 else 15  # short turns, as the difference is small
         ours, theirs = in_turns(inside(armalloc.numpy.Pool(), measure), measure, rounds=rounds)
         yield Figure(f"NumPy, {name}", "s", ours, OWN, theirs, at_most)
 
