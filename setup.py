@@ -29,7 +29,7 @@ extensions = [
 setup(
     ext_modules=cythonize(
         extensions,
-        build_dir="build/cython",
+        build_dir=None if TRACING else "build/cython",  # coverage looks beside the source
         compiler_directives={
             "language_level": 3,
             "freethreading_compatible": True,

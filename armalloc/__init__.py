@@ -47,6 +47,7 @@ from armalloc.runtime import (
     NeonMemoryManager,
     Network,
     Runtime,
+    Value,
 )
 
 __all__ = [
@@ -86,6 +87,7 @@ __all__ = [
     "TensorInfo",
     "Trace",
     "TraceError",
+    "Value",
     "get_global_allocator",
     "plan",
     "plan_blobs",

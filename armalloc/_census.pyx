@@ -9,6 +9,7 @@ from armalloc._heap cimport (
     LEVELS,
     QUICK,
     QUICK_CLASSES,
+    SEALED,
     STEP_BITS,
     STEP_MASK,
     TAKEN,
@@ -87,8 +88,8 @@ cdef uint64_t walk_quick_list(Heap* heap, int granules, Census* census) noexcept
 
 cdef Census take_census(Heap* heap) noexcept nogil:
     cdef Census census
-    cdef uint64_t held[TIERS + 1]
-    cdef uint64_t empty[TIERS + 1]
+    cdef uint64_t held[TIERS + 2]
+    cdef uint64_t empty[TIERS + 2]
     memset(&census, 0, sizeof(census))
     memset(held, 0, sizeof(held))
     memset(empty, 0, sizeof(empty))
@@ -104,13 +105,13 @@ cdef Census take_census(Heap* heap) noexcept nogil:
             census.regions += 1
             held[region.tier] += region.size
             empty[region.tier] += region.size * index
-            if region.tier == ARENA:
+            if region.tier >= ARENA:
                 census.taken_blocks += region.users
             else:
                 walk_region(heap, region, &census)
             region = region.next
 
-    cdef uint64_t listed = 0, all_held = held[<int>ARENA], all_empty = 0
+    cdef uint64_t listed = 0, all_held = held[<int>ARENA] + held[<int>SEALED], all_empty = 0
     for index in range(TIERS):
         require(&census, held[index] == heap.tiers[index].held, "a tier miscounts its bytes")
         require(&census, empty[index] == heap.tiers[index].empty, "a tier miscounts empty bytes")

@@ -13,6 +13,7 @@ cdef enum:
     SIZE_BITS = 56  # larger requests are refused, so that no sum overflows
     TIERS = 8
     ARENA = TIERS  # the tier of a region whose blocks are placed by a plan
+    SEALED = TIERS + 1  # the tier of a region that serves no more, and goes with its last block
     QUICK_CLASSES = 9  # blocks of up to 8 granules are kept whole, for the next request
     QUICK_DEPTH = 16
 
@@ -32,7 +33,7 @@ cdef struct Region:
     Region* next
 
 # The blocks of a region tile it, from `first` through `above`, and no two holes touch.
-# An arena's blocks overlap over time, and are not chained.
+# The blocks of an arena or a sealed region are not chained, and leave no holes.
 cdef struct Block:
     Region* region
     uint64_t offset
@@ -88,6 +89,7 @@ cdef uint64_t heap_alignment(Heap* heap, uint64_t size) noexcept nogil
 cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil
 cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil
 cdef void heap_add_arena(Heap* heap, Region* region) noexcept nogil
+cdef void heap_seal(Heap* heap, Region* region) noexcept nogil
 cdef void heap_leave(Heap* heap, Region* region) noexcept nogil
 cdef void heap_flush(Heap* heap) noexcept nogil
 cdef void heap_trim(Heap* heap) noexcept nogil

@@ -175,7 +175,7 @@ cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
     if block.state != TAKEN:
         return False
     cdef Region* region = block.region
-    if region.tier == ARENA:
+    if region.tier >= ARENA:
         drop_node(heap, block)
     else:
         if block.above != NULL and block.above.state == HOLE:
@@ -239,12 +239,27 @@ cdef Block* heap_grow(Heap* heap, Region* region, uint64_t size) noexcept nogil:
     return hole
 
 
+cdef void heap_seal(Heap* heap, Region* region) noexcept nogil:
+    """Give up the holes of a region that has a taken block, now and to come."""
+    if region.tier >= ARENA:
+        return
+    heap_flush(heap)
+    cdef Block* block = region.first
+    while block != NULL:
+        if block.state == HOLE:
+            unfile_hole(heap, block)
+            drop_node(heap, block)
+        block = block.above
+    heap.tiers[region.tier].held -= region.size
+    region.tier, region.first = SEALED, NULL
+
+
 cdef void heap_leave(Heap* heap, Region* region) noexcept nogil:
     """Count one user less."""
     region.users -= 1
     if region.users:
         return
-    if region.tier == ARENA:
+    if region.tier >= ARENA:
         heap_return(heap, region)
         return
     move_region(region, &heap.empty)
@@ -264,7 +279,7 @@ cdef void heap_return(Heap* heap, Region* region) noexcept nogil:
             unfile_hole(heap, block)
         drop_node(heap, block)
         block = block.above
-    if region.tier != ARENA:
+    if region.tier < ARENA:
         heap.tiers[region.tier].held -= region.size
         if region.users == 0:
             heap.empty_bytes -= region.size

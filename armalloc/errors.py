@@ -17,7 +17,12 @@ class ArmallocError(Exception):
 
 
 class TraceError(ArmallocError, ValueError):
-    """A bad trace, file or model, or a bad size, shape, type or alignment."""
+    """A bad trace, file or model, or a bad size, shape, type or alignment.
+
+    ``index`` is the buffer at fault, where there is one.
+    """
+
+    index: int | None = None
 
 
 class PlanError(ArmallocError):

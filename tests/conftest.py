@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+# NVIDIA's compiler remarks on every kernel, and tests of whole programs want a silent stderr.
+os.environ["PYTHONWARNINGS"] = "ignore:Non-empty compiler output"
+
 # Seeded and quick by default; `--hypothesis-profile=thorough` explores.
 settings.register_profile(
     "quick",

@@ -8,6 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from armalloc._demo.pipeline import Layers
+from armalloc.opencl._device import build_quietly
 
 TILE = (32, 4)
 
@@ -20,7 +21,7 @@ def launch(kernel: cl.Kernel, queue: cl.CommandQueue, *arrays: Any) -> None:
 
 def build(context: cl.Context) -> Layers:
     source = files(__package__).joinpath("kernels.cl").read_text()
-    kernels = cl.Program(context, source).build().all_kernels()
+    kernels = build_quietly(context, source).all_kernels()
     for kernel in kernels:
         kernel.set_scalar_arg_dtypes([None] * (kernel.num_args - 4) + [np.int32] * 4)
     return {kernel.function_name: partial(launch, kernel) for kernel in kernels}

@@ -33,15 +33,15 @@ class Cutter:
         return _shared.setdefault(parent.int_ptr, Cutter(parent, chained=True))
 
     def __init__(self, parent: cl.Buffer, chained: bool) -> None:
-        self.parent = parent
-        self.chained = chained
+        self._parent = parent
+        self._chained = chained
         self._lock = threading.RLock()  # guards the three fields below
-        self.count = 0
+        self.chain_length = 0
         self._youngest: cl.Buffer | None = None
-        self._windows: dict[tuple[int, int], cl.Buffer] = {}
+        self._windows: dict[tuple[int, ...], cl.Buffer] = {}
 
     def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
-        if self.chained:
+        if self._chained:
             self._windows.clear()
             self._youngest = None
             reap()
@@ -49,17 +49,24 @@ class Cutter:
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
         with self._lock:
-            part = self.parent.get_sub_region(origin, size, flags)
-            self.count += 1
-            if self.chained:
+            part = self._parent.get_sub_region(origin, size, flags)
+            if self._chained:
                 if self._youngest is not None:
                     Keeper(part, self._youngest)
                 self._youngest = part
+                self.chain_length += 1
             return part
+
+    def cut_sparingly(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+        """As `cut`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
+        return (self._cut_once if self._chained else self.cut)(origin, size, flags)
 
     def window(self, origin: int, size: int) -> cl.Buffer:
         """A handle of the caller's own, to a sub-buffer that equal windows share."""
+        return wrap_buffer(self._cut_once(origin, size, 0).int_ptr)
+
+    def _cut_once(self, *window: int) -> cl.Buffer:
         with self._lock:
-            if (origin, size) not in self._windows:
-                self._windows[origin, size] = self.cut(origin, size)
-            return wrap_buffer(self._windows[origin, size].int_ptr)
+            if window not in self._windows:
+                self._windows[window] = self.cut(*window)
+            return self._windows[window]

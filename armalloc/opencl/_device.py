@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -57,6 +58,13 @@ def driver_resources(wanted: str) -> Iterator[None]:
 
 def device_allocation(size: int) -> contextlib.AbstractContextManager[None]:
     return driver_resources(f"{size:,} bytes")
+
+
+def build_quietly(context: cl.Context, source: str) -> cl.Program:
+    """NVIDIA's compiler remarks on every kernel, which pyopencl turns into a warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        return cl.Program(context, source).build()
 
 
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
@@ -143,7 +151,7 @@ class Device:
 
     @cached_property
     def _copy_kernel(self) -> cl.Kernel:
-        return cl.Kernel(cl.Program(self.context, _COPY_SOURCE).build(), "copy_bytes")
+        return cl.Kernel(build_quietly(self.context, _COPY_SOURCE), "copy_bytes")
 
     def copy(self, queue: cl.CommandQueue, source: Place, target: Place, size: int) -> None:
         if not size:

@@ -41,8 +41,8 @@ def import_storage(
         return DeviceStorage(queue, device.new_buffer(1), 0)
 
     array = host_array(memory)
-    block = borrow(array, size, alignment, writable)
     if located := host_located(array, device):
+        block = borrow(array, size, alignment, writable)
         origin = block.address - located.address
         return CoherentStorage(queue, located.buffer, size, origin=origin, block=block)
     if _extensions.ARM_HOST not in device.extensions:
@@ -51,8 +51,8 @@ def import_storage(
                 "this driver would copy it behind the host pointer; "
                 "use memory from loaded.empty() or from a ClAllocator with placement='host'"
             )
-        block = borrow(array, size, device.host_pointer_alignment, writable)
-    return host_storage(queue, block, flags)
+        alignment = max(alignment, device.host_pointer_alignment)
+    return host_storage(queue, borrow(array, size, alignment, writable), flags)
 
 
 def host_located(array: np.ndarray[Any, Any], device: Device) -> HostLocated | None:

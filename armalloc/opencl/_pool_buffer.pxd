@@ -6,7 +6,7 @@ from armalloc._heap cimport Block
 # A sub-buffer of a region, kept for the next block of the same offset and size. Whoever owns that
 # block owns the slot, so a slot needs no lock.
 cdef class Slot:
-    cdef object parent
+    cdef object cutter
     cdef uint64_t offset
     cdef uint64_t size
     cdef object owner  # the pool's own reference to the sub-buffer
@@ -30,4 +30,4 @@ cdef class Slot:
     cdef object make_part(self, origin, size, flags)
     cdef bint is_shared(self) except -1
 
-cdef Slot new_slot(parent, uint64_t offset, uint64_t size)
+cdef Slot new_slot(cutter, uint64_t offset, uint64_t size)

@@ -78,10 +78,10 @@ cdef int revoke(wrapper) except -1:
     return 0
 
 
-cdef Slot new_slot(parent, uint64_t offset, uint64_t size):
+cdef Slot new_slot(cutter, uint64_t offset, uint64_t size):
     cdef Slot slot = Slot.__new__(Slot)
-    slot.parent, slot.offset, slot.size = parent, offset, size
-    slot.owner = parent.get_sub_region(offset, size)
+    slot.cutter, slot.offset, slot.size = cutter, offset, size
+    slot.owner = cutter.cut(offset, size)
     slot.mem = handle_of(slot.owner)
     slot.references = count_references(slot.mem)
     return slot
@@ -140,7 +140,7 @@ cdef class Slot:
         """OpenCL has no sub-buffer of a sub-buffer, so cut it from the region."""
         if not 0 <= origin < origin + size <= self.size:
             raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
-        part = self.parent.get_sub_region(self.offset + origin, size, flags)
+        part = self.cutter.cut_sparingly(self.offset + origin, size, flags)
         entry = part, count_references(handle_of(part))
         wrapper = Buffer.from_int_ptr(part.int_ptr)
         with cython.critical_section(self):

@@ -11,7 +11,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uint64_t, uintptr_t
 
 from armalloc._engine cimport Engine, give, recycle, retire, take
-from armalloc._heap cimport SIZE_BITS, Block, Region, bit
+from armalloc._heap cimport SIZE_BITS, Block, Region, bit, heap_seal
 from armalloc._spinlock cimport lock, unlock
 from armalloc._tape cimport Step, tape_expects, tape_listens
 from armalloc.opencl._pool_buffer cimport Slot, new_slot
@@ -25,6 +25,7 @@ import pyopencl
 
 from armalloc._checks import checked_count
 from armalloc.errors import StateError
+from armalloc.opencl._cutter import Cutter
 from armalloc.opencl._pool_guards import Guards
 from armalloc.opencl._pool_probe import needs_map_count
 
@@ -33,6 +34,8 @@ LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
 MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
 
 cdef enum:
+    # Chained sub-buffers go only with their region, and slow every launch as they pile up.
+    LONGEST_IDLE_CHAIN = 128
     SHARED_POLLS = 2  # for each allocation
     # Arrays at one offset within a page compete for the same cache sets, which makes strided
     # kernels on a CPU three times slower. So blocks start at one of several shifts.
@@ -45,7 +48,7 @@ cdef enum:
 cdef class Parent:
     """What a region's handle points to."""
 
-    cdef object buffer
+    cdef object cutter
     cdef uint64_t origin  # of the region within the buffer
     cdef dict slots  # by a hash of offset and size
 
@@ -101,7 +104,7 @@ cdef class DeviceEngine(Engine):
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
         try:
-            parent.buffer = self.make_buffer(region.size + parent.origin)
+            parent.cutter = Cutter.of(self.make_buffer(region.size + parent.origin))
         except (MemoryError, pyopencl.MemoryError):
             return False
         self.parents.add(parent)
@@ -142,7 +145,7 @@ cdef class DeviceEngine(Engine):
             slot = self.find_slot(block, size)
             slot.block, slot.engine, slot.empty = block, self, asked == 0
             if self.guards is not None:
-                self.guards.arm(<uintptr_t>block, slot.parent, slot.offset, size)
+                self.guards.arm(<uintptr_t>block, slot.cutter, slot.offset, size)
             wrapper = slot.lend()
         except BaseException as error:
             if slot is not None:
@@ -226,26 +229,29 @@ cdef class DeviceEngine(Engine):
         key = (mixed + size * 0xC2B2AE3D27D4EB4FULL) >> 34
         cdef Slot slot = <Slot>(<Parent>block.region.handle).slots.get(key)
         if slot is None or slot.offset != offset or slot.size != size or slot.broken:
-            return self.make_slot(<Parent>block.region.handle, key, offset, size)
+            return self.make_slot(block.region, key, offset, size)
         return slot
 
-    cdef Slot make_slot(self, Parent parent, key, uint64_t offset, uint64_t size):
-        cdef Parent other
+    cdef Slot make_slot(self, Region* region, key, uint64_t offset, uint64_t size):
+        cdef Parent other, parent = <Parent>region.handle
+        cdef uint64_t chain = parent.cutter.chain_length
         cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
         lock(self.mutex)
+        if chain > LONGEST_IDLE_CHAIN + 2 * region.users:
+            heap_seal(self.heap, region)
         self.counters.driver_calls += 1
         self.slots_made += 1
         cdef bint due = self.slots_made >= most
         if due:
             self.slots_made = 0
-        unlock(self.mutex)
+        self.unlock_and_close()
         if due:
             # A slot in use lives on through its loan, so it is safe to forget them all.
             parents = self.parents.copy()
             if sum([len(other.slots) for other in parents]) > most + self.counters.active_blocks:
                 for other in parents:
                     other.slots.clear()
-        cdef Slot slot = new_slot(parent.buffer, offset, size)
+        cdef Slot slot = new_slot(parent.cutter, offset, size)
         slot.on_return, slot.by_map_count = take_back, self.by_map_count
         parent.slots[key] = slot
         return slot

@@ -29,8 +29,8 @@ cdef class Guards:
         pyopencl.enqueue_copy(self.queue, guard, buffer, src_offset=size)
         return not is_intact(guard)
 
-    def arm(self, key, parent, offset, size):
-        buffer = parent.get_sub_region(offset, size + GUARD_BYTES)
+    def arm(self, key, cutter, offset, size):
+        buffer = cutter.cut_sparingly(offset, size + GUARD_BYTES)
         self.fill(buffer, POISON, 0, size)
         self.fill(buffer, GUARD, size, GUARD_BYTES)
         self.armed[key] = buffer, self.ledger.add(key, size)

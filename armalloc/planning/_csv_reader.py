@@ -166,7 +166,7 @@ class _Table:
                 has_gaps=self._has_gaps,
             )
         except TraceError as error:
-            if (row := getattr(error, "index", None)) is not None:
+            if (row := error.index) is not None:
                 inclusive = "end" in self.header.spellings and "upper is" in str(error)
                 note = " (upper is end + 1)" * inclusive
                 error.args = (f"line {self._lines[row]}: {error}{note}",)

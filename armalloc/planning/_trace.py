@@ -53,7 +53,7 @@ def _length(name: str, values: Any) -> int:
 def _refusal(message: str, index: int | None = None) -> TraceError:
     """An error whose ``index`` is the row at fault, so that a reader can add the line."""
     error = TraceError(message)
-    vars(error)["index"] = index
+    error.index = index
     return error
 
 

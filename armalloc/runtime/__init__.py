@@ -8,7 +8,7 @@ from armalloc.runtime._managers import (
     MemoryAffinity,
     NeonMemoryManager,
 )
-from armalloc.runtime._network import Network
+from armalloc.runtime._network import Network, Value
 from armalloc.runtime._registry import BackendRegistry
 from armalloc.runtime._runtime import Runtime
 
@@ -23,4 +23,5 @@ __all__ = [
     "NeonMemoryManager",
     "Network",
     "Runtime",
+    "Value",
 ]

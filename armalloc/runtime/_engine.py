@@ -16,6 +16,7 @@ from armalloc.errors import MemoryImportError, StateError
 from armalloc.memory import region_from
 from armalloc.runtime._arguments import Argument, read_only
 from armalloc.runtime._carriers import DmaBufCarrier
+from armalloc.runtime._copy import copy_array
 from armalloc.runtime._managers import BaseMemoryManager
 
 
@@ -119,11 +120,11 @@ class Engine:
 
     def copy_in(self, argument: Argument, view: MappableView, queue: Any) -> None:
         with on_host(argument) as source, view.mapped(queue, read=False) as target:
-            np.copyto(target, source)
+            copy_array(target, source)
 
     def copy_out(self, view: MappableView, argument: Argument, queue: Any) -> None:
         with view.mapped(queue, write=False) as source, on_host(argument) as target:
-            np.copyto(target, source)
+            copy_array(target, source)
 
     def copy_layer(self) -> Callable[..., object]:
         return lambda source, target: np.copyto(target, source)

@@ -1,4 +1,5 @@
 import gc
+import random
 import subprocess
 import sys
 import warnings
@@ -8,13 +9,13 @@ import numpy as np
 import pytest
 
 import armalloc as am
-from tests.dropin.blocks import KIB, MIB, DeviceBlocks
+from tests.dropin.blocks import KIB, MIB, DeviceBlocks, assert_disjoint
 
 cl = pytest.importorskip("pyopencl")
 import pyopencl.array as cl_array  # noqa: E402
 from pyopencl.tools import ImmediateAllocator, MemoryPool  # noqa: E402
 
-from armalloc.opencl import ClAllocator, Pool, _pool_engine  # noqa: E402
+from armalloc.opencl import ClAllocator, Pool, _cutter, _pool_engine  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -273,3 +274,28 @@ def test_exit_with_live_buffers_and_running_commands(context):
     command = [sys.executable, "-W", "ignore:The global interpreter lock", "-c", EXIT]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch, planned):
+    """As on NVIDIA's driver, where a sub-buffer can go only with its region."""
+    monkeypatch.setattr(_cutter, "tracks_overlaps", lambda context: True)
+    blocks, rng = DeviceBlocks(queue), random.Random(0)
+    pool, live, longest = Pool(queue), {}, 0
+    for turn in range(60):
+        with pool.planned() if planned else nullcontext():
+            for _ in range(50):
+                name = rng.randrange(12)
+                if name in live:
+                    assert blocks.marks(live.pop(name)) == {name}
+                live[name] = pool(rng.randrange(1, 40_000 if turn % 2 else 4000))
+                blocks.mark(live[name], name)
+        assert_disjoint(map(blocks.span, live.values()))
+        assert pool.stats().managed_bytes < 4 << 20  # which also checks the heap
+        cutters = [c for c in _cutter._shared.values() if c._parent.size < 4 << 20]
+        longest = max(longest, *(cutter.chain_length for cutter in cutters))
+    assert 128 < longest < 200
+    live.clear()
+    queue.finish()
+    pool.trim()
+    assert pool.managed_bytes == 0

@@ -266,12 +266,10 @@ def test_a_full_device_raises_from_populate_and_recovers(cl, queue):
 @pytest.mark.parametrize("placement", ["host", "device"])
 def test_exit_with_live_pools_maps_and_running_kernels(queue, placement):
     output = run_python(f"""
-        import warnings
         import pyopencl as cl
         from armalloc.opencl import ClAllocator
         from tests.pools.helpers import populated
 
-        warnings.simplefilter("ignore", cl.CompilerWarning)
         queue = cl.CommandQueue(cl.create_some_context(interactive=False))
         allocator = ClAllocator(queue, {placement!r})
         view = allocator.make_region(4096).map()

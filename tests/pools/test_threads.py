@@ -9,6 +9,7 @@ import pytest
 
 import armalloc as am
 from tests.pools.helpers import populated, read, write
+from tests.soak import ROUNDS, soak
 from tests.support import eventually, run_python
 
 
@@ -118,3 +119,7 @@ def test_a_forked_child_waits_for_no_lost_thread():
         mine.release()
     """)
     assert "lost in a fork" in output
+
+
+def test_a_short_soak(queue):
+    assert len(soak(4000, ["CpuAcc", "GpuAcc"])) == ROUNDS

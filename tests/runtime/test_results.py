@@ -107,3 +107,13 @@ def test_parts_of_one_opencl_array(load, queue, source, target, sub_buffers, ahe
             loaded.import_inputs({"x": cla.Array(queue, 256, "i4", data=sub_buffer(source))})
         loaded.run({"x": part(source)}, {"y": part(target)})
     assert (whole.get() == expected).all()
+
+
+@pytest.mark.parametrize("shape", [(9 << 20) + 1, (1, 3, 3 << 20)])
+def test_large_copies_are_split_over_cores(monkeypatch, shape):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
+    info, net = am.TensorInfo(shape, np.uint8), am.Network()
+    net.add_output("y", net.add_layer(np.invert, [net.add_input("x", info)], info))
+    x = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    with am.Runtime().load(net, import_memory=False) as loaded:
+        assert np.array_equal(loaded.run({"x": x})["y"], ~x)

@@ -1,0 +1,28 @@
+#!/bin/sh
+# Builds an instrumented copy of the project in build/KIND, and runs the tests there.
+# Usage: instrumented.sh sanitize|coverage PYTHON [PYTEST ARGUMENTS]
+set -eu
+kind=$1 python=$2
+shift 2
+copy=$PWD/build/$kind
+mkdir -p "$copy"
+# tar keeps the files' times, so a second run builds only what changed.
+tar -c --exclude='*.so' --exclude=__pycache__ \
+    armalloc bench docs examples tests tools Makefile README.md LICENSE pyproject.toml setup.py | tar -x -C "$copy"
+cd "$copy"
+export PYTHONPATH="$copy"
+
+if [ "$kind" = sanitize ]; then
+    flags="-O1 -g1 -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined"
+    flags="$flags -fno-sanitize-recover=all"
+    CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace
+    # The interpreter and the drivers keep memory at exit, so the tests count leaks themselves.
+    export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0
+    export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc
+    LD_PRELOAD="$(cc -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
+        "$python" -m pytest --capture=sys "$@"
+else
+    ARMALLOC_COVERAGE=1 CFLAGS=-O1 CXXFLAGS=-O1 "$python" setup.py -q build_ext --inplace
+    "$python" -m coverage run -m pytest "$@"
+    "$python" -m coverage report
+fi
