@@ -80,6 +80,8 @@ def new_pool(tuple regions not None, list tables not None):
     pool.regions = regions
     pool.tables = [<Table?>table if table is not None else None for table in tables]
     pool.order = regions[0]._storage.new_order() if regions else None
+    if pool.order is not None:
+        pool.order.cover([region._storage for region in regions])
     return pool
 
 

@@ -29,6 +29,9 @@ def address_of(array: NDArray[Any]) -> int:
 class QueueOrder(Protocol):
     """Orders the successive users of one pool."""
 
+    def cover(self, storages: list[Any]) -> None:
+        """Learn all the storages of the pool."""
+
     def switch(self, queue: Any) -> Any:
         """Make `queue` (None: the allocator's) wait for the last user, and return it."""
 

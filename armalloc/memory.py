@@ -219,6 +219,7 @@ class _RestoreGlobalAllocator:
 
 
 def get_global_allocator() -> IAllocator | None:
+    """The allocator that `set_global_allocator` set, if any."""
     return _global_allocator
 
 

@@ -1,19 +1,19 @@
-"""Cuts sub-buffers, and keeps them dying in an order that the driver survives.
+"""Cuts sub-buffers, and lets them die only in a way that the driver survives.
 
-NVIDIA's driver (seen in 580) crashes if a sub-buffer is destroyed while a younger one of the same
-parent lives, once overlapping ones have been used. It destroys a sub-buffer only after its last
-command, so the order of the releases is not enough. There, each sub-buffer keeps the one before it
-until the driver reports it destroyed.
+NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have been used are destroyed
+in any order but youngest first, or while a command on one of them is pending. So there, none goes
+before its cutter has and the queues have caught up. Each then keeps the one before it, until the
+driver reports it destroyed.
 """
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import pyopencl as cl
 
 from armalloc.opencl._extensions import wrap_buffer
-from armalloc.opencl._keeper import Keeper, reap
+from armalloc.opencl._keeper import Keeper, keep_until_idle
 
 _NVIDIA = 0x10DE
 
@@ -27,24 +27,27 @@ def tracks_overlaps(context: cl.Context) -> bool:
 
 class Cutter:
     @staticmethod
-    def of(parent: cl.Buffer) -> "Cutter":
-        if not tracks_overlaps(parent.context):
-            return Cutter(parent, chained=False)
-        return _shared.setdefault(parent.int_ptr, Cutter(parent, chained=True))
+    def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
+        cutter = Cutter(parent, tracks_overlaps(parent.context))
+        if cutter._chained:
+            cutter = _shared.setdefault(parent.int_ptr, cutter)
+            cutter.queues.update({queue.int_ptr: queue for queue in queues})
+        return cutter
 
     def __init__(self, parent: cl.Buffer, chained: bool) -> None:
         self._parent = parent
         self._chained = chained
+        self.queues: dict[int, cl.CommandQueue] = {}  # on which its sub-buffers may be used
         self._lock = threading.RLock()  # guards the three fields below
         self.chain_length = 0
         self._youngest: cl.Buffer | None = None
         self._windows: dict[tuple[int, ...], cl.Buffer] = {}
 
-    def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
-        if self._chained:
+    def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
+        if self.chain_length > 1:
             self._windows.clear()
-            self._youngest = None
-            reap()
+            last, self._youngest = [self._youngest], None
+            retire(list(self.queues.values()), last)
 
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""

@@ -11,6 +11,10 @@ ctypedef int32_t (*WaitListCall)(
     void* queue, uint32_t count, void** wait_for, void** event
 ) noexcept nogil
 ctypedef int32_t (*MemCallbackCall)(void* mem, MemCallback notify, void* user_data) noexcept nogil
+ctypedef void (*EventCallback)(void* event, int32_t status, void* user_data) noexcept nogil
+ctypedef int32_t (*EventCallbackCall)(
+    void* event, int32_t status, EventCallback notify, void* user_data
+) noexcept nogil
 
 cdef struct EntryPoints:
     HandleCall clFlush
@@ -19,6 +23,7 @@ cdef struct EntryPoints:
     InfoCall clGetEventInfo
     InfoCall clGetMemObjectInfo
     WaitListCall clEnqueueMarkerWithWaitList
+    EventCallbackCall clSetEventCallback
     MemCallbackCall clSetMemObjectDestructorCallback
 
 cdef EntryPoints cl

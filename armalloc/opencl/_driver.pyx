@@ -38,6 +38,7 @@ cl.clReleaseEvent = <HandleCall>entry_point("clReleaseEvent")
 cl.clGetEventInfo = <InfoCall>entry_point("clGetEventInfo")
 cl.clGetMemObjectInfo = <InfoCall>entry_point("clGetMemObjectInfo")
 cl.clEnqueueMarkerWithWaitList = <WaitListCall>entry_point("clEnqueueMarkerWithWaitList")
+cl.clSetEventCallback = <EventCallbackCall>entry_point("clSetEventCallback")
 cl.clSetMemObjectDestructorCallback = <MemCallbackCall>entry_point(
     "clSetMemObjectDestructorCallback"
 )

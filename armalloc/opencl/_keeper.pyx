@@ -6,12 +6,15 @@ interpreter has gone. So it only links its keeper into a list, and `reap` runs t
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int32_t, uintptr_t
 
 from armalloc.opencl._driver cimport check, cl
+from armalloc.opencl._fence cimport Fence
 
 import threading
 import time
+from collections import deque
+from sys import is_finalizing
 
 
 cdef extern from "<semaphore.h>" nogil:
@@ -38,6 +41,8 @@ cdef Link* destroyed = NULL  # a lock-free stack, so that neither fork nor exit 
 cdef sem_t wake_reaper
 sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
+cdef object fenced = deque()  # of (fence, owners)
+cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
 cdef void on_destroyed(void* _mem, void* user_data) noexcept nogil:
@@ -45,6 +50,10 @@ cdef void on_destroyed(void* _mem, void* user_data) noexcept nogil:
     link.next = NULL
     while not swap_if_unchanged(&destroyed, &link.next, link):
         pass
+    sem_post(&wake_reaper)
+
+
+cdef void on_marker(void* _event, int32_t _status, void* _user_data) noexcept nogil:
     sem_post(&wake_reaper)
 
 
@@ -81,8 +90,39 @@ cdef class Keeper:
             reap()
 
 
+def keep_until_idle(list queues not None, list owners not None):
+    """Empty `owners` once the work now on `queues` is done; at exit, or on an error, never."""
+    cdef Py_ssize_t index
+    Py_INCREF(owners)
+    if interpreter_is_exiting():
+        return
+    cdef Fence fence = Fence(tuple([queue.int_ptr for queue in queues]))
+    fenced.append((fence, owners))
+    Py_DECREF(owners)
+    for index in range(fence.count):
+        check(cl.clSetEventCallback(fence.markers[index], 0, on_marker, NULL), "clSetEventCallback")
+    reap()
+
+
+cdef int pass_fences() except -1:
+    cdef Fence fence
+    for _ in range(len(fenced)):
+        try:
+            fence, owners = fenced.popleft()
+        except IndexError:  # another thread was quicker
+            break
+        if not fence.has_passed():
+            fenced.append((fence, owners))
+            if not fence.has_passed():  # else the reaper may have looked just too early
+                continue
+        owners.clear()
+    return 0
+
+
 cpdef reap():
-    """Drop the owners of all buffers that have been destroyed."""
+    """Drop the owners that have been kept long enough."""
+    if fenced and not interpreter_is_exiting():
+        pass_fences()
     cdef Link* link = take_all(&destroyed)
     cdef Keeper keeper
     while link != NULL:

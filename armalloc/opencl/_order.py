@@ -1,11 +1,13 @@
 """Orders the queues that take turns with one pool."""
 
 import weakref
+from typing import Any
 
 import pyopencl as cl
 
 from armalloc._checks import checked_instance
 from armalloc.errors import StateError
+from armalloc.opencl._cutter import Cutter
 from armalloc.opencl._device import is_out_of_order, own_handle, wait_on
 
 _orders: "weakref.WeakValueDictionary[int, ClQueueOrder]" = weakref.WeakValueDictionary()
@@ -25,7 +27,11 @@ class ClQueueOrder:
     def __init__(self, default: cl.CommandQueue) -> None:
         self._default = default
         self._last: cl.CommandQueue | None = None
+        self._cutters: list[Cutter] = []
         _orders[id(self)] = self
+
+    def cover(self, storages: list[Any]) -> None:
+        self._cutters = [storage.cutter for storage in storages]
 
     def switch(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
         queue = self._default if queue is None else queue
@@ -42,4 +48,6 @@ class ClQueueOrder:
         if self._last is not None:
             wait_on(queue, self._last)
         self._last = own_handle(queue)
+        for cutter in self._cutters:
+            cutter.queues[id(self)] = self._last  # which waits for all before it
         return self._last

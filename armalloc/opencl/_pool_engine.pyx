@@ -15,7 +15,7 @@ from armalloc._heap cimport SIZE_BITS, Block, Region, bit, heap_seal
 from armalloc._spinlock cimport lock, unlock
 from armalloc._tape cimport Step, tape_expects, tape_listens
 from armalloc.opencl._pool_buffer cimport Slot, new_slot
-from armalloc.opencl._pool_fence cimport Fence
+from armalloc.opencl._fence cimport Fence
 
 import gc
 import itertools
@@ -104,7 +104,7 @@ cdef class DeviceEngine(Engine):
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
         try:
-            parent.cutter = Cutter.of(self.make_buffer(region.size + parent.origin))
+            parent.cutter = Cutter.of(self.make_buffer(region.size + parent.origin), self.queues)
         except (MemoryError, pyopencl.MemoryError):
             return False
         self.parents.add(parent)

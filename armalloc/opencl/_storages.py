@@ -80,7 +80,7 @@ class ClStorage(Storage):
 
     @cached_property
     def cutter(self) -> Cutter:
-        return Cutter.of(self.buffer)
+        return Cutter.of(self.buffer, [self.queue])
 
     def departure(self) -> Callable[[], None]:
         """Return a function to call once the queues are idle and all references dropped.

@@ -75,7 +75,9 @@ class DeviceBlocks:
         return found
 
     def stale_view(self, block):
-        return block.associated_memobject.get_sub_region(block.offset, block.size)
+        from armalloc.opencl._cutter import Cutter
+
+        return Cutter.of(block.associated_memobject, self.queues).window(block.offset, block.size)
 
     def overrun(self, block):
         end = block.offset + block.size

@@ -313,7 +313,7 @@ def test_overlapping_buffers_may_be_dropped_in_any_order(allocator, cl, context,
         assert last == 1
 
 
-def test_chained_sub_buffers_are_destroyed_youngest_first(cl, context):
+def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, context):
     from armalloc._block import Block
     from armalloc.opencl._cutter import Cutter
     from armalloc.opencl._keeper import Keeper
@@ -322,8 +322,11 @@ def test_chained_sub_buffers_are_destroyed_youngest_first(cl, context):
     parts, destroyed = [cutter.window(0, size) for size in (1, 2, 3, 4)], []
     for size in (1, 2, 3, 4):
         Keeper(parts[size - 1], Block(0, 0, release=partial(destroyed.append, size)))
-    third = parts[2]
-    del cutter, parts
+    third, cutter.queues[0] = parts[2], cl.CommandQueue(context)
+    with blocked(cutter.queues[0]):
+        del cutter, parts
+        time.sleep(0.05)
+        assert destroyed == []
     assert eventually(lambda: destroyed == [4])
     time.sleep(0.05)
     assert destroyed == [4]

@@ -89,18 +89,19 @@ PARTS = st.sampled_from([slice(256), slice(128, 384), slice(256, 512), slice(Non
 def test_parts_of_one_opencl_array(load, queue, source, target, sub_buffers, ahead):
     import pyopencl.array as cla
 
+    from armalloc.opencl._cutter import Cutter
+
     def sub_buffer(where):
-        return whole.data.get_sub_region(whole[where].offset, 1024)
+        return cutter.window(whole[where].offset, 1024)  # NVIDIA's driver needs a cutter's care
 
     def part(where):
         if where.step or not sub_buffers:
             return whole[where]
-        return cla.Array(
-            queue, 256, "i4", data=whole.data.get_sub_region(whole[where].offset, 1024)
-        )
+        return cla.Array(queue, 256, "i4", data=sub_buffer(where))
 
     expected = np.arange(512, dtype="i4")
     whole = cla.to_device(queue, expected)
+    cutter = Cutter.of(whole.data, [queue])
     expected[target] = expected[source].copy()
     with load(chain(copy)) as loaded:
         if ahead:  # the same bytes as the offset Array, but usable in place
