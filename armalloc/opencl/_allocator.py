@@ -127,4 +127,6 @@ class ClAllocator(IAllocator):
         return storage
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
-        return import_storage(self._queue, memory, size, alignment, writable)
+        storage = import_storage(self._queue, memory, size, alignment, writable)
+        storage.claim()
+        return storage

@@ -83,6 +83,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         dma_buf = owner_of(lease)
         if isinstance(dma_buf, DmaBuf):
             storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, lease)
+            storage.claim()
         else:
             storage = self._committed(host_storage(self._queue, lease))
         self._departures[lease] = storage.departure()

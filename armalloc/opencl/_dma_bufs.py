@@ -53,7 +53,6 @@ def dma_buf_storage(
             memory = ExternalMemory(device, dma_buf, size, flags)
         external = ExternalStorage(queue, memory.buffer, size, backing=lease)
         external.memory, external.owner = memory, dma_buf
-        external.take_from_owner(None, device.queue)
         return external
     buffer = _extensions.arm_import_dma_buf(
         device.context, flags, dma_buf.fd, size, dma_buf.protected
@@ -141,10 +140,13 @@ class ExternalStorage(DeviceStorage):
         else:  # a region, which stays with OpenCL
             finish(queue)
 
-    def take_from_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
+    def claim(self) -> None:
         self._hand_over(ExternalMemory.enter)
 
-    def give_to_owner(self, view: ClView | None, queue: cl.CommandQueue) -> None:
+    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
+        self.claim()
+
+    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
         finish(queue)
         self._hand_over(ExternalMemory.leave)
 

@@ -119,6 +119,9 @@ class ClStorage(Storage):
     def close(self, view: "ClView", queue: cl.CommandQueue, written: bool) -> None:
         """Publish `view.host` to every queue."""
 
+    def claim(self) -> None:
+        """Make new memory ready for kernels. Only memory that `excludes_owner` needs it."""
+
     def publish(self, view: "ClView", queue: cl.CommandQueue) -> None:
         """Wait for `queue`, and leave its results in the imported memory."""
         finish(queue)

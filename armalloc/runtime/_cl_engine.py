@@ -50,7 +50,7 @@ class HandedImport(SharedImport):
         self._lock = threading.Lock()  # guards the three fields below
         self._outlives_runs = False
         self._runs = 0
-        self._with_owner = False
+        self._with_owner = storage.excludes_owner
 
     def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
         operands = super().begin(queue)

@@ -7,6 +7,7 @@ from typing import cast
 
 from armalloc.errors import MemoryImportError, StateError
 from armalloc.runtime._arguments import Argument, Port, checked_names, named_ports
+from armalloc.runtime._carriers import DmaBufCarrier
 from armalloc.runtime._engine import Engine, Import
 
 _logger = logging.getLogger("armalloc")
@@ -28,8 +29,10 @@ class Importer:
         try:
             if argument.overlaps and argument.port.is_output:
                 raise MemoryImportError("it overlaps an input or another output")
-            if argument.overlaps and self._engine.context is not None:
-                # OpenCL leaves buffers over overlapping host memory undefined.
+            is_dma_buf = isinstance(argument.carrier, DmaBufCarrier)
+            if argument.overlaps and self._engine.context is not None and not is_dma_buf:
+                # OpenCL leaves buffers over overlapping host memory undefined. A dma-buf may be
+                # imported twice, and may not be copied by the host while OpenCL has it.
                 raise MemoryImportError("it overlaps another input")
             key = argument.key, argument.port.info
             found = self._live.get(key)
