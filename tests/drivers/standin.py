@@ -7,14 +7,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PLATFORM = "Portable Computing Language"
 
-_ARM = {"arm_host": 1, "arm_dma_buf": 1, "arm_protected": 1, "copies_host_pointers": 1}
-_CARD = {"discrete": 1, "copies_host_pointers": 1}
+_COPYING_GPU = {"gpu": 1, "copies_host_pointers": 1}
+_ARM = _COPYING_GPU | {"arm_host": 1, "arm_dma_buf": 1, "arm_protected": 1}
+_CARD = _COPYING_GPU | {"discrete": 1}
 # The settings are explained in layer/standin.h.
 MODES = {
     "strict": {},
     "arm_1_0": _ARM,
     "arm_1_1": _ARM | {"arm_minor_version": 1},
-    "khr": {"khr_dma_buf": 1},
+    "khr": {"gpu": 1, "khr_dma_buf": 1},
     "card": _CARD,
     "nvidia": _CARD | {"nv_create_buffer": 1},
 }

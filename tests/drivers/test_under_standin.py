@@ -11,6 +11,22 @@ from PIL import Image
 
 from tests.drivers import standin
 
+LIVE_AT_EXIT = """
+import pyopencl as cl
+import armalloc as am
+from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
+from tests.drivers.inside.kit import Custom, Kernels, dma_buf
+
+queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+kernels, custom = Kernels(queue.context), Custom(am.MemorySource.{source})
+loaded = am.Runtime(dict(GpuAcc=custom), queue).load(kernels.chain(), "GpuAcc")
+inputs = dict(x=dma_buf())
+loaded.import_inputs(inputs)
+loaded.run(inputs)
+allocators = ClAllocator(queue, "device"), ClCustomAllocatorWrapper(custom, queue)
+regions = [allocator.make_region(4096) for allocator in allocators]
+views = [region.map() for region in regions]
+"""
 CHECKS = sorted(Path(__file__).with_name("inside").glob("check_*.py"))
 
 
@@ -35,7 +51,7 @@ def library(context, tmp_path_factory):
 def python(library, tmp_path):
     """Runs Python under the layer, and returns its output. It must succeed, and break no rule."""
 
-    def run(*arguments, mode="strict"):
+    def run(*arguments, mode="strict", excused=()):
         log = tmp_path / "broken rules"
         done = subprocess.run(
             [sys.executable, *arguments],
@@ -45,7 +61,8 @@ def python(library, tmp_path):
             text=True,
         )
         assert done.returncode == 0, done.stdout + done.stderr
-        assert log.read_text() == ""
+        assert "Exception ignored" not in done.stderr
+        assert set(log.read_text().splitlines()) <= set(excused)
         return done.stdout
 
     return run
@@ -55,6 +72,13 @@ def python(library, tmp_path):
 def test_checks_pass(python, checks):
     output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", checks)
     assert "skipped" not in output
+
+
+@pytest.mark.parametrize(("mode", "source"), [("card", "MALLOC"), ("khr", "DMA_BUF")])
+def test_exit_with_live_imports_and_maps(python, mode, source):
+    # A dying interpreter enqueues nothing: the driver's threads may be gone.
+    excused = {"released while mapped", "destroyed while acquired"}
+    assert python("-c", LIVE_AT_EXIT.format(source=source), mode=mode, excused=excused) == ""
 
 
 @pytest.mark.parametrize("mode", ["strict", "arm_1_0", "card", "nvidia"])

@@ -77,7 +77,7 @@ def test_planned_pools(placement, queue, other_queue, kernels, driver):
 @pytest.mark.parametrize(
     ("mode", "source", "new_memory"),
     [
-        ("strict", MALLOC, host_array),
+        ("khr", MALLOC, host_array),
         ("card", MALLOC, host_array),
         ("arm_1_0", MALLOC, host_array),
         ("arm_1_1", DMA_BUF, dma_buf),

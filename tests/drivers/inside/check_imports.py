@@ -29,8 +29,9 @@ def new_tensor(queue):
 
 @IMPORTABLE
 def test_a_tensor_works_in_place(mode, new_memory, queue, kernels, driver):
+    maps_copy = (mode, new_memory) == ("khr", dma_buf)
     memory, tensor = new_memory(RAMP), new_tensor(queue)
-    with driver.growing("bytes_moved", 2 * INFO.nbytes if mode == "khr" else 0):
+    with driver.growing("bytes_moved", 2 * INFO.nbytes * maps_copy):
         tensor.import_memory(memory)
         kernels.add(queue, tensor.buffer, tensor.buffer)
         with tensor.mapped() as array:
@@ -71,7 +72,7 @@ def test_memory_outlives_a_waiting_kernel(mode, new_memory, context, queue, kern
     try:
         kernels.add(queue, tensor.buffer, tensor.buffer, wait_for=[gate])
         del memory, tensor
-        assert alive() is not None or mode == "khr"  # that driver has its own descriptor
+        assert alive() is not None or (mode, new_memory) == ("khr", dma_buf)  # it has its own fd
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     queue.finish()

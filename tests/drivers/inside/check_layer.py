@@ -113,10 +113,11 @@ def test_kernel_arguments_hold_no_reference(context, queue, kernels, breaking):
         cl.enqueue_nd_range_kernel(queue, kernels.add_kernel, (1,), None)
 
 
-def test_host_memory_must_outlive_its_buffer(context, driver):
+def test_host_memory_must_outlive_its_buffer(context, queue, kernels, driver):
     pages = mmap.mmap(-1, SIZE)
     raw = (ctypes.c_char * SIZE).from_address(np.frombuffer(pages, np.uint8).ctypes.data)
     buffer = over(context, raw)
+    kernels.ramp(queue, buffer).wait()
     pages.close()
     buffer.release()
     eventually(lambda: not driver["live_buffers"])

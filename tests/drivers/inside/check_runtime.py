@@ -105,6 +105,29 @@ def test_the_owner_has_its_input_back_after_a_layer_raised(new_memory, queue, ke
 
 
 @in_modes(*DMA_BUF)
+def test_one_dma_buf_as_two_inputs_of_different_shapes(queue, kernels):
+    network, x = kernels.chain(), dma_buf(RAMP)
+    network.add_output("half", network.add_input("half", am.TensorInfo((500,), np.int32)))
+    with load(network, queue) as loaded:
+        assert loaded.import_inputs({"x": x, "half": x}) == ["x", "half"]
+        results = loaded.run({"x": x, "half": x})
+        assert loaded.bytes_copied == results["half"].nbytes  # to the output, on the device
+    assert (results["y"] == RAMP + 4).all()
+    assert (results["half"] == RAMP[:500]).all()
+
+
+@in_modes("khr")
+def test_a_refused_run_leaves_its_input_with_the_owner(queue, kernels):
+    x = dma_buf()
+    with load(kernels.chain(), queue) as loaded:
+        with pytest.raises(am.StateError) as caught:
+            loaded.run({"x": x}, {"y": dma_buf(protected=True)})
+        overwrite(x, RAMP)
+        assert (loaded.run({"x": x})["y"] == RAMP + 4).all()
+    del caught  # its frames kept the import alive
+
+
+@in_modes(*DMA_BUF)
 def test_a_read_only_dma_buf_is_an_input(queue, kernels):
     with load(kernels.chain(), queue) as loaded:
         assert (loaded.run({"x": dma_buf(RAMP, writable=False)})["y"] == RAMP + 4).all()

@@ -181,7 +181,8 @@ class Custom(am.ICustomAllocator):
 
 IMPORTABLE = pytest.mark.parametrize(
     ("mode", "new_memory"),
-    [(mode, host_array) for mode in ("strict", *ARM)] + [(mode, dma_buf) for mode in DMA_BUF],
+    [(mode, host_array) for mode in ("strict", "khr", *ARM)]
+    + [(mode, dma_buf) for mode in DMA_BUF],
 )
 # Each mode with each source of custom memory that it supports.
 CUSTOM_SOURCES = [

@@ -73,9 +73,11 @@ static void *map(cl_command_queue queue, cl_mem buffer, cl_bool blocking, cl_map
 
     if (root->kind == COPIED_HOST_POINTER) {
         made.pointer = root->host + made.start;
-        status = driver->clEnqueueReadBuffer(queue, buffer, blocking, offset, size, made.pointer, PASS_WAITS);
+        status = driver->clEnqueueReadBuffer(queue, buffer, blocking, offset, size, made.pointer,
+                                             PASS_WAITS);
     } else {
-        made.pointer = driver->clEnqueueMapBuffer(queue, buffer, blocking, flags, offset, size, PASS_WAITS, &status);
+        made.pointer = driver->clEnqueueMapBuffer(queue, buffer, blocking, flags, offset, size,
+                                                  PASS_WAITS, &status);
     }
     if (status_ret) *status_ret = status;
     if (after_enqueue(status, queue, blocking, event)) return NULL;
@@ -113,7 +115,8 @@ static cl_int unmap(cl_command_queue queue, cl_mem buffer, void *pointer, WAITS)
     } else if (open->writes) {
         size_t offset = open->start - memory->origin;
         values.bytes_moved += open->size;
-        status = driver->clEnqueueWriteBuffer(queue, buffer, false, offset, open->size, pointer, PASS_WAITS);
+        status = driver->clEnqueueWriteBuffer(queue, buffer, false, offset, open->size, pointer,
+                                              PASS_WAITS);
     } else {
         status = driver->clEnqueueMarkerWithWaitList(queue, PASS_WAITS);
     }

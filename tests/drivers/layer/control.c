@@ -14,7 +14,8 @@ void lock(void) { pthread_mutex_lock(&mutex); }
 void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 EXPORTED atomic_long *standin_value(const char *wanted) {
-#define RETURN_IF_WANTED(name) if (!strcmp(wanted, #name)) return &values.name;
+#define RETURN_IF_WANTED(name)                                                                     \
+    if (!strcmp(wanted, #name)) return &values.name;
     VALUES(RETURN_IF_WANTED)
     fprintf(stderr, "the stand-in driver has no value named %s\n", wanted);
     abort();

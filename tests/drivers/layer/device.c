@@ -42,6 +42,8 @@ static cl_int get_device_info(cl_device_id device, cl_device_info name, size_t r
     }
     if (name == CL_DEVICE_MAX_MEM_ALLOC_SIZE && values.largest_buffer)
         return answer(&(cl_ulong){values.largest_buffer}, sizeof(cl_ulong), room, out, size_ret);
+    if (name == CL_DEVICE_TYPE && values.gpu)
+        return answer(&(cl_device_type){CL_DEVICE_TYPE_GPU}, sizeof(cl_ulong), room, out, size_ret);
     if (name == CL_DEVICE_HOST_UNIFIED_MEMORY && values.discrete)
         return answer(&(cl_bool){CL_FALSE}, sizeof(cl_bool), room, out, size_ret);
     if (name == CL_DEVICE_MEM_BASE_ADDR_ALIGN && values.discrete)

@@ -30,10 +30,10 @@ void end_import(Memory *root) {
     if (root->kind == ARM_DMA_BUF || root->kind == KHR_DMA_BUF) {
         /* The KHR driver owns the descriptor. Arm's specification is silent, so keep it open. */
         struct stat file;
-        if (fstat(root->fd, &file) || file.st_ino != root->inode)
+        bool is_open = !fstat(root->fd, &file) && file.st_ino == root->inode;
+        if (is_open && root->kind == KHR_DMA_BUF) close(root->fd);
+        if (!is_open && (root->used || root->kind == KHR_DMA_BUF))
             broken("descriptor closed under the driver", 0);
-        else if (root->kind == KHR_DMA_BUF)
-            close(root->fd);
         if (root->acquired) broken("destroyed while acquired", 0);
         free(root->snapshot);
     }
@@ -46,8 +46,9 @@ void end_import(Memory *root) {
 static cl_mem create_over_pages(cl_context context, Memory model, cl_int *status_ret) {
     if (model.host == MAP_FAILED) return refuse(CL_OUT_OF_HOST_MEMORY, status_ret);
     cl_mem made = model.kind == KHR_DMA_BUF
-        ? create_root(context, model.flags, NULL, model, status_ret)
-        : create_root(context, model.flags | CL_MEM_USE_HOST_PTR, model.host, model, status_ret);
+                      ? create_root(context, model.flags, NULL, model, status_ret)
+                      : create_root(context, model.flags | CL_MEM_USE_HOST_PTR, model.host, model,
+                                    status_ret);
     if (!made) munmap(model.host, model.size);
     return made;
 }
@@ -154,9 +155,11 @@ static cl_int hand_over(bool acquire, cl_command_queue queue, cl_uint count, con
     if (acquire) {
         memory->snapshot = memcpy(memory->snapshot ?: malloc(size), memory->host, size);
         memory->written = false;
-        status = driver->clEnqueueWriteBuffer(queue, *handles, false, 0, size, memory->host, PASS_WAITS);
+        status =
+            driver->clEnqueueWriteBuffer(queue, *handles, false, 0, size, memory->host, PASS_WAITS);
     } else if (memory->written) {
-        status = driver->clEnqueueReadBuffer(queue, *handles, false, 0, size, memory->host, PASS_WAITS);
+        status =
+            driver->clEnqueueReadBuffer(queue, *handles, false, 0, size, memory->host, PASS_WAITS);
     } else {
         status = driver->clEnqueueMarkerWithWaitList(queue, PASS_WAITS);
     }

@@ -25,7 +25,8 @@ static cl_int build(cl_program program, cl_uint count, const cl_device_id *devic
 
 static bool is_written(cl_kernel kernel, cl_uint index) {
     cl_kernel_arg_type_qualifier type = 0;
-    driver->clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof type, &type, NULL);
+    driver->clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof type, &type,
+                               NULL);
     return !(type & CL_KERNEL_ARG_TYPE_CONST);
 }
 

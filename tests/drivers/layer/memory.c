@@ -28,7 +28,7 @@ static void on_destroyed(cl_mem handle, void *record) {
     Memory *memory = record;
     lock();
     unlist_record(&memories, memory);
-    if (memory->host && !is_still_mapped(memory->host, memory->size))
+    if (memory->used && memory->host && !is_still_mapped(memory->host, memory->size))
         broken("host memory freed before its buffer", 0);
     if (memory->committed) values.bytes_committed -= memory->size;
     end_import(memory);

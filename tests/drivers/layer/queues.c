@@ -57,7 +57,8 @@ cl_int check_waits(cl_command_queue queue, cl_uint wait_count, const cl_event *w
 }
 
 cl_int before_enqueue(cl_command_queue queue, cl_uint wait_count, const cl_event *wait_list) {
-    return must_fail() ? CL_MEM_OBJECT_ALLOCATION_FAILURE : check_waits(queue, wait_count, wait_list);
+    return must_fail() ? CL_MEM_OBJECT_ALLOCATION_FAILURE
+                       : check_waits(queue, wait_count, wait_list);
 }
 
 cl_int after_enqueue(cl_int status, cl_command_queue queue, bool blocking, const cl_event *event) {
@@ -79,7 +80,8 @@ static cl_command_queue create(cl_context context, cl_device_id device,
 
 static cl_command_queue create_with(cl_context context, cl_device_id device,
                                     const cl_queue_properties *properties, cl_int *status_ret) {
-    return record(driver->clCreateCommandQueueWithProperties(context, device, properties, status_ret));
+    return record(
+        driver->clCreateCommandQueueWithProperties(context, device, properties, status_ret));
 }
 
 static cl_int retain_queue(cl_command_queue queue) {

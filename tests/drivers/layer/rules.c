@@ -31,7 +31,8 @@ static const char *against_one(const Memory *memory, Command command, bool write
     if (root->is_protected && (command == MAP || command == HOST_TRANSFER))
         return "host access to protected memory";
     if (root->is_protected && profiles) return "protected memory on a profiling queue";
-    if (is_arm_import(root) && !values.arm_minor_version && command != KERNEL && command != MIGRATION)
+    if (is_arm_import(root) && !values.arm_minor_version && command != KERNEL &&
+        command != MIGRATION)
         return "transfer on an old Arm import";
     if (root->kind == KHR_DMA_BUF && !root->acquired) return "used without acquire";
     if (command == KERNEL && writes && root->flags & CL_MEM_READ_ONLY && root->kind >= ARM_HOST)
@@ -44,7 +45,8 @@ static const char *against_pair(const Memory *first, const Memory *second) {
     const Memory *root = first->root, *other = second->root;
     if (first == second) return NULL;
     if (root != other) {
-        bool aliased = root->host && other->host &&
+        bool aliased =
+            root->host && other->host &&
             overlap((uintptr_t)root->host, root->size, (uintptr_t)other->host, other->size);
         return aliased ? "buffers over the same host memory" : NULL;
     }
@@ -57,7 +59,8 @@ static const char *against_pair(const Memory *first, const Memory *second) {
 static bool commit(Memory *root) {
     if (root->committed || (root->kind != PLAIN && root->kind != COPIED_HOST_POINTER)) return true;
     if (root->flags & CL_MEM_ALLOC_HOST_PTR) return true;
-    if (values.capacity && values.bytes_committed + (long)root->size > values.capacity) return false;
+    if (values.capacity && values.bytes_committed + (long)root->size > values.capacity)
+        return false;
     values.bytes_committed += root->size;
     return root->committed = true;
 }
@@ -67,13 +70,15 @@ static cl_int check_locked(Command command, const Use *uses, size_t count, bool 
     for (size_t i = 0; i < count; i++) {
         const Memory *memory = memories[i] = find_memory(uses[i].handle);
         const char *rule = "released buffer";
-        if (memory && memory->references) rule = against_one(memory, command, uses[i].writes, profiles);
+        if (memory && memory->references)
+            rule = against_one(memory, command, uses[i].writes, profiles);
         for (size_t j = 0; !rule && j < i; j++)
             if (uses[i].writes || uses[j].writes) rule = against_pair(memory, memories[j]);
         if (rule) return broken(rule, CL_INVALID_OPERATION);
     }
     for (size_t i = 0; i < count; i++) {
         if (!commit(memories[i]->root)) return CL_MEM_OBJECT_ALLOCATION_FAILURE;
+        memories[i]->root->used = true;
         memories[i]->root->written |= uses[i].writes;
     }
     return CL_SUCCESS;

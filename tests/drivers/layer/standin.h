@@ -22,6 +22,7 @@
     X(khr_dma_buf) X(nv_create_buffer)                                                            \
     X(copies_host_pointers) /* USE_HOST_PTR works on a copy, which only maps synchronise */       \
     X(discrete)             /* no unified memory, and sub-buffers at multiples of 512 bytes */    \
+    X(gpu)                  /* the device's type */                                               \
     X(largest_buffer)       /* 0 leaves the driver's own */                                       \
     X(capacity)             /* device bytes, taken at a buffer's first use; 0 is no limit */      \
     X(fail_from) X(fail_to) /* calls fail while `fallible_calls` is in this half-open range */    \
@@ -59,7 +60,15 @@ size_t sub_buffer_alignment(void);
 
 /* memory.c */
 
-typedef enum { PLAIN, HOST_POINTER, COPIED_HOST_POINTER, HOST_LOCATED, ARM_HOST, ARM_DMA_BUF, KHR_DMA_BUF } Kind;
+typedef enum {
+    PLAIN,
+    HOST_POINTER,
+    COPIED_HOST_POINTER, /* from here on, the layer pretends */
+    HOST_LOCATED,
+    ARM_HOST, /* from here on, imports */
+    ARM_DMA_BUF,
+    KHR_DMA_BUF,
+} Kind;
 
 typedef struct Mapping {
     struct Mapping *next;
@@ -82,6 +91,7 @@ typedef struct Memory {
     char *host;
     Mapping *mappings;
     bool committed, is_protected, acquired, written;
+    bool used; /* by any command. Until then, its last release is as good as its destruction */
     int fd;
     ino_t inode;
     char *snapshot; /* a KHR dma-buf's bytes when it was acquired */
