@@ -28,6 +28,7 @@ cdef struct Region:
     uint64_t touched  # no byte from here on was ever handed out
     uint64_t users  # blocks that are not holes; for an arena, one more while its plan keeps it
     int tier
+    bint worn  # it is returned, not kept, once it is empty
     Block* first
     Region* previous
     Region* next

@@ -219,6 +219,7 @@ cdef inline void move_region(Region* region, Region* ring) noexcept nogil:
 cdef void heap_add_arena(Heap* heap, Region* region) noexcept nogil:
     """Add a region for `heap_place`. The caller is its first user."""
     region.tier, region.users, region.touched, region.first = ARENA, 1, 0, NULL
+    region.worn = False
     append_region(region, &heap.busy)
     heap.held += region.size
 
@@ -265,7 +266,7 @@ cdef void heap_leave(Heap* heap, Region* region) noexcept nogil:
     move_region(region, &heap.empty)
     heap.empty_bytes += region.size
     heap.tiers[region.tier].empty += region.size
-    if region.size > heap.max_empty_bytes:
+    if region.worn or region.size > heap.max_empty_bytes:
         heap_return(heap, region)
     while heap.empty_bytes > heap.max_empty_bytes:
         heap_return(heap, heap.empty.next)

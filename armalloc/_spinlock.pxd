@@ -17,3 +17,25 @@ cdef void wait_for_lock(int* word) noexcept nogil
 cdef inline void lock(int* word) noexcept nogil:
     if not try_lock(word):
         wait_for_lock(word)
+
+
+# For data that is touched only with the GIL held, which then is lock enough.
+cdef extern from *:
+    """
+    #ifdef Py_GIL_DISABLED
+    #define FREE_THREADED 1
+    #else
+    #define FREE_THREADED 0
+    #endif
+    """
+    const bint FREE_THREADED
+
+
+cdef inline void lock_unless_gil(int* word) noexcept:
+    if FREE_THREADED:
+        lock(word)
+
+
+cdef inline void unlock_unless_gil(int* word) noexcept:
+    if FREE_THREADED:
+        unlock(word)

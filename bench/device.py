@@ -1,5 +1,6 @@
 """Moving data between host and device, and whole passes on the device."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,23 +29,25 @@ __kernel void churn(__global const float4 *a, __global float4 *out) {
 
 class Bench:
     def __init__(self) -> None:
-        import pyopencl as cl
+        from armalloc.opencl._device import build_quietly
 
         self.queue = opencl_queue()
         self.discrete = not self.queue.device.host_unified_memory
         rounds = 2000 if self.discrete else 4
-        program = cl.Program(self.queue.context, SOURCE).build([f"-DROUNDS={rounds}"])
+        program = build_quietly(self.queue.context, SOURCE.replace("ROUNDS", str(rounds)))
         self.kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
 
     def on_card(self, target: float) -> float | None:
         return target if self.discrete else None
 
-    def launch(self, queue: Any, source: Any, target: Any, kernel: str = "increment") -> None:
-        self.kernels[kernel](queue, (source.size // 16,), None, source, target)
+    def launch(
+        self, queue: Any, source: Any, target: Any, size: int, kernel: str = "increment"
+    ) -> None:
+        self.kernels[kernel](queue, (size // 16,), None, source, target)
 
     def chain(self, size: int, layers: int = 1, kernel: str = "increment", **options: Any) -> Any:
         def layer(queue: Any, source: Any, target: Any) -> None:
-            self.launch(queue, source.data, target.data, kernel)
+            self.launch(queue, source.data, target.data, size, kernel)
 
         info, network = am.TensorInfo(size // 4, np.float32), am.Network()
         value = network.add_input("x", info)
@@ -95,7 +98,7 @@ def round_trips(bench: Bench, size: int = 256 * MIB) -> Iterator[Figure]:
 
     def by_copying() -> None:
         cl.enqueue_copy(queue, source, x)
-        bench.launch(queue, source, target)
+        bench.launch(queue, source, target, size)
         cl.enqueue_copy(queue, y, target)
 
     ways = {
@@ -125,37 +128,37 @@ def overlap(bench: Bench, size: int = 64 * MIB) -> Iterator[Figure]:
         )
 
 
-def small_layers(bench: Bench, size: int = 16 << 10, layers: int = 100) -> Iterator[Figure]:
+def small_layers(bench: Bench, size: int, label: str, layers: int = 100) -> Iterator[Figure]:
     import pyopencl.array as cla
     from pyopencl.tools import ImmediateAllocator, MemoryPool
 
     queue = bench.queue
-    x = cla.zeros(queue, size // 4, np.float32)
+    x, y = (cla.zeros(queue, size // 4, np.float32) for _ in "xy")
     pool = MemoryPool(ImmediateAllocator(queue))
 
-    def with_fresh_buffers() -> None:
+    def direct_pass(new_buffer: Callable[[], Any]) -> None:
         source = x.data
         for _ in range(layers):
-            target = bench.new_buffer(size)
-            bench.launch(queue, source, target)
+            target = new_buffer()
+            bench.launch(queue, source, target, size)
             source = target
         queue.finish()
 
-    def with_pool_arrays() -> None:
-        source = x
-        for _ in range(layers):
-            target = cla.Array(queue, x.shape, x.dtype, allocator=pool)
-            bench.launch(queue, source.data, target.data)
-            source = target
-        queue.finish()
-
-    run = partial(bench.chain(size, layers).run, {"x": x}, {"y": cla.empty_like(x)})
-    ours, fresh, pooled = in_turns(
-        *(timer(f, 5) for f in (run, with_fresh_buffers, with_pool_arrays))
+    peers = {
+        "fresh Buffers": (partial(bench.new_buffer, size), bench.on_card(1 / 3)),
+        "MemoryPool arrays": (
+            lambda: cla.Array(queue, x.shape, x.dtype, allocator=pool).data,
+            bench.on_card(1),
+        ),
+        # No allocator can beat this one.
+        "the launches alone": (itertools.cycle([y.data, x.data]).__next__, None),
+    }
+    ours, *theirs = in_turns(
+        timer(partial(bench.chain(size, layers).run, {"x": x}, {"y": y}), 5),
+        *(timer(partial(direct_pass, new_buffer), 5) for new_buffer, _ in peers.values()),
     )
-    name = "a pass of 100 small layers"
-    yield Figure(name, "s", ours, "fresh Buffers", fresh, bench.on_card(1 / 3))
-    yield Figure(name, "s", ours, "MemoryPool arrays", pooled, bench.on_card(1))
+    for (peer, (_, target)), samples in zip(peers.items(), theirs, strict=True):
+        yield Figure(f"a pass of 100 layers of {label}", "s", ours, peer, samples, target)
 
 
 def demo_at_4k(bench: Bench) -> Iterator[Figure]:
@@ -180,5 +183,7 @@ def demo_at_4k(bench: Bench) -> Iterator[Figure]:
 
 def figures(options: Options) -> Iterator[Figure]:
     bench = Bench()
-    for part in (mapping, round_trips, overlap, small_layers, demo_at_4k):
+    for part in (mapping, round_trips, overlap, demo_at_4k):
         yield from part(bench)
+    yield from small_layers(bench, 16 << 10, "16 KiB")
+    yield from small_layers(bench, MIB, "1 MiB")

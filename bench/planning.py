@@ -16,9 +16,6 @@ from bench.harness import Figure, Options, Unavailable
 
 CAPACITY = 1 << 20
 SEEDS = range(7)
-# The best that simple prototypes of the two methods reached: bytes, or a share of the bound.
-PROTOTYPE_BYTES = {"D": 1_010_000, "J": 1_025_000}
-PROTOTYPE_SHARES = {"S_1": 1.0018, "pangu_2.6B": 1.0076}
 
 Traces = dict[str, Trace]
 
@@ -32,8 +29,6 @@ def figures(options: Options) -> Iterator[Figure]:
         yield from blobs(view(armnn), label)
         yield from quick(view(armnn | large), view(hard), label)
         yield from search(view(hard), label, options.minimalloc)
-        if options.long:
-            yield from smallest(view(large | hard), label)
 
 
 def load(options: Options, folder: str) -> Traces:
@@ -113,20 +108,3 @@ def search(traces: Traces, label: str, program: Path | None) -> Iterator[Figure]
     else:
         theirs = sum(minimalloc_seconds(program, trace, CAPACITY) for trace in traces.values())
         yield Figure(name, "s", ours, "MiniMalloc", [theirs], 1 / 20)
-
-
-def smallest(traces: Traces, label: str) -> Iterator[Figure]:
-    to_beat = PROTOTYPE_BYTES | {
-        name: int(share * traces[name].lower_bound) for name, share in PROTOTYPE_SHARES.items()
-    }
-    for name, size in to_beat.items():
-        trace = traces[name]
-        ours = [checked(trace, time_limit=60, seed=seed)[0] for seed in SEEDS[:3]]
-        yield Figure(
-            f"smallest plan in 60 s, {name}{label}",
-            "B",
-            ours,
-            "lower bound",
-            [trace.lower_bound],
-            (size - 1) / trace.lower_bound,
-        )

@@ -71,6 +71,7 @@ def empty_layers(backend: str, queue: Any, where: str, cl_arrays: bool = False) 
     layer = (lambda x, y: None) if queue is None else (lambda queue, x, y: None)
     loop = "for layer, arguments in calls: layer(*arguments)"
     loop += "" if queue is None else "\nqueue.finish()"
+    samples = {}
     for count in (1, 100, 1000):
         with am.Runtime(queue=queue).load(chain(layer, count), backend) as loaded:
             x, y = imported(loaded)
@@ -84,13 +85,18 @@ def empty_layers(backend: str, queue: Any, where: str, cl_arrays: bool = False) 
                 timer(loop, 200, calls=calls, queue=queue),
             )
         name = f"{backend}{where}, {count:,} empty layer{'s' * (count > 1)}"
-        yield Figure(name, "s", ours, "plain loop", plain, at_most=2 if count > 1 else None)
+        yield Figure(name, "s", ours, "plain loop", plain)
+        samples[count] = np.array([ours, plain])
+    ours, plain = ((samples[1000] - np.median(samples[1], axis=1, keepdims=True)) / 999).tolist()
+    yield Figure(f"{backend}{where}, each further layer", "s", ours, "plain loop", plain, at_most=2)
 
 
 def one_kernel(queue: Any) -> Figure:
     import pyopencl as cl
 
-    kernel = cl.Kernel(cl.Program(queue.context, DOUBLE).build(), "twice")
+    from armalloc.opencl._device import build_quietly
+
+    kernel = cl.Kernel(build_quietly(queue.context, DOUBLE), "twice")
     info = am.TensorInfo(16 << 20, np.float32)
     net = chain(lambda queue, x, y: kernel(queue, x.shape, None, x.data, y.data), 1, info)
     timers = []

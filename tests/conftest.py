@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # NVIDIA's compiler remarks on every kernel, and tests of whole programs want a silent stderr.
 os.environ["PYTHONWARNINGS"] = "ignore:Non-empty compiler output"
+
+# A shell starts background jobs deaf to Ctrl-C, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded and quick by default; `--hypothesis-profile=thorough` explores.
 settings.register_profile(

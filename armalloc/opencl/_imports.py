@@ -47,6 +47,7 @@ def import_storage(
         return CoherentStorage(queue, located.buffer, size, origin=origin, block=block)
     if _extensions.ARM_HOST not in device.extensions:
         if device.host_pointer_alignment is None:
+            borrow(array, size, 1, writable)  # a fault of the memory's own is the better reason
             raise MemoryImportError(
                 "this driver would copy it behind the host pointer; "
                 "use memory from loaded.empty() or from a ClAllocator with placement='host'"

@@ -11,7 +11,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT
 from libc.stdint cimport uint32_t, uintptr_t
 
 from armalloc._debug cimport PyErr_Fetch, PyErr_Restore
-from armalloc._spinlock cimport assign_lock, lock, unlock
+from armalloc._spinlock cimport FREE_THREADED, assign_lock, lock_unless_gil, unlock_unless_gil
 from armalloc._table cimport Table, table_add, table_get, table_pop
 from armalloc.opencl._driver cimport check, cl
 
@@ -21,14 +21,6 @@ from armalloc.errors import StateError, TraceError
 
 
 cdef extern from "Python.h":
-    """
-    #ifdef Py_GIL_DISABLED
-    #define EXACT_REFERENCE_COUNTS 0
-    #else
-    #define EXACT_REFERENCE_COUNTS 1
-    #endif
-    """
-    bint EXACT_REFERENCE_COUNTS
     void Py_SET_TYPE(object instance, PyTypeObject* kind)
     PyObject* PyObject_Init(PyObject* instance, PyTypeObject* kind)
     void PyObject_GC_Track(void* instance)
@@ -66,7 +58,7 @@ cdef inline void clear_attributes(wrapper) noexcept:
 
 
 cdef inline bint is_only_ours(PyObject* wrapper) noexcept:
-    return EXACT_REFERENCE_COUNTS and Py_REFCNT(<object>wrapper) == 1
+    return not FREE_THREADED and Py_REFCNT(<object>wrapper) == 1
 
 
 cdef int revoke(wrapper) except -1:
@@ -105,9 +97,9 @@ cdef class Slot:
             wrapper = self.new_wrapper()
         self.exposed = False
         Py_INCREF(self)
-        lock(loans_mutex)
+        lock_unless_gil(loans_mutex)
         cdef bint added = table_add(&loans, <void*>wrapper, <void*>self)
-        unlock(loans_mutex)
+        unlock_unless_gil(loans_mutex)
         if not added:
             Py_DECREF(self)
             self.spare = wrapper
@@ -171,9 +163,9 @@ cdef list parts_in_use(list parts):
 
 
 cdef inline Slot end_loan(void* wrapper):
-    lock(loans_mutex)
+    lock_unless_gil(loans_mutex)
     cdef void* found = table_pop(&loans, wrapper)
-    unlock(loans_mutex)
+    unlock_unless_gil(loans_mutex)
     if found == NULL:
         return None
     cdef Slot slot = <Slot>found
@@ -183,11 +175,11 @@ cdef inline Slot end_loan(void* wrapper):
 
 cdef Slot find_loan(wrapper):
     cdef Slot slot = None
-    lock(loans_mutex)
+    lock_unless_gil(loans_mutex)
     cdef void* found = table_get(&loans, <void*>wrapper)
     if found != NULL:
         slot = <Slot>found
-    unlock(loans_mutex)
+    unlock_unless_gil(loans_mutex)
     return slot
 
 

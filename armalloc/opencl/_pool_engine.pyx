@@ -12,7 +12,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from armalloc._engine cimport Engine, give, recycle, retire, take
 from armalloc._heap cimport SIZE_BITS, Block, Region, bit, heap_seal
-from armalloc._spinlock cimport lock, unlock
+from armalloc._spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc._tape cimport Step, tape_expects, tape_listens
 from armalloc.opencl._pool_buffer cimport Slot, new_slot
 from armalloc.opencl._fence cimport Fence
@@ -26,6 +26,7 @@ import pyopencl
 from armalloc._checks import checked_count
 from armalloc.errors import StateError
 from armalloc.opencl._cutter import Cutter
+from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES
 from armalloc.opencl._pool_guards import Guards
 from armalloc.opencl._pool_probe import needs_map_count
 
@@ -130,13 +131,13 @@ cdef class DeviceEngine(Engine):
         if size > self.max_region_size:
             raise self.exhausted(size)
 
-        lock(self.mutex)
+        lock_unless_gil(self.mutex)
         if self.counters.waiting_blocks:
-            unlock(self.mutex)
+            unlock_unless_gil(self.mutex)
             self.prepare(size)
-            lock(self.mutex)
+            lock_unless_gil(self.mutex)
         cdef Block* block = take(self, size)
-        unlock(self.mutex)
+        unlock_unless_gil(self.mutex)
         if block == NULL:
             block = self.allocate_slowly(size)
 
@@ -151,7 +152,7 @@ cdef class DeviceEngine(Engine):
             if slot is not None:
                 slot.engine = None
             self.abandon(block)
-            if isinstance(error, pyopencl.MemoryError):
+            if isinstance(error, pyopencl.Error) and error.code in OUT_OF_MEMORY_STATUSES:
                 raise self.exhausted(size) from error
             raise
         if asked == 0:
@@ -237,6 +238,7 @@ cdef class DeviceEngine(Engine):
         cdef uint64_t chain = parent.cutter.chain_length
         cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
         lock(self.mutex)
+        region.worn |= chain > LONGEST_IDLE_CHAIN // 2 + 2 * region.users
         if chain > LONGEST_IDLE_CHAIN + 2 * region.users:
             heap_seal(self.heap, region)
         self.counters.driver_calls += 1
@@ -339,13 +341,17 @@ cdef void take_back(Slot slot) noexcept:
     try:
         safe = not engine.needs_fences and not slot.is_shared()
     finally:
-        lock(engine.mutex)
+        lock_unless_gil(engine.mutex)
         engine.counters.active_bytes += slot.empty
         if safe:
             give(engine, slot.block)
         else:
             retire(engine, slot.block)
-        engine.unlock_and_close()
+        emptied = engine.heap.returned != NULL
+        unlock_unless_gil(engine.mutex)
+        if emptied:
+            lock(engine.mutex)
+            engine.unlock_and_close()
         if not safe:
             engine.advance(slot)
 
