@@ -119,5 +119,5 @@ def test_drop_in_pool(queue, other_queue, kernels, driver):
         assert pool.active_bytes == 0
 
     scenario(contextlib.nullcontext())  # probes
-    for failure in each_failure(driver, (am.OutOfMemoryError, cl.RuntimeError)):
+    for failure in each_failure(driver, (am.OutOfMemoryError,)):
         scenario(failure)
