@@ -105,10 +105,12 @@ def test_networks(source, new_memory, queue, kernels, driver):
         eventually(lambda: not custom.live)
 
 
-# A free whose fence fails has no caller to tell. Its block waits for the next fence.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("mode", ["strict", "card"])
-def test_drop_in_pool(queue, other_queue, kernels, driver):
+def test_drop_in_pool(queue, other_queue, kernels, driver, monkeypatch):
+    # A free whose fence fails has no caller to tell. Its block waits for the next fence.
+    # pytest's own hook keeps the traceback, and on Python 3.10 that keeps the pool.
+    monkeypatch.setattr("sys.unraisablehook", lambda unraisable: None)
+
     def scenario(failure):
         pool = Pool(queue, [other_queue])
         for attempt in (failure, contextlib.nullcontext()):
