@@ -5,10 +5,11 @@ set -eu
 kind=$1 python=$2
 shift 2
 copy=$PWD/build/$kind
+sources="armalloc bench docs examples tests tools Makefile README.md LICENSE pyproject.toml setup.py"
 mkdir -p "$copy"
+(cd "$copy" && rm -rf $sources)
 # tar keeps the files' times, so a second run builds only what changed.
-tar -c --exclude='*.so' --exclude=__pycache__ \
-    armalloc bench docs examples tests tools Makefile README.md LICENSE pyproject.toml setup.py | tar -x -C "$copy"
+tar -c --exclude='*.so' --exclude=__pycache__ $sources | tar -x -C "$copy"
 cd "$copy"
 export PYTHONPATH="$copy"
 
