@@ -70,6 +70,12 @@ def place(
     max_region_size: int,
     time_limit: float | None,
 ) -> Placement:
+    for life in lives:
+        if life.fixed > 0 and life.fixed % alignment:
+            raise TraceError(
+                f"tensor {life.name!r} is fixed at offset {life.fixed}, and the allocator needs "
+                f"multiples of {alignment}; plan the trace with that alignment"
+            )
     trace = trace_of(lives, alignment)
     largest = int(trace.size.argmax())
     if trace.size[largest] > max_region_size:

@@ -1,10 +1,16 @@
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 from typing_extensions import Buffer
 
 PAGE_SIZE: int
 CACHE_LINE: int
+
+@final
+class Lease:
+    def __new__(cls, give_back: Callable[[Any], object], handle: object) -> Lease: ...
+    def end(self) -> None: ...
+    def __del__(self) -> None: ...
 
 @final
 class Block(Buffer):
@@ -13,7 +19,7 @@ class Block(Buffer):
         address: int,
         size: int,
         owner: object = None,
-        release: Callable[[], object] | None = None,
+        lease: Lease | None = None,
     ) -> Block: ...
     @property
     def address(self) -> int: ...
@@ -28,4 +34,5 @@ class Allocation:
     def address(self) -> int: ...
 
 def owner_of(block: Block) -> object: ...
+def lease_of(block: Block) -> Lease: ...
 def new_block(size: int, alignment: int) -> Block: ...

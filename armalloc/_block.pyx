@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
@@ -34,41 +35,70 @@ cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by
 
 
 @cython.final
-@cython.no_gc_clear
+cdef class Lease:
+    """Calls `give_back(handle)` once: at `end`, or else when it dies."""
+
+    cdef object give_back, handle
+    cdef object __weakref__  # cleared only after that call
+
+    def __cinit__(self, give_back, handle):
+        self.give_back, self.handle = give_back, handle
+
+    def end(self):
+        give_back, self.give_back = self.give_back, None
+        if give_back is not None:
+            give_back(self.handle)
+
+    def __del__(self):
+        # A pending Ctrl-C would strike inside the call, and both would be lost. So it is put off.
+        cdef bint interrupted = False
+        try:
+            PyErr_CheckSignals()
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            try:
+                self.end()
+            except Exception:
+                # At exit a user's `free` may find its own globals gone.
+                if not interpreter_is_exiting():
+                    raise
+            finally:
+                if interrupted:
+                    PyErr_SetInterrupt()
+
+
+# Hidden from the collector, which therefore never takes its owner or lease apart before it dies.
+@cython.final
+@cython.no_gc
 cdef class Block:
     """Exports `size` bytes at `address`. Every array over them has the block as its base.
 
-    `owner` lives as long as the block. `release()` is called once, when the block dies.
-    Nothing can end either sooner, so an array over a block is always valid.
+    `owner` and `lease` live as long as the block, so an array over a block is always valid.
     """
 
     cdef readonly uintptr_t address
     cdef readonly Py_ssize_t size
     cdef object owner
-    cdef object release
+    cdef Lease lease
     cdef object __weakref__
 
-    def __cinit__(self, uintptr_t address, Py_ssize_t size, owner=None, release=None):
+    def __cinit__(self, uintptr_t address, Py_ssize_t size, owner=None, Lease lease=None):
         self.address = address
         self.size = size
         self.owner = owner
-        self.release = release
+        self.lease = lease
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, <void*>self.address, self.size, False, flags)
 
-    def __dealloc__(self):
-        if self.release is not None:
-            try:
-                self.release()
-            except Exception:
-                # At exit a user's `free` may find its own globals gone.
-                if not interpreter_is_exiting():
-                    raise
-
 
 def owner_of(Block block not None):
     return block.owner
+
+
+def lease_of(Block block not None):
+    return block.lease
 
 
 @cython.final

@@ -40,9 +40,11 @@ cdef class Layout:
         self.version = next(versions)
 
     def fill(self, list lives not None):
-        """Take whole lives, in place of recording them, before any other thread can see this."""
-        self.lives = lives
-        self.clock = max([life.upper for life in lives], default=0)
+        """Take whole lives, in place of recording them."""
+        clock = max([life.upper for life in lives], default=0)
+        with cython.critical_section(self):
+            self.lives.extend(lives)
+            self.clock = clock
         self.version = next(versions)
 
     def retire(self):

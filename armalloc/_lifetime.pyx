@@ -94,8 +94,8 @@ cdef class LifetimeManager:
         cdef Tensor starting = checked_instance(tensor, Tensor, "tensor")
         starting.require_unbound("manage")
         seat.require_recording(f"add {tensor!r}")
-        starting.index = seat.layout.begin(starting.info, starting.alignment, starting.name)
-        starting.bind(seat, None)
+        index = seat.layout.begin(starting.info, starting.alignment, starting.name)
+        starting.bind(seat, index, None)
 
     def _new_layout(self):
         cdef Layout layout = Layout()

@@ -40,7 +40,7 @@ cdef class Pool:
 cdef class PoolManager:
     # The critical section guards all three, and runs no Python code, so neither the garbage
     # collector nor a signal handler can enter it. A pool is free only while nobody waits.
-    cdef list pools
+    cdef list pools  # never replaced, so that its length may be read from outside
     cdef void* top_free  # a stack of pools, borrowed from `pools`
     cdef list waiters
 
@@ -55,7 +55,7 @@ cdef unsigned fork_count() noexcept
 
 
 cdef extern from "pythread.h":
-    unsigned long PyThread_get_thread_ident() noexcept
+    unsigned long PyThread_get_thread_ident() noexcept nogil
 
 
 # Call these in the manager's critical section. They pass bare pointers, to count no references.

@@ -20,11 +20,13 @@ cdef extern from "<pthread.h>":
 cdef double SIGNAL_SECONDS = 0.05
 cdef object NO_QUEUE_YET = object()
 cdef unsigned forks = 0
+cdef unsigned long forking_thread = 0  # the only one that came through the last fork
 
 
 cdef void count_fork() noexcept nogil:
-    global forks
+    global forks, forking_thread
     forks += 1
+    forking_thread = PyThread_get_thread_ident()
 
 
 pthread_atfork(NULL, NULL, count_fork)
@@ -176,7 +178,8 @@ cdef class PoolManager:
             self.require_all_free("clear the pools")
             while self.top_free != NULL:
                 (<Pool>pop_free(self, NOBODY)).registered = False
-            removed, self.pools = self.pools, removed
+            removed.extend(self.pools)
+            del self.pools[:]
 
     def _register(self, list pools not None, bint as_first=False):
         """Add all of `pools`, or none."""
@@ -278,7 +281,7 @@ cdef class PoolManager:
         cdef Pool pool
         for pool in self.pools:
             if pool.block_thread != PyThread_get_thread_ident() and (
-                pool.block_thread == 0 or pool.block_forks == forks
+                pool.block_thread in (0, forking_thread) or pool.block_forks == forks
             ):
                 return False
         return True

@@ -1,10 +1,8 @@
 """What stands behind a region: a storage, which makes views. Here, the host's kind."""
 
-import contextlib
-import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,14 +35,10 @@ class QueueOrder(Protocol):
 
 
 class MappableView(View, ABC):
-    """A view that the host can map. Maps nest: only the outermost does any work."""
+    """A view that the host can map."""
 
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
-        self.host: NDArray[Any] | None = None  # what `map` returns
-        self.maps = 0
-        self._written = False
-        self._lock = threading.RLock()  # guards the three fields above
 
     @abstractmethod
     def _new_host_array(self) -> NDArray[Any]: ...
@@ -53,38 +47,12 @@ class MappableView(View, ABC):
     def _open(self, queue: Any, read: bool) -> None: ...
 
     @abstractmethod
-    def _close(self, queue: Any, written: bool) -> None: ...
+    def _close(self, queue: Any, written: bool) -> None:
+        """It may be repeated, and may follow an `_open` that Ctrl-C cut short."""
 
     @abstractmethod
     def bind(self, queue: Any) -> Any:
         """Return the pyopencl Array on `queue`, and make it `cl_array`."""
-
-    def map(self, queue: Any, read: bool = True, write: bool = True) -> NDArray[Any]:
-        with self._lock:
-            if self.host is None:
-                self.host = self._new_host_array()
-            if not self.maps:
-                self._open(queue, read)
-                self._written = False
-            self.maps += 1
-            self._written |= write
-            return self.host
-
-    def unmap(self, queue: Any) -> None:
-        with self._lock:
-            if not self.maps:
-                raise StateError("this memory is not mapped; call unmap() once for each map()")
-            self.maps -= 1
-            if not self.maps:
-                self._close(queue, self._written)
-
-    @contextlib.contextmanager
-    def mapped(self, queue: Any, read: bool = True, write: bool = True) -> Iterator[NDArray[Any]]:
-        array = self.map(queue, read, write)
-        try:
-            yield array
-        finally:
-            self.unmap(queue)
 
     def dismiss(self) -> Callable[[], None]:
         """Before the last reference to an imported view goes: make the memory current for its

@@ -18,7 +18,7 @@ cdef class Tensor:
     cdef View view(self)
     cdef object queue(self)
     cdef int require_unbound(self, str action) except -1
-    cdef int bind(self, Seat seat, View view) except -1
+    cdef int bind(self, Seat seat, Py_ssize_t index, View view) except -1
 
 
 cdef Tensor tensor_in(Seat seat, Py_ssize_t index)

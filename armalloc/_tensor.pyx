@@ -55,7 +55,9 @@ cdef class Tensor:
     @property
     def array(self):
         """The NumPy view of a tensor in host memory."""
-        array = self.view().array
+        cdef View view = self.view()
+        with cython.critical_section(view):
+            array = view.array
         if array is None:
             raise StateError(f"{self!r} is in OpenCL memory; use `with tensor.mapped() as array`")
         return array
@@ -73,8 +75,9 @@ cdef class Tensor:
         """A pyopencl Array over `buffer`, on the group's queue."""
         cdef View view = self.view()
         queue = self.queue()
-        if view.queue is queue and view.cl_array is not None:
-            return view.cl_array
+        with cython.critical_section(view):
+            if view.queue is queue and view.cl_array is not None:
+                return view.cl_array
         return view.bind(queue)
 
     def mapped(self, mode="rw"):
@@ -98,7 +101,7 @@ cdef class Tensor:
         info = self.info
         alignment = max(self.alignment, info.dtype.alignment)
         region = region_from(self._chosen_allocator(), info.nbytes, alignment)
-        self.bind(None, region._storage.view(0, info))
+        self.bind(None, 0, region._storage.view(0, info))
 
     def import_memory(self, memory):
         """Use `memory` in place, and keep it alive until `free`. It replaces an earlier import."""
@@ -115,7 +118,7 @@ cdef class Tensor:
             raise MemoryImportError(f"cannot import memory into {self!r}: {error}") from None
         cdef View view = storage.view(0, info)
         self.free()
-        self.bind(None, view)
+        self.bind(None, 0, view)
         self.imported = True
 
     def free(self):
@@ -150,10 +153,11 @@ cdef class Tensor:
     cdef View view(self):
         cdef View view
         cdef Seat seat
+        cdef Py_ssize_t index
         with cython.critical_section(self):
-            view, seat = self.own_view, self.seat
+            view, seat, index = self.own_view, self.seat, self.index
         if seat is not None:
-            view = seat.view(self.index)
+            view = seat.view(index)
             if view is None:
                 raise StateError(f"{self!r} has memory only inside `with group:`")
         elif view is None:
@@ -172,10 +176,10 @@ cdef class Tensor:
             raise StateError(f"cannot {action} {self!r}: it already has memory; free() it first")
         return 0
 
-    cdef int bind(self, Seat seat, View view) except -1:
+    cdef int bind(self, Seat seat, Py_ssize_t index, View view) except -1:
         with cython.critical_section(self):
             if self.seat is None and self.own_view is None:
-                self.seat, self.own_view = seat, view
+                self.seat, self.index, self.own_view = seat, index, view
                 return 0
         raise StateError(f"another thread gave {self!r} memory at the same time")
 

@@ -1,5 +1,65 @@
-"""The fields of a view that a tensor reads on its hot path."""
+"""The fields of a view that a tensor reads on its hot path, and the count of its maps.
+
+Ctrl-C strikes only in Python code, so here it cannot come between a map and its count.
+"""
+
+cimport cython
+
+from threading import RLock
+
+from armalloc.errors import StateError
 
 
 cdef class View:
-    """One tensor's bytes within a storage. Each kind of storage has its own subclass."""
+    """One tensor's bytes within a storage. Each kind of storage has its own subclass.
+
+    Maps nest: only the outermost does any work.
+    """
+
+    def __cinit__(self):
+        self.lock = RLock()
+
+    def map(self, queue, bint read=True, bint write=True):
+        with self.lock:
+            if self.host is None:
+                self.host = self._new_host_array()
+            if not self.maps:
+                self.written = False
+                try:
+                    self._open(queue, read)
+                except KeyboardInterrupt:
+                    self._close(queue, False)
+                    raise
+            self.maps += 1
+            self.written |= write
+            return self.host
+
+    def unmap(self, queue):
+        with self.lock:
+            if not self.maps:
+                raise StateError("this memory is not mapped; call unmap() once for each map()")
+            self.maps -= 1
+            if not self.maps:
+                try:
+                    self._close(queue, self.written)
+                except KeyboardInterrupt:
+                    self._close(queue, self.written)
+                    raise
+
+    def mapped(self, queue, bint read=True, bint write=True):
+        return Mapped(self, queue, read, write)
+
+
+@cython.final
+cdef class Mapped:
+    cdef object view, queue
+    cdef bint read, write
+
+    def __cinit__(self, view, queue, bint read, bint write):
+        self.view, self.queue, self.read, self.write = view, queue, read, write
+
+    def __enter__(self):
+        return self.view.map(self.queue, self.read, self.write)
+
+    def __exit__(self, *_):
+        self.view.unmap(self.queue)

@@ -4,13 +4,12 @@ import contextlib
 import enum
 import operator
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from armalloc._block import CACHE_LINE, Allocation, Block
+from armalloc._block import CACHE_LINE, Allocation, Block, Lease
 from armalloc._checks import (
     MAX_BYTES,
     Uncopyable,
@@ -124,10 +123,11 @@ class IAllocator:
             handle = self.allocate(max(size, 1), alignment)
         if not handle:
             raise OutOfMemoryError(f"{type(self).__name__} returned null for {size:,} bytes")
+        lease = Lease(self.free, handle)
         try:
-            storage = self._adopt(handle, size, alignment)
+            storage = self._adopt(handle, lease, size, alignment)
         except BaseException:
-            self.free(handle)
+            lease.end()
             raise
         return Region(storage)
 
@@ -140,11 +140,10 @@ class IAllocator:
             )
         return size, max(checked_alignment(alignment), self.alignment)
 
-    def _adopt(self, handle: int, size: int, alignment: int) -> Storage:
-        """Return a storage that frees `handle` when it dies. On an error, nothing is freed."""
+    def _adopt(self, handle: int, lease: Lease, size: int, alignment: int) -> Storage:
+        """Return a storage over `handle`, whose death ends `lease`."""
         address = checked_address(handle, alignment, self)
-        release = partial(self.free, handle)
-        return HostStorage(Block(address, size, _allocations.get(address), release))
+        return HostStorage(Block(address, size, _allocations.get(address), lease))
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> Storage:
         """Return a storage over the caller's own memory, or raise MemoryImportError."""

@@ -1,10 +1,13 @@
 """What tests of several parts share."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
 import textwrap
 import time
+import traceback
 
 
 def run_python(source, *, env=None, timeout=120):
@@ -26,3 +29,37 @@ def eventually(condition, seconds=20):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.001)
     return bool(condition())
+
+
+def interruptions(action, within=None):
+    """Call `action` with Ctrl-C at each place in turn where Python hears it, and yield after each.
+
+    Destructors are spared: Python reports what they raise, and carries on.
+    """
+
+    def press(frame, event, function):
+        nonlocal left
+        if event == "c_return" and function.__name__ == "__enter__":  # Python's own to guard
+            return
+        if event not in ("call", "c_return") or "armalloc" not in frame.f_globals.get(
+            "__name__", ""
+        ):
+            return
+        callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+        if not callers & {"__del__", "remove"}:  # the second is a weak dictionary's callback
+            left -= 1
+            if left < 0:
+                raise KeyboardInterrupt
+
+    for place in itertools.count():
+        left = place
+        with contextlib.suppress(KeyboardInterrupt), within or contextlib.nullcontext():
+            sys.setprofile(press)
+            try:
+                kept = action()  # noqa: F841 (so that it dies unwatched)
+            finally:
+                sys.setprofile(None)
+        if left >= 0:
+            assert place
+            return
+        yield

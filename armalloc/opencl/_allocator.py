@@ -2,12 +2,11 @@
 
 import contextlib
 import gc
-from functools import partial
 from typing import Any, Literal, cast
 
 import pyopencl as cl
 
-from armalloc._block import PAGE_SIZE, Block, new_block, owner_of
+from armalloc._block import PAGE_SIZE, Block, Lease, new_block, owner_of
 from armalloc._checks import round_up
 from armalloc._storage import Storage
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, TraceError
@@ -109,7 +108,7 @@ class ClAllocator(IAllocator):
         buffer = cast(HostLocated, owner_of(whole)).buffer
         return CoherentStorage(self._queue, buffer, size, origin=origin, block=block)
 
-    def _adopt(self, handle: int, size: int, alignment: int) -> Storage:
+    def _adopt(self, handle: int, lease: Lease, size: int, alignment: int) -> Storage:
         storage = _allocations.get(handle)
         try:
             if storage is None:  # a subclass made the cl_mem itself
@@ -123,7 +122,7 @@ class ClAllocator(IAllocator):
         if handle in _allocations:
             _allocations[handle] = None
         storage.size = size
-        storage.release = partial(self.free, handle)
+        storage.release = lease.end
         return storage
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:

@@ -2,11 +2,10 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 import pyopencl as cl
 
-from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, owner_of
+from armalloc._block import CACHE_LINE, PAGE_SIZE, Block, Lease, lease_of, owner_of
 from armalloc._checks import round_up
 from armalloc._custom import CustomAllocatorWrapper, ICustomAllocator, source_of
 from armalloc._foreign import DmaBuf
@@ -29,7 +28,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         super().__init__(queue, "host")
         self._custom = custom
         self._source = source_of(custom, _SOURCES)
-        self._departures: weakref.WeakKeyDictionary[Block, Callable[[], None]]
+        self._departures: weakref.WeakKeyDictionary[Lease, Callable[[], None]]
         self._departures = weakref.WeakKeyDictionary()
         if self._source is MemorySource.MALLOC:
             self._by_arm = ARM_HOST in self._device.extensions
@@ -57,13 +56,13 @@ class ClCustomAllocatorWrapper(ClAllocator):
         sharing = PAGE_SIZE if self._by_arm else self._device.host_pointer_alignment
         alignment = max(alignment, sharing or 1)
         try:
-            return self._over(self._lease(size, alignment), size)
+            return self._over(self._new_block(size, alignment), size)
         except (MemoryImportError, OutOfMemoryError) as error:
             # Without its frames, which would keep the block from being freed.
             error.__context__ = None
             raise error.with_traceback(None) from error.__cause__
 
-    def _lease(self, size: int, alignment: int) -> Block:
+    def _new_block(self, size: int, alignment: int) -> Block:
         """A block that calls the custom `free` when it dies. A dma-buf is its owner."""
         if self._source is MemorySource.MALLOC:
             block = CustomAllocatorWrapper(self._custom).make_region(size, alignment)._storage.block
@@ -73,20 +72,21 @@ class ClCustomAllocatorWrapper(ClAllocator):
             fd = self._custom.allocate(size, alignment)
         if fd is None or fd == -1:
             raise OutOfMemoryError(f"{type(self._custom).__name__} has no {size:,} bytes")
+        lease = Lease(self._custom.free, fd)
         try:
-            return Block(0, 0, DmaBuf(fd, size, self._protected), partial(self._custom.free, fd))
+            return Block(0, 0, DmaBuf(fd, size, self._protected), lease)
         except BaseException:
-            self._custom.free(fd)
+            lease.end()
             raise
 
-    def _over(self, lease: Block, size: int) -> ClStorage:
-        dma_buf = owner_of(lease)
+    def _over(self, block: Block, size: int) -> ClStorage:
+        dma_buf = owner_of(block)
         if isinstance(dma_buf, DmaBuf):
-            storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, lease)
+            storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, block)
             storage.claim()
         else:
-            storage = self._committed(host_storage(self._queue, lease))
-        self._departures[lease] = storage.departure()
+            storage = self._committed(host_storage(self._queue, block))
+        self._departures[lease_of(block)] = storage.departure()
         return storage
 
     def _settle(self) -> None:

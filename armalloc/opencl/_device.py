@@ -19,7 +19,7 @@ from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 from armalloc.opencl import _extensions
 from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES, finish
 from armalloc.opencl._keeper import Keeper
-from armalloc.opencl._maps import Mapping
+from armalloc.opencl._mapping import Mapping
 
 DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)

@@ -1,6 +1,6 @@
 # Entry points of the OpenCL loader that pyopencl uses. Handles are pyopencl's `int_ptr` values.
 
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 ctypedef void (*MemCallback)(void* mem, void* user_data) noexcept nogil
 ctypedef int32_t (*HandleCall)(void* handle) noexcept nogil
@@ -15,6 +15,13 @@ ctypedef void (*EventCallback)(void* event, int32_t status, void* user_data) noe
 ctypedef int32_t (*EventCallbackCall)(
     void* event, int32_t status, EventCallback notify, void* user_data
 ) noexcept nogil
+ctypedef void* (*MapCall)(
+    void* queue, void* mem, uint32_t blocking, uint64_t flags, size_t offset, size_t size,
+    uint32_t count, void** wait_for, void** event, int32_t* status
+) noexcept nogil
+ctypedef int32_t (*UnmapCall)(
+    void* queue, void* mem, void* address, uint32_t count, void** wait_for, void** event
+) noexcept nogil
 
 cdef struct EntryPoints:
     HandleCall clFlush
@@ -25,6 +32,8 @@ cdef struct EntryPoints:
     WaitListCall clEnqueueMarkerWithWaitList
     EventCallbackCall clSetEventCallback
     MemCallbackCall clSetMemObjectDestructorCallback
+    MapCall clEnqueueMapBuffer
+    UnmapCall clEnqueueUnmapMemObject
 
 cdef EntryPoints cl
 

@@ -38,6 +38,8 @@ cl.clReleaseEvent = <HandleCall>entry_point("clReleaseEvent")
 cl.clGetEventInfo = <InfoCall>entry_point("clGetEventInfo")
 cl.clGetMemObjectInfo = <InfoCall>entry_point("clGetMemObjectInfo")
 cl.clEnqueueMarkerWithWaitList = <WaitListCall>entry_point("clEnqueueMarkerWithWaitList")
+cl.clEnqueueMapBuffer = <MapCall>entry_point("clEnqueueMapBuffer")
+cl.clEnqueueUnmapMemObject = <UnmapCall>entry_point("clEnqueueUnmapMemObject")
 cl.clSetEventCallback = <EventCallbackCall>entry_point("clSetEventCallback")
 cl.clSetMemObjectDestructorCallback = <MemCallbackCall>entry_point(
     "clSetMemObjectDestructorCallback"

@@ -21,7 +21,7 @@ from armalloc.opencl._device import READ_WRITE, Device, device_allocation
 from armalloc.opencl._driver import finish
 from armalloc.opencl._extensions import wrap_buffer
 from armalloc.opencl._keeper import Keeper, reap
-from armalloc.opencl._maps import Maps, Span
+from armalloc.opencl._maps import Maps
 from armalloc.opencl._order import ClQueueOrder
 
 _DESTRUCTION_SECONDS = 2.0
@@ -144,7 +144,6 @@ class ClStorage(Storage):
 class ClView(MappableView):
     def __init__(self, storage: ClStorage, offset: int, info: TensorInfo) -> None:
         super().__init__(info)
-        self.spans: list[Span] = []  # while the driver has this view mapped
         self._close_failed = False
         self.storage = storage
         self.offset = offset
@@ -161,9 +160,10 @@ class ClView(MappableView):
         self.buffer.release = _refuse_release
 
     def __del__(self) -> None:
-        if self.spans and isinstance(self.storage, HostPointerStorage):
+        is_mapped = self.buffer is not None and (self.maps or self._close_failed)
+        if is_mapped and isinstance(self.storage, HostPointerStorage):
             with contextlib.suppress(OutOfMemoryError):  # it is tried again
-                self.storage.maps.leave(self.spans, wait=False)
+                self.storage.maps.leave(id(self), wait=False)
 
     def bind(self, queue: cl.CommandQueue | None) -> pyopencl.array.Array:
         queue = queue or self.storage.queue
@@ -252,10 +252,10 @@ class HostPointerStorage(ClStorage):
 
     def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
         finish(queue)
-        view.spans = self.maps.enter(view.buffer, self.origin + view.offset)
+        self.maps.enter(view.buffer, self.origin + view.offset, id(view))
 
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
-        self.maps.leave(view.spans)
+        self.maps.leave(id(view))
 
     def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
         view.map(queue)

@@ -71,7 +71,10 @@ cdef class ClArrayCarrier:
         if not isinstance(data, MemoryObjectHolder):
             raise TraceError(f"{port} is in shared virtual memory; pass an Array over a Buffer")
         self.mem = data.int_ptr
-        self.measure(shape, tuple(array.strides), port.dtype.itemsize)
+        try:
+            self.measure(shape, tuple(array.strides), port.dtype.itemsize)
+        except OverflowError:
+            raise TraceError(f"{port} reaches outside any buffer") from None
         self.locate(port)
 
     @cython.overflowcheck(True)

@@ -47,9 +47,9 @@ class HandedImport(SharedImport):
 
     def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
         super().__init__(storage, info)
-        self._lock = threading.Lock()  # guards the three fields below
+        self._lock = threading.RLock()  # guards the three fields below
         self._outlives_runs = False
-        self._runs = 0
+        self._runs: set[int] = set()  # by queue
         self._with_owner = storage.excludes_owner
 
     def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
@@ -58,12 +58,12 @@ class HandedImport(SharedImport):
             if self._with_owner:
                 self._storage.take_from_owner(self._view, queue)
                 self._with_owner = False
-            self._runs += 1
+            self._runs.add(id(queue))
         return operands
 
     def end(self, queue: cl.CommandQueue, idle: bool, written: bool) -> None:
         with self._lock:
-            self._runs -= 1
+            self._runs.discard(id(queue))
             if idle and (written or self._outlives_runs or self._storage.excludes_owner):
                 self._give_to_owner(queue)
 

@@ -22,12 +22,24 @@ def copy_array(target: NDArray[Any], source: NDArray[Any]) -> None:
         np.copyto(target, source)
         return
     parts = zip(*(np.array_split(a.reshape(-1), count) for a in (target, source)), strict=True)
-    threads = []
+    turns = [threading.Lock() for _ in range(count)]
+    cancelled = False
+
+    def copy_part(turn: threading.Lock, part: tuple[NDArray[Any], NDArray[Any]]) -> None:
+        with turn:
+            if not cancelled:
+                np.copyto(*part)
+
+    threads = [threading.Thread(target=copy_part, args=a) for a in zip(turns, parts, strict=True)]
     try:
-        for part in parts:
-            thread = threading.Thread(target=np.copyto, args=part)
+        for thread in threads:
             thread.start()
-            threads.append(thread)
-    finally:
         for thread in threads:
             thread.join()
+    except BaseException:
+        # None may write once the memory is another run's. An interrupted join cannot be repeated.
+        cancelled = True
+        for turn in turns:
+            with turn:
+                pass
+        raise

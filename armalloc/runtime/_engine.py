@@ -28,7 +28,10 @@ class Import:
         raise NotImplementedError
 
     def end(self, queue: Any, idle: bool, written: bool) -> None:
-        """`idle` is false where Ctrl-C left the queue running."""
+        """`idle` is false where Ctrl-C left the queue running.
+
+        It may be repeated, and may follow a `begin` that failed.
+        """
 
     def lend_to_owner(self) -> None:
         """Prepare to outlive runs."""
@@ -43,11 +46,11 @@ class HostImport(Import):
         self._view = view
 
     def begin(self, queue: None) -> tuple[Any, Any]:
-        array = self._view.map(None)
-        return read_only(array), array
+        self._view._open(None, True)
+        return read_only(self._view.array), self._view.array
 
     def end(self, queue: None, idle: bool, written: bool) -> None:
-        self._view.unmap(None)
+        self._view._close(None, written)
 
 
 def memory_of(argument: Argument) -> tuple[Any, bool]:

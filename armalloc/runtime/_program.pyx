@@ -11,6 +11,18 @@ from armalloc.errors import LayerError
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+    bint PyAsyncGen_CheckExact(object)
+    bint PyCoro_CheckExact(object)
+    bint PyGen_CheckExact(object)
+
+
+cdef inline int require_ran(result) except -1:
+    """A wrapper can hide a generator or coroutine function from `add_layer`."""
+    if PyCoro_CheckExact(result):
+        result.close()  # or it warns that it was never awaited
+    elif not PyGen_CheckExact(result) and not PyAsyncGen_CheckExact(result):
+        return 0
+    raise TypeError(f"it returned {result!r}, whose body never ran; pass a plain function")
 
 
 @cython.final
@@ -54,7 +66,7 @@ cdef class Program:
                 for index in range(count):
                     self.arguments[index] = PyList_GET_ITEM(self.slots, operand[index + 1])
                 operand += count + 1
-                PyObject_Vectorcall(self.functions[step], self.arguments, count, NULL)
+                require_ran(PyObject_Vectorcall(self.functions[step], self.arguments, count, NULL))
                 PyErr_CheckSignals()  # a layer written in C never looks
         except Exception as error:
             raise LayerError(

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.stdint cimport int64_t
 
 from armalloc._pool cimport Pool
 from armalloc.runtime._arguments cimport Argument, Port, read_only
@@ -19,7 +20,7 @@ cdef class Workspace(Pool):
     Its frames keep no locals, so a traceback holds neither an import nor working memory.
     """
 
-    cdef readonly object bytes_copied
+    cdef readonly int64_t bytes_copied  # no object, since any thread may read it
     cdef readonly bint needs_layer_lock  # its run has yet to leave the layers
     cdef object engine, importer, schedule, run_queue
     cdef object run_program
@@ -35,7 +36,6 @@ cdef class Workspace(Pool):
         self.layer_lock, self.context = engine.layer_lock, engine.context
         self.finish, self.abandoned = engine.finish, engine.abandoned
         self.imports = importer.enabled and not engine.protected
-        self.bytes_copied = 0
         self.slots = [None] * schedule.slot_count
         self.run_program = Program(schedule.steps, self.slots).run
         self.staging = {}
@@ -124,9 +124,8 @@ cdef class Workspace(Pool):
         if found is None:
             found = self.importer.find(argument)
         if found is not None:
-            self.bind(port.slot, found.begin(self.run_queue))
-            argument.begun = found
-            return 0
+            argument.begun = found  # first, since Ctrl-C may strike just as `begin` returns
+            return self.bind(port.slot, found.begin(self.run_queue))
         argument.is_staged = True
         if port not in self.staging:
             self.staging[port] = self.engine.new_view(port.info)
@@ -155,7 +154,12 @@ cdef class Workspace(Pool):
             if found is None:
                 continue
             try:
-                found.end(self.run_queue, idle and failure is None, argument.port.is_output)
+                ending = self.run_queue, idle and failure is None, argument.port.is_output
+                try:
+                    found.end(*ending)
+                except KeyboardInterrupt:
+                    found.end(*ending)
+                    raise
                 if argument.port.imports.get(argument.make_key()) is not found:
                     departures.append(found.departure())
             except BaseException as error:

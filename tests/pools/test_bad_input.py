@@ -91,6 +91,13 @@ def test_bad_arguments(call):
     group.acquire(timeout=0)
 
 
+def test_a_fixed_offset_that_the_allocator_cannot_serve_is_explained():
+    manager = new_manager()
+    am.MemoryGroup.from_trace(manager, am.Trace([0, 0], [1, 1], [4, 4], fixed=[0, 4]))
+    with pytest.raises(am.TraceError, match="the allocator needs"):
+        manager.populate(am.HostAllocator())
+
+
 def test_the_pool_manager_refuses_calls_out_of_order():
     manager, group, _ = populated(num_pools=2)
     pools = manager.pool_manager

@@ -5,7 +5,6 @@ import gc
 import signal
 import threading
 import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -314,14 +313,14 @@ def test_overlapping_buffers_may_be_dropped_in_any_order(allocator, cl, context,
 
 
 def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, context):
-    from armalloc._block import Block
+    from armalloc._block import Lease
     from armalloc.opencl._cutter import Cutter
     from armalloc.opencl._keeper import Keeper
 
     cutter = Cutter(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), chained=True)
     parts, destroyed = [cutter.window(0, size) for size in (1, 2, 3, 4)], []
     for size in (1, 2, 3, 4):
-        Keeper(parts[size - 1], Block(0, 0, release=partial(destroyed.append, size)))
+        Keeper(parts[size - 1], Lease(destroyed.append, size))
     third, cutter.queues[0] = parts[2], cl.CommandQueue(context)
     with blocked(cutter.queues[0]):
         del cutter, parts

@@ -17,6 +17,14 @@ def test_as_many_runs_as_pools_proceed_at_once():
             assert (out["y"] == DATA + k).all()
 
 
+def test_bytes_copied_may_be_read_during_runs():
+    with am.Runtime().load(chain(), import_memory=False) as loaded, ThreadPoolExecutor(1) as thread:
+        runs = thread.submit(lambda: [loaded.run({"x": DATA}) for _ in range(500)])
+        while not runs.done():
+            assert loaded.bytes_copied % DATA.nbytes == 0
+        assert loaded.bytes_copied == 2 * len(runs.result()) * DATA.nbytes
+
+
 def test_opencl_runs_have_their_own_queues_and_take_turns_in_layers(queue):
     import pyopencl as cl
 
