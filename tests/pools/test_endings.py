@@ -80,7 +80,7 @@ def test_settling_waits_for_a_free_that_another_thread_has_begun(queue):
 
     begun, custom = threading.Event(), Slow()
     allocator = ClCustomAllocatorWrapper(custom, queue)
-    threading.Thread(target=[allocator.make_region(64)].clear).start()
+    threading.Thread(target=allocator.make_region, args=[64]).start()
     assert begun.wait(20)
     allocator._settle()
     assert not custom.live
