@@ -1,5 +1,6 @@
 """OpenCL regions in a custom allocator's memory."""
 
+import time
 import weakref
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from armalloc.opencl._device import READ_WRITE
 from armalloc.opencl._dma_bufs import dma_buf_extension, dma_buf_storage
 from armalloc.opencl._extensions import ARM_DMA_BUF, ARM_HOST
 from armalloc.opencl._imports import host_storage
-from armalloc.opencl._storages import ClStorage
+from armalloc.opencl._storages import DESTRUCTION_SECONDS, ClStorage
 
 _SOURCES = (MemorySource.MALLOC, MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED)
 
@@ -28,8 +29,8 @@ class ClCustomAllocatorWrapper(ClAllocator):
         super().__init__(queue, "host")
         self._custom = custom
         self._source = source_of(custom, _SOURCES)
-        self._departures: weakref.WeakKeyDictionary[Lease, Callable[[], None]]
-        self._departures = weakref.WeakKeyDictionary()
+        # No WeakKeyDictionary: without the GIL, that hides a lease while it is still being ended.
+        self._departures: dict[weakref.ref[Lease], Callable[[], None]] = {}
         if self._source is MemorySource.MALLOC:
             self._by_arm = ARM_HOST in self._device.extensions
             return
@@ -86,10 +87,14 @@ class ClCustomAllocatorWrapper(ClAllocator):
             storage.claim()
         else:
             storage = self._committed(host_storage(self._queue, block))
-        self._departures[lease_of(block)] = storage.departure()
+        self._departures[weakref.ref(lease_of(block), self._departures.pop)] = storage.departure()
         return storage
 
     def _settle(self) -> None:
         """Wait until the blocks that nothing refers to have been freed. Queues must be idle."""
-        for await_departure in list(self._departures.values()):
+        for lease, await_departure in self._departures.copy().items():
             await_departure()
+            # Without the GIL, the thread that made the lease may still be ending it.
+            deadline = time.monotonic() + DESTRUCTION_SECONDS
+            while lease() is None and lease in self._departures and time.monotonic() < deadline:
+                time.sleep(1e-4)

@@ -24,7 +24,7 @@ from armalloc.opencl._keeper import Keeper, reap
 from armalloc.opencl._maps import Maps
 from armalloc.opencl._order import ClQueueOrder
 
-_DESTRUCTION_SECONDS = 2.0
+DESTRUCTION_SECONDS = 2.0
 
 
 def _refuse_release() -> NoReturn:
@@ -92,7 +92,7 @@ class ClStorage(Storage):
 
         def await_departure() -> None:
             if keeper and storage() is None:
-                keeper.wait(_DESTRUCTION_SECONDS)
+                keeper.wait(DESTRUCTION_SECONDS)
 
         return await_departure
 
