@@ -1,6 +1,7 @@
 """What tests of several parts share."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import subprocess
@@ -21,6 +22,13 @@ def run_python(source, *, env=None, timeout=120):
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
+
+
+def new_memfd(size):
+    """A stand-in for a dma-buf. conda-forge's Python has no `os.memfd_create`."""
+    fd = ctypes.CDLL(None).memfd_create(b"dma-buf", 0)
+    os.ftruncate(fd, size)
+    return fd
 
 
 def eventually(condition, seconds=20):

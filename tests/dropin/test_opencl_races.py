@@ -160,6 +160,7 @@ def test_the_wait_at_the_limit_ends(queue, other, gate, monkeypatch):
 def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, patience, monkeypatch):
     monkeypatch.setattr(_pool_engine, "PATIENCE_SECONDS", patience)
     gc.collect()  # a finalizer would swallow the interrupt
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # so would a callback of the pool's collection
     pool = Pool(queue, [other], limit=MIB)
     gate.write(other, pool(MIB))
     with pytest.raises(KeyboardInterrupt):

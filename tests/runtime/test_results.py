@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, chain, copy
+from tests.support import new_memfd
 
 
 def subtract(*arguments):
@@ -45,7 +46,7 @@ def test_kinds_of_argument(load, dtype, shape, wrap):
 
 
 def test_dma_bufs(load):
-    with open(os.memfd_create("x"), "r+b", 0) as file, load(chain()) as loaded:
+    with open(new_memfd(1024), "r+b", 0) as file, load(chain()) as loaded:
         file.write(DATA.tobytes())
         assert (loaded.run({"x": am.DmaBuf(file.fileno(), 1024)})["y"] == DATA).all()
         loaded.run({"x": -DATA}, {"y": am.DmaBuf(file.fileno(), 1024)})

@@ -14,6 +14,7 @@ import pytest
 
 import armalloc as am
 from tests.drivers.standin import MODES
+from tests.support import new_memfd
 
 COUNT = 1000  # its bytes are no multiple of a cache line
 INFO = am.TensorInfo((COUNT,), np.int32)
@@ -126,12 +127,6 @@ def host_array(values=0, offset=0):
     array = np.frombuffer(mmap.mmap(-1, offset + INFO.nbytes), np.int32, offset=offset)
     array[:] = values
     return array
-
-
-def new_memfd(size):
-    fd = os.memfd_create("dma-buf")
-    os.ftruncate(fd, size)
-    return fd
 
 
 def dma_buf(values=0, protected=False, writable=True):
