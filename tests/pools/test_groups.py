@@ -39,7 +39,7 @@ def test_offsets_take_no_more_than_the_live_bytes():
     manager = new_manager()
     record_upstreams_case(manager)
     manager.populate(am.HostAllocator())
-    assert manager.pool_bytes == 128 + 32
+    assert manager.pool_bytes == max(128, am.HostAllocator().alignment) + 32
 
 
 def test_reuse_goes_by_size_and_not_by_the_last_freed_slot(kind):
