@@ -7,14 +7,15 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-# ARMALLOC_COVERAGE=1 builds with line tracing, for `make coverage`.
+# ARMALLOC_COVERAGE=1 builds with line tracing, for `make coverage`. Code that runs without the GIL
+# is left out and counts as missed: tracing it would take the GIL under a spinlock.
 TRACING = os.environ.get("ARMALLOC_COVERAGE") == "1"
 MACROS = [
     ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
     ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
 ]
 if TRACING:
-    MACROS += [("CYTHON_TRACE_NOGIL", "1"), ("CYTHON_USE_SYS_MONITORING", "0")]
+    MACROS += [("CYTHON_TRACE", "1"), ("CYTHON_USE_SYS_MONITORING", "0")]
 
 extensions = [
     Extension(

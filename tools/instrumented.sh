@@ -23,7 +23,9 @@ if [ "$kind" = sanitize ]; then
     LD_PRELOAD="$(cc -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
         "$python" -m pytest --capture=sys "$@"
 else
-    ARMALLOC_COVERAGE=1 CFLAGS=-O1 CXXFLAGS=-O1 "$python" setup.py -q build_ext --inplace
-    "$python" -m coverage run -m pytest "$@"
+    ARMALLOC_COVERAGE=1 CFLAGS=-O0 CXXFLAGS=-O0 "$python" setup.py -q build_ext --inplace
+    # The tracer runs Python code under the drop-in pools' locks, where threads could deadlock.
+    "$python" -m coverage run -m pytest -k 'not (dropin and (thread or soak))' "$@" || status=$?
     "$python" -m coverage report
+    exit "${status:-0}"
 fi
