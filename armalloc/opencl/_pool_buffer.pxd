@@ -17,6 +17,7 @@ cdef class Slot:
     cdef bint broken  # someone released a wrapper behind the pool's back
     cdef object spare  # a wrapper that nothing else refers to
     cdef object released  # a wrapper that the program released, and may still refer to
+    cdef tuple size_and_hash  # what a released wrapper still tells
     cdef list parts  # (sub-buffer, count at rest) for each get_sub_region
     cdef Py_ssize_t prune_at
     cdef Block* block

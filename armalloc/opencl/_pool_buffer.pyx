@@ -3,11 +3,14 @@
 Making a pyopencl wrapper costs as much as all of MemoryPool's allocation, and a wrapper takes no
 weak reference. So lent wrappers have a type of their own, whose deallocator returns the block and
 keeps the object for the next loan, as CPython's own free lists do.
+
+A released wrapper still names a sub-buffer, which is soon another's or gone, and pyopencl would use
+it unchecked. So until it is lent again or dies, it has a type that pyopencl does not accept.
 """
 
 cimport cython
 from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
-from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT, Py_XDECREF
 from libc.stdint cimport uint32_t, uintptr_t
 
 from armalloc._debug cimport PyErr_Fetch, PyErr_Restore
@@ -21,7 +24,11 @@ from armalloc.errors import StateError, TraceError
 
 
 cdef extern from "Python.h":
-    void Py_SET_TYPE(object instance, PyTypeObject* kind)
+    """
+    #define set_allocator(kind, function) ((kind)->tp_alloc = (function))
+    """
+    void set_allocator(PyTypeObject* kind, object (*function)(PyTypeObject*, Py_ssize_t))
+    void Py_SET_TYPE(PyObject* instance, PyTypeObject* kind)
     PyObject* PyObject_Init(PyObject* instance, PyTypeObject* kind)
     void PyObject_GC_Track(void* instance)
     void PyObject_GC_UnTrack(void* instance)
@@ -30,11 +37,16 @@ cdef enum:
     MEM_MAP_COUNT = 0x1104
     MEM_REFERENCE_COUNT = 0x1105
 
+cdef str WAS_RELEASED = "this buffer was released; allocate another"
+cdef str RELEASED_TWICE = "this buffer was already released; release it only once"
+
 cdef PyTypeObject* plain_type = <PyTypeObject*>Buffer
+cdef PyTypeObject* pooled_type
 # The slot of each lent wrapper, with a reference to it. A wrapper's own attributes would not do:
 # the garbage collector clears them before the wrapper dies.
 cdef Table loans
-cdef int* loans_mutex = assign_lock()
+cdef Table remains  # the `size_and_hash` of each released wrapper, with a reference to it
+cdef int* loans_mutex = assign_lock()  # guards both
 
 
 cdef inline long query_count(void* mem, uint32_t name) except -1:
@@ -63,11 +75,34 @@ cdef inline bint is_only_ours(PyObject* wrapper) noexcept:
 
 cdef int revoke(wrapper) except -1:
     """Drop a released wrapper's reference to its sub-buffer, which would keep the region."""
+    enable(<PyObject*>wrapper)
     try:
         Buffer.release(wrapper)
     except Error:  # the program did just that
         pass
+    finally:
+        disable(<PyObject*>wrapper)
     return 0
+
+
+cdef inline void disable(PyObject* wrapper) noexcept:
+    """The wrapper has no attributes. It keeps its reference to its true type."""
+    PyObject_GC_UnTrack(wrapper)
+    Py_SET_TYPE(wrapper, <PyTypeObject*>ReleasedBuffer)
+
+
+cdef inline void enable(PyObject* wrapper) noexcept:
+    Py_SET_TYPE(wrapper, pooled_type)
+    PyObject_GC_Track(wrapper)
+
+
+cdef inline void revive(PyObject* wrapper) noexcept:
+    """Turn a released wrapper that the program has dropped back into a buffer."""
+    lock_unless_gil(loans_mutex)
+    cdef void* found = table_pop(&remains, wrapper)
+    unlock_unless_gil(loans_mutex)
+    Py_XDECREF(<PyObject*>found)
+    enable(wrapper)
 
 
 cdef Slot new_slot(cutter, uint64_t offset, uint64_t size):
@@ -76,6 +111,7 @@ cdef Slot new_slot(cutter, uint64_t offset, uint64_t size):
     slot.owner = cutter.cut(offset, size)
     slot.mem = handle_of(slot.owner)
     slot.references = count_references(slot.mem)
+    slot.size_and_hash = size, hash(slot.owner)
     return slot
 
 
@@ -92,7 +128,7 @@ cdef class Slot:
             wrapper, self.spare = self.spare, None
         elif self.released is not None and is_only_ours(<PyObject*>self.released):
             wrapper, self.released = self.released, None
-            clear_attributes(wrapper)
+            revive(<PyObject*>wrapper)
         else:
             wrapper = self.new_wrapper()
         self.exposed = False
@@ -112,16 +148,21 @@ cdef class Slot:
             raise StateError(f"pyopencl gave a {type(wrapper)}, which a pool cannot lend")
         self.references += 1
         Py_INCREF(PooledBuffer)
-        Py_SET_TYPE(wrapper, <PyTypeObject*>PooledBuffer)
+        Py_SET_TYPE(<PyObject*>wrapper, pooled_type)
         Py_DECREF(Buffer)
         return wrapper
 
     cdef int keep_released(self, wrapper) except -1:
         """Keep the latest released wrapper, to lend again once the program has dropped it."""
+        lock_unless_gil(loans_mutex)
+        if table_add(&remains, <void*>wrapper, <void*>self.size_and_hash):
+            Py_INCREF(self.size_and_hash)
+        unlock_unless_gil(loans_mutex)
+        disable(<PyObject*>wrapper)
         if self.released is not None:
             if self.spare is None and is_only_ours(<PyObject*>self.released):
                 self.spare = self.released
-                clear_attributes(self.spare)
+                revive(<PyObject*>self.spare)
             else:
                 revoke(self.released)
                 self.references -= 1
@@ -186,8 +227,45 @@ cdef Slot find_loan(wrapper):
 cdef Slot require_loan(wrapper):
     cdef Slot slot = find_loan(wrapper)
     if slot is None:
-        raise StateError("this buffer was released; allocate another")
+        raise StateError(WAS_RELEASED)
     return slot
+
+
+cdef tuple size_and_hash_of(wrapper):
+    lock_unless_gil(loans_mutex)
+    cdef void* found = table_get(&remains, <void*>wrapper)
+    unlock_unless_gil(loans_mutex)
+    if found == NULL:  # there was no memory to note them
+        raise StateError(WAS_RELEASED)
+    return <tuple>found
+
+
+@cython.final
+@cython.internal
+cdef class ReleasedBuffer:
+    """What a buffer becomes at `release()`. It keeps its size, and its place in a set or dict."""
+
+    @property
+    def size(self):
+        return size_and_hash_of(self)[0]
+
+    def __hash__(self):
+        return size_and_hash_of(self)[1]
+
+    def release(self):
+        raise StateError(RELEASED_TWICE)
+
+    def __getattr__(self, name):
+        if name.startswith("_") or not hasattr(PooledBuffer, name):
+            raise AttributeError(f"a released buffer has no attribute {name!r}")
+        raise StateError(WAS_RELEASED)
+
+    def __getitem__(self, part):
+        raise StateError(WAS_RELEASED)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        # pyopencl takes whatever is no Buffer for host memory.
+        raise StateError(WAS_RELEASED)
 
 
 class PooledBuffer(Buffer):
@@ -204,10 +282,10 @@ class PooledBuffer(Buffer):
         return Buffer.int_ptr.__get__(self)
 
     def release(self):
-        """Return the block now. The buffer must not be used again."""
+        """Return the block now. Any later use of the buffer raises."""
         cdef Slot slot = end_loan(<void*>self)
         if slot is None:
-            raise StateError("this buffer was already released; release it only once")
+            raise StateError(RELEASED_TWICE)
         clear_attributes(self)
         try:
             slot.keep_released(self)
@@ -255,10 +333,22 @@ cdef void deallocate(PyObject* wrapper) noexcept:
     PyErr_Restore(error[0], error[1], error[2])
 
 
+cdef object refuse_to_allocate(PyTypeObject* _kind, Py_ssize_t _items):
+    raise TypeError("a released buffer comes only from release()")
+
+
+cdef void deallocate_released(PyObject* wrapper) noexcept:
+    revive(wrapper)
+    plain_type.tp_dealloc(wrapper)
+
+
 if (
     PooledBuffer.__basicsize__ != Buffer.__basicsize__
     or plain_type.tp_clear == NULL
     or Buffer.__weakrefoffset__
 ):
     raise ImportError("this pyopencl lays out its Buffer in a way that armalloc does not know")
-(<PyTypeObject*>PooledBuffer).tp_dealloc = deallocate
+pooled_type = <PyTypeObject*>PooledBuffer
+pooled_type.tp_dealloc = deallocate
+(<PyTypeObject*>ReleasedBuffer).tp_dealloc = deallocate_released
+set_allocator(<PyTypeObject*>ReleasedBuffer, refuse_to_allocate)

@@ -115,8 +115,9 @@ def test_the_steady_path_makes_no_driver_buffer(pool, release):
         buffer = None if release else pool(1000)
         if release:
             buffer = pool(1000)
-            buffer.release()
         handles.add(buffer.int_ptr)
+        if release:
+            buffer.release()
     assert len(handles) <= 2 and pool.stats().driver_calls <= 3
 
 
@@ -135,6 +136,43 @@ def test_a_stale_reference_cannot_release_the_next_holder(blocks, pool):
     del stale, buffer
     blocks.mark(fresh, 5)
     assert (blocks.marks(fresh), pool.active_bytes, pool.managed_bytes) == ({5}, MIB, MIB)
+
+
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_a_released_buffer_cannot_touch_memory(blocks, queue, pool, trimmed):
+    kernel = cl.Program(queue.context, "kernel void f(global int *x) { *x = 9; }").build().f
+    array = cl_array.zeros(queue, 1000, np.int32, allocator=pool)
+    stale = array.data
+    stale.release()
+    if trimmed:
+        pool.trim()
+    fresh = pool(4000)
+    blocks.mark(fresh, 5)
+    for use in [
+        lambda: kernel(queue, (1,), None, stale),
+        lambda: cl.enqueue_fill_buffer(queue, stale, b"7", 0, 4),
+        lambda: cl.enqueue_map_buffer(queue, stale, cl.map_flags.WRITE, 0, 4, np.uint8),
+        lambda: array.fill(3),
+        array.get,
+    ]:
+        with pytest.raises((TypeError, cl.LogicError)):
+            use()
+    for use in [lambda: cl.enqueue_copy(queue, fresh, stale), lambda: stale.int_ptr]:
+        with pytest.raises(am.StateError, match="was released"):
+            use()
+    assert blocks.marks(fresh) == {5}
+
+
+def test_a_released_buffer_keeps_its_size_and_its_place_in_a_set(pool):
+    buffers = [pool(KIB) for _ in range(3)]
+    known = set(buffers)
+    for buffer in buffers:
+        buffer.release()
+        known.remove(buffer)
+        assert buffer.size == KIB
+    for make in (type(buffer), lambda: type(buffer).__new__(type(buffer))):
+        with pytest.raises(TypeError):
+            make()
 
 
 def test_a_released_buffer_keeps_no_region(pool):
