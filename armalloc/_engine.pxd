@@ -45,6 +45,9 @@ cdef class Engine:
     cdef int open_region(self, Region* region) except -1 nogil
     cdef void close_region(self, Region* region) noexcept nogil
 
+    # For a subclass that keeps freed blocks: give them to the heap. Called with the lock.
+    cdef void empty_cache(self) noexcept nogil
+
     # Call these with the lock.
     cdef Block* take_in_pass(self, uint64_t size) noexcept nogil
     cdef void record_allocation(self, Block* block) noexcept nogil
@@ -75,6 +78,11 @@ cdef inline void activate(Engine engine, Block* block, uint64_t size) noexcept n
         counters.peak_active_bytes = counters.active_bytes
 
 
+cdef inline void deactivate(Engine engine, Block* block) noexcept nogil:
+    engine.counters.active_blocks -= 1
+    engine.counters.active_bytes -= block.requested
+
+
 cdef inline Block* take(Engine engine, uint64_t size) noexcept nogil:
     """A block from the memory at hand, or NULL. `size` is from 1 to 2**SIZE_BITS."""
     if tape_listens(&engine.tape):
@@ -86,8 +94,7 @@ cdef inline Block* take(Engine engine, uint64_t size) noexcept nogil:
 
 
 cdef inline void retire(Engine engine, Block* block) noexcept nogil:
-    engine.counters.active_blocks -= 1
-    engine.counters.active_bytes -= block.requested
+    deactivate(engine, block)
     engine.counters.waiting_blocks += 1
     engine.counters.waiting_bytes += block.requested
     if block.tick:
@@ -108,6 +115,5 @@ cdef inline void give(Engine engine, Block* block) noexcept nogil:
         retire(engine, block)
         recycle(engine, block)
         return
-    engine.counters.active_blocks -= 1
-    engine.counters.active_bytes -= block.requested
+    deactivate(engine, block)
     heap_give(engine.heap, block)

@@ -75,6 +75,9 @@ cdef class Engine:
     cdef void close_region(self, Region* region) noexcept nogil:
         pass
 
+    cdef void empty_cache(self) noexcept nogil:
+        pass
+
     cdef void unlock_and_close(self) noexcept nogil:
         cdef Region* region = self.heap.returned
         cdef Region* following
@@ -120,6 +123,7 @@ cdef class Engine:
         cdef uint64_t peak, padded = size + self.guard
         cdef Region* region = NULL
         lock(self.mutex)
+        self.empty_cache()
         heap_flush(self.heap)
         cdef Block* block = take(self, size)
         if block != NULL:
@@ -164,6 +168,7 @@ cdef class Engine:
     cdef void release_idle(self) noexcept nogil:
         if self.active_planned == 0:
             self.drop_arenas()
+        self.empty_cache()
         heap_trim(self.heap)
 
     def trim(self):
@@ -178,6 +183,7 @@ cdef class Engine:
         lock(self.mutex)
         self.heap.max_empty_bytes = self.heap.quick_depth = 0
         self.drop_arenas()
+        self.empty_cache()
         heap_trim(self.heap)
         self.unlock_and_close()
 

@@ -42,13 +42,22 @@ cdef inline bint table_grow(Table* table) noexcept nogil:
     return True
 
 
-cdef inline bint table_add(Table* table, void* key, void* value) noexcept nogil:
-    """Add a key that is not there. False where memory ran out."""
-    if table.count * 2 >= table.capacity and not table_grow(table):
-        return False
+cdef inline bint table_has_room(Table* table) noexcept nogil:
+    return table.count * 2 < table.capacity
+
+
+cdef inline void table_put(Table* table, void* key, void* value) noexcept nogil:
+    """Add a key that is not there, to a table that has room."""
     cdef Entry* entry = table_probe(table, key)
     entry.key, entry.value = key, value
     table.count += 1
+
+
+cdef inline bint table_add(Table* table, void* key, void* value) noexcept nogil:
+    """Add a key that is not there. False where memory ran out."""
+    if not (table_has_room(table) or table_grow(table)):
+        return False
+    table_put(table, key, value)
     return True
 
 

@@ -1,5 +1,10 @@
 # cython: cdivision=True
-"""NumPy's data allocator interface (NEP 49) over the heap. Only debugging needs the GIL."""
+"""NumPy's data allocator interface (NEP 49) over the heap.
+
+NumPy holds the GIL when it allocates or frees a small block, since its own cache of them relies on
+that. Such calls skip the lock here, so every other call holds the GIL as well as the lock.
+Where there is no GIL, no call skips the lock.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -12,11 +17,23 @@ from libc.string cimport memcpy, memset, strcpy
 from posix.mman cimport MADV_DONTNEED, madvise
 
 from armalloc._debug cimport GUARD, GUARD_BYTES, POISON, PyErr_Fetch, PyErr_Restore, is_intact
-from armalloc._engine cimport Engine, give, take
-from armalloc._heap cimport Block, Region
+from armalloc._engine cimport Engine, activate, deactivate, give, take
+from armalloc._heap cimport Block, Region, heap_give
 from armalloc._pages cimport map_pages, page_size, unmap_pages
 from armalloc._spinlock cimport lock, unlock
-from armalloc._table cimport Table, table_add, table_get, table_pop
+from armalloc._table cimport Table, table_add, table_get, table_has_room, table_pop, table_put
+from armalloc.numpy._cache cimport (
+    ALIGNMENT,
+    CACHED_BELOW,
+    CELLS,
+    Cache,
+    Cell,
+    cache_adopt,
+    cache_forget,
+    cache_give,
+    cache_take,
+    cell_is_idle,
+)
 
 import gc
 
@@ -36,10 +53,18 @@ cdef extern from "numpy/arrayobject.h":
         PyDataMemAllocator allocator
 
     object PyDataMem_SetHandler(object handler)
-    bint PyGILState_Check() nogil
+
+cdef extern from "Python.h":
+    """
+    #ifdef Py_GIL_DISABLED
+    #define HAS_GIL 0
+    #else
+    #define HAS_GIL 1
+    #endif
+    """
+    bint HAS_GIL
 
 cdef enum:
-    ALIGNMENT = 128  # of OpenCL's largest vector type
     # From here up, zeros come from fresh pages, which cost nothing until they are touched.
     LAZY_ZEROS = 32 << 20
 
@@ -50,10 +75,14 @@ cdef class HostEngine(Engine):
     """Kept alive by its capsule, to which every array refers."""
 
     cdef PyDataMem_Handler handler
-    cdef Table blocks  # each active block, by address; guarded by the lock
+    cdef Table blocks  # each active or cached block, by address; guarded by the lock
+    cdef size_t unlocked_sizes  # blocks of 1 to so many bytes skip the lock
+    cdef Cache cache
 
     def __cinit__(self, uint64_t limit, uint64_t max_idle, bint debug):
         self.setup(ALIGNMENT, max_idle, limit, debug)
+        if HAS_GIL and not debug:
+            self.unlocked_sizes = min(limit, <uint64_t>CACHED_BELOW - 1)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
         self.handler.allocator = PyDataMemAllocator(
@@ -70,6 +99,16 @@ cdef class HostEngine(Engine):
 
     cdef void close_region(self, Region* region) noexcept nogil:
         unmap_pages(region.handle, region.size)
+
+    cdef void empty_cache(self) noexcept nogil:
+        cdef Cell* cell
+        cdef int index
+        for index in range(CELLS):
+            cell = &self.cache.cells[index]
+            if cell_is_idle(cell):
+                table_pop(&self.blocks, cell.address)
+                heap_give(self.heap, cell.block)
+        memset(&self.cache, 0, sizeof(Cache))
 
     def make_handler(self):
         capsule = PyCapsule_New(&self.handler, "mem_handler", drop_handler)
@@ -105,7 +144,38 @@ cdef inline uint8_t* address_of(Block* block) noexcept nogil:
     return <uint8_t*>block.region.handle + block.offset
 
 
-cdef inline Block* allocate(HostEngine engine, size_t size) noexcept nogil:
+cdef inline void* address_or_null(Block* block) noexcept nogil:
+    return NULL if block == NULL else address_of(block)
+
+
+cdef inline bint skips_lock(HostEngine engine, size_t size) noexcept nogil:
+    return size - 1 < engine.unlocked_sizes
+
+
+cdef inline void* allocate(HostEngine engine, size_t size) noexcept nogil:
+    cdef Cell* cell = NULL
+    if not skips_lock(engine, size):
+        return address_or_null(allocate_locked(engine, size))
+    if not engine.tape.recording:
+        cell = cache_take(&engine.cache, size)
+    if cell == NULL:
+        return allocate_unlocked(engine, size)
+    activate(engine, cell.block, size)
+    return cell.address
+
+
+cdef void* allocate_unlocked(HostEngine engine, size_t size) noexcept nogil:
+    cdef Block* block = take(engine, size) if table_has_room(&engine.blocks) else NULL
+    if block == NULL:
+        return address_or_null(allocate_locked(engine, size))
+    cdef void* address = address_of(block)
+    table_put(&engine.blocks, address, block)
+    if block.tick == 0 and block.size <= CACHED_BELOW and engine.heap.quick_depth:
+        cache_adopt(&engine.cache, address, block)
+    return address
+
+
+cdef Block* allocate_locked(HostEngine engine, size_t size) noexcept with gil:
     cdef Block* block = NULL
     size = max(size, <size_t>1)
     lock(engine.mutex)
@@ -130,22 +200,25 @@ cdef Block* allocate_slowly(HostEngine engine, size_t size) noexcept nogil:
     if size > engine.limit:
         return NULL
     cdef Block* block = engine.obtain(size)
-    if block == NULL and PyGILState_Check():
+    if block == NULL:
         with_exception_aside(engine, collect_garbage, NULL)
         block = engine.obtain(size)
     return block
 
 
 cdef void* pool_malloc(void* engine, size_t size) noexcept nogil:
-    cdef Block* block = allocate(<HostEngine>engine, size)
-    return NULL if block == NULL else address_of(block)
+    return allocate(<HostEngine>engine, size)
 
 
 cdef void* pool_calloc(void* engine, size_t count, size_t item_size) noexcept nogil:
     cdef size_t size = count * item_size
     if (count | item_size) >> (sizeof(size_t) * 4) and item_size and count > SIZE_MAX // item_size:
         size = SIZE_MAX
-    cdef Block* block = allocate(<HostEngine>engine, size)
+    cdef void* address
+    if size < CACHED_BELOW:
+        address = allocate(<HostEngine>engine, size)
+        return NULL if address == NULL else memset(address, 0, size)
+    cdef Block* block = allocate_locked(<HostEngine>engine, size)
     if block == NULL:
         return NULL
     if not block.fresh or (<HostEngine>engine).guard:
@@ -164,31 +237,41 @@ cdef inline void zero(uint8_t* address, size_t size) noexcept nogil:
     memset(address, 0, size)
 
 
-cdef void* pool_realloc(void* context, void* address, size_t size) noexcept nogil:
+cdef void* pool_realloc(void* engine, void* address, size_t size) noexcept nogil:
     if address == NULL:
-        return pool_malloc(context, size)
-    cdef size_t old_size = 0
-    lock((<HostEngine>context).mutex)
-    cdef Block* block = <Block*>table_get(&(<HostEngine>context).blocks, address)
-    cdef bint in_place = block != NULL and (<HostEngine>context).resize(block, size)
-    if block != NULL:
-        old_size = block.requested
-    unlock((<HostEngine>context).mutex)
+        return address_or_null(allocate_locked(<HostEngine>engine, size))
+    return reallocate(<HostEngine>engine, address, size)
+
+
+cdef void* reallocate(HostEngine engine, void* address, size_t size) noexcept with gil:
+    lock(engine.mutex)
+    cdef Block* block = NULL
+    if cache_forget(&engine.cache, address):
+        block = <Block*>table_get(&engine.blocks, address)
+    cdef bint in_place = block != NULL and engine.resize(block, size)
+    unlock(engine.mutex)
     if block == NULL:
-        report_bad_free(<HostEngine>context)
+        report_bad_free(engine)
         return NULL
     if in_place:
         return address
-    cdef void* moved = pool_malloc(context, size)
-    if moved != NULL:
-        memcpy(moved, address, min(size, old_size))
-        pool_free(context, address, 0)
-    return moved
+    cdef Block* moved = allocate_locked(engine, size)
+    if moved == NULL:
+        return NULL
+    memcpy(address_of(moved), address, min(size, block.requested))
+    release_locked(engine, address)
+    return address_of(moved)
 
 
-cdef inline void release(HostEngine engine, void* address) noexcept nogil:
+cdef inline Block* pop_live(HostEngine engine, void* address) noexcept nogil:
+    if not cache_forget(&engine.cache, address):
+        return NULL
+    return <Block*>table_pop(&engine.blocks, address)
+
+
+cdef void release_locked(HostEngine engine, void* address) noexcept with gil:
     lock(engine.mutex)
-    cdef Block* block = <Block*>table_pop(&engine.blocks, address)
+    cdef Block* block = pop_live(engine, address)
     if block == NULL:
         unlock(engine.mutex)
         report_bad_free(engine)
@@ -199,15 +282,35 @@ cdef inline void release(HostEngine engine, void* address) noexcept nogil:
         memset(address, POISON, block.requested)
         lock(engine.mutex)
     give(engine, block)
-    if engine.heap.returned == NULL:
-        unlock(engine.mutex)
+    engine.unlock_and_close()
+
+
+cdef inline void release(HostEngine engine, void* address, size_t size) noexcept nogil:
+    """`size` may be wrong, so it tells only whether the caller holds the GIL."""
+    if not skips_lock(engine, size):
+        release_locked(engine, address)
+        return
+    cdef Cell* cell = cache_give(&engine.cache, address)
+    if cell == NULL:
+        release_unlocked(engine, address)
     else:
+        deactivate(engine, cell.block)
+
+
+cdef void release_unlocked(HostEngine engine, void* address) noexcept nogil:
+    cdef Block* block = pop_live(engine, address)
+    if block == NULL:
+        report_bad_free(engine)
+        return
+    give(engine, block)
+    if engine.heap.returned != NULL:
+        lock(engine.mutex)
         engine.unlock_and_close()
 
 
-cdef void pool_free(void* engine, void* address, size_t _untrusted_size) noexcept nogil:
+cdef void pool_free(void* engine, void* address, size_t size) noexcept nogil:
     if address != NULL:
-        release(<HostEngine>engine, address)
+        release(<HostEngine>engine, address, size)
 
 
 cdef void report_bad_free(HostEngine engine) noexcept nogil:

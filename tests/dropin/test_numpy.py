@@ -1,6 +1,7 @@
 import asyncio
 import ctypes
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -167,33 +168,88 @@ def test_an_unrelated_memory_error_passes_unchanged():
         raise MemoryError("mine")
 
 
-def test_a_double_free_is_caught(capfd):
+def handler_of(pool):
+    """Its calls hold the GIL where NumPy's do."""
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
 
     class Handler(ctypes.Structure):
         _fields_ = (
             ("name_and_version", ctypes.c_char * 128),
             ("context", pointer),
-            ("malloc", ctypes.CFUNCTYPE(pointer, pointer, size)),
-            ("calloc", ctypes.CFUNCTYPE(pointer, pointer, size, size)),
+            ("malloc", ctypes.PYFUNCTYPE(pointer, pointer, size)),
+            ("calloc", ctypes.PYFUNCTYPE(pointer, pointer, size, size)),
             ("realloc", ctypes.CFUNCTYPE(pointer, pointer, pointer, size)),
-            ("free", ctypes.CFUNCTYPE(None, pointer, pointer, size)),
+            ("free", ctypes.PYFUNCTYPE(None, pointer, pointer, size)),
         )
 
-    pool = Pool()
     unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)
     address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(pool._handler, b"mem_handler")
-    handler = Handler.from_address(address)
+    return Handler.from_address(address)
+
+
+@pytest.mark.parametrize("stated_size", [0, 100, MIB])
+def test_a_double_free_is_caught(capfd, stated_size):
+    pool = Pool()
+    handler = handler_of(pool)
     assert handler.calloc(handler.context, 2**33, 2**33) is None
     block = handler.malloc(handler.context, 100)
     handler.free(handler.context, block, 100)
-    handler.free(handler.context, block, 100)
+    handler.free(handler.context, block, stated_size)
     assert handler.realloc(handler.context, block, 200) is None
     assert "not live" in capfd.readouterr().err
     with pytest.raises(am.ArmallocError, match="2 frees named no live block"):
         pool.check()
     with pool:
         assert_disjoint((0, a.ctypes.data, 100) for a in [np.empty(100, np.uint8) for _ in "ab"])
+
+
+def test_small_blocks_are_counted_cleared_and_given_back():
+    rng, live = random.Random(0), {}
+    with Pool() as pool:
+        for _ in range(20_000):
+            name, size = rng.randrange(600), rng.randrange(1, 1200)
+            if name in live and rng.random() < 0.1:
+                live[name].resize(size, refcheck=False)
+            else:
+                assert bytes(live.pop(name, b"")).strip(bytes([name % 255 + 1])) == b""
+                live[name] = np.zeros(size, np.uint8)
+                assert bytes(live[name]) == bytes(size)
+            live[name].fill(name % 255 + 1)
+    assert pool.active_bytes == sum(array.size for array in live.values())
+    live.clear()
+    pool.trim()
+    pool.check()
+    assert pool.managed_bytes == 0
+
+
+def test_idle_small_blocks_make_way_at_the_limit():
+    with Pool(limit=64 * KIB):
+        [np.empty(500, np.uint8) for _ in range(100)]
+        assert np.empty(64 * KIB, np.uint8).size == 64 * KIB
+
+
+def test_small_arrays_stay_apart_while_a_thread_reallocates_without_the_gil():
+    pool, stop = Pool(), threading.Event()
+    handler = handler_of(pool)
+
+    def churn():
+        block = None
+        while not stop.is_set():
+            for size in (100, 500, 64):
+                block = handler.realloc(handler.context, block, size)
+                ctypes.memset(block, 255, size)
+        handler.free(handler.context, block, 64)
+
+    with ThreadPoolExecutor(1) as worker, pool:
+        churning = worker.submit(churn)
+        try:
+            for _ in range(3000):
+                assert not any(array.any() for array in [np.zeros(8) for _ in range(20)])
+        finally:
+            stop.set()
+        churning.result()
+    pool.check()
+    assert pool.active_bytes == 0
 
 
 def test_a_pass_too_long_to_record_still_runs():
