@@ -65,6 +65,9 @@ cdef struct Heap:
     uint64_t held  # bytes of the regions in `busy` and `empty`
     uint64_t empty_bytes
     uint64_t max_empty_bytes
+    uint64_t most_held
+    uint64_t crowded  # bytes of busy regions, near the most that was ever live
+    int swaps  # empty regions that may yet be replaced rather than split; earned by new peaks
     Region busy  # heads of two rings; the longest empty comes first
     Region empty
     Region* returned  # a chain of regions for the supplier to take back

@@ -12,6 +12,8 @@ cdef enum:
     TIER_BITS = 3  # each later tier spans a factor of eight
     LARGE_ALIGNMENT = 512  # of every block outside tier 0
     SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
+    SWAPS_PER_PEAK = 2
+    MAX_SWAPS = 32
 
 
 # Sizes
@@ -135,14 +137,29 @@ cdef inline void absorb_above(Heap* heap, Block* block) noexcept nogil:
     drop_node(heap, above)
 
 
-cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
-    """A good fit, in constant time."""
-    size = class_size(heap, size)
+cdef inline Block* good_hole(Heap* heap, uint64_t size) noexcept nogil:
     cdef int tier = tier_of(size), index = bin_of(size)
     cdef Block* hole = first_hole(&heap.tiers[tier], index)
     if hole == NULL and 0 < tier < TIERS - 1:
         hole = first_hole(&heap.tiers[tier + 1], index)
-    return NULL if hole == NULL else carve(heap, hole, size)
+    return hole
+
+
+cdef inline bint is_better_swapped(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
+    """Near the peak, a block that pins a much larger region is what makes the heap grow."""
+    return (
+        hole.size > max(2 * size, <uint64_t>SHARED_REGION)
+        and hole.region.users == 0
+        and heap.swaps > 0
+        and heap.held - heap.empty_bytes > heap.crowded
+    )
+
+
+cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
+    """A good fit, in constant time."""
+    size = class_size(heap, size)
+    cdef Block* hole = good_hole(heap, size)
+    return NULL if hole == NULL or is_better_swapped(heap, hole, size) else carve(heap, hole, size)
 
 
 cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept nogil:
@@ -157,7 +174,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept 
             hole = hole.next
         if hole == NULL:
             hole = first_hole(&heap.tiers[tier], bin_of(needed) + 1)
-        if hole != NULL:
+        if hole != NULL and (any_tier or not is_better_swapped(heap, hole, class_size(heap, size))):
             return carve(heap, hole, needed)
     return NULL
 
@@ -231,6 +248,8 @@ cdef Block* heap_grow(Heap* heap, Region* region, uint64_t size) noexcept nogil:
     if hole == NULL:
         heap_return(heap, region)
         return NULL
+    if heap.held > heap.most_held:
+        heap.most_held, heap.swaps = heap.held, min(heap.swaps + SWAPS_PER_PEAK, <int>MAX_SWAPS)
     size = class_size(heap, size)
     region.tier, region.first, hole.size = tier_of(size), hole, region.size
     heap.tiers[region.tier].held += region.size
@@ -305,6 +324,12 @@ cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noex
     a loop settles. Between tiers it need not, so a tier that is seen to recur keeps a modest share.
     """
     size = class_size(heap, size)
+    cdef Block* hole = good_hole(heap, size)
+    if hole != NULL and is_better_swapped(heap, hole, size):
+        heap.swaps -= 1
+        heap_return(heap, hole.region)
+    heap.crowded = peak - peak // 8
+
     cdef Tier* own = &heap.tiers[tier_of(size)]
     cdef Tier* other
     cdef bint replaced[TIERS]

@@ -181,3 +181,21 @@ def test_a_subclass_that_skips_init_gets_errors(blocks, pool):
         with pytest.raises(am.StateError, match="not set up"):
             use()
     assert "not set up" in repr(hollow)
+
+
+def test_near_the_peak_a_small_block_pins_no_large_region(blocks, pool):
+    large = [blocks.allocate(pool, 8 * MIB) for _ in range(10)]
+    del large[0]
+    small = blocks.allocate(pool, 3 * MIB)
+    large.append(blocks.allocate(pool, 8 * MIB))
+    assert pool.managed_bytes == pool.active_bytes == 80 * MIB + small.size
+
+
+def test_a_loop_near_the_peak_stops_swapping_regions(blocks, pool):
+    kept, calls = [blocks.allocate(pool, 8 * MIB) for _ in range(20)], []
+    for _ in range(50):
+        for size in (8 * MIB, 3 * MIB):
+            blocks.allocate(pool, size)
+        calls.append(pool.stats().driver_calls)
+    assert calls[0] < calls[40] == calls[-1]
+    assert pool.stats().active_blocks == len(kept)
