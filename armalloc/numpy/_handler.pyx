@@ -20,7 +20,7 @@ from armalloc._debug cimport GUARD, GUARD_BYTES, POISON, PyErr_Fetch, PyErr_Rest
 from armalloc._engine cimport Engine, activate, deactivate, give, take
 from armalloc._heap cimport Block, Region, heap_give
 from armalloc._pages cimport map_pages, page_size, unmap_pages
-from armalloc._spinlock cimport lock, unlock
+from armalloc._spinlock cimport FREE_THREADED, lock, unlock
 from armalloc._table cimport Table, table_add, table_get, table_has_room, table_pop, table_put
 from armalloc.numpy._cache cimport (
     ALIGNMENT,
@@ -54,16 +54,6 @@ cdef extern from "numpy/arrayobject.h":
 
     object PyDataMem_SetHandler(object handler)
 
-cdef extern from "Python.h":
-    """
-    #ifdef Py_GIL_DISABLED
-    #define HAS_GIL 0
-    #else
-    #define HAS_GIL 1
-    #endif
-    """
-    bint HAS_GIL
-
 cdef enum:
     # From here up, zeros come from fresh pages, which cost nothing until they are touched.
     LAZY_ZEROS = 32 << 20
@@ -81,7 +71,7 @@ cdef class HostEngine(Engine):
 
     def __cinit__(self, uint64_t limit, uint64_t max_idle, bint debug):
         self.setup(ALIGNMENT, max_idle, limit, debug)
-        if HAS_GIL and not debug:
+        if not (FREE_THREADED or debug):
             self.unlocked_sizes = min(limit, <uint64_t>CACHED_BELOW - 1)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
