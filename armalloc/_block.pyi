@@ -1,7 +1,6 @@
+import sys
 from collections.abc import Callable
 from typing import Any, final
-
-from typing_extensions import Buffer
 
 PAGE_SIZE: int
 CACHE_LINE: int
@@ -13,7 +12,7 @@ class Lease:
     def __del__(self) -> None: ...
 
 @final
-class Block(Buffer):
+class Block:
     def __new__(
         cls,
         address: int,
@@ -25,7 +24,8 @@ class Block(Buffer):
     def address(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def __buffer__(self, flags: int, /) -> memoryview: ...
+    if sys.version_info >= (3, 12):
+        def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
 class Allocation:

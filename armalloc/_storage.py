@@ -75,7 +75,7 @@ class Storage(Uncopyable, ABC):
     """Memory of one kind. Views refer to their storage, never the reverse."""
 
     size: int
-    block: Block | None = None  # the same bytes on the host, where they have an address
+    block: Block | None  # the same bytes on the host, where they have an address
     view_alignment = 1  # of a view's offset
     divisible = True  # whether disjoint parts may be read and written at once
 

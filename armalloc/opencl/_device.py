@@ -64,7 +64,9 @@ def build_quietly(context: cl.Context, source: str) -> cl.Program:
     """NVIDIA's compiler remarks on every kernel, which pyopencl turns into a warning."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        return cl.Program(context, source).build()
+        program = cl.Program(context, source)
+        program.build()
+    return program
 
 
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:

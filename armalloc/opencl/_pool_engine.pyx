@@ -25,8 +25,8 @@ import pyopencl
 
 from armalloc._checks import checked_count
 from armalloc.errors import StateError
+from armalloc.opencl import _driver
 from armalloc.opencl._cutter import Cutter
-from armalloc.opencl._driver import OUT_OF_MEMORY_STATUSES
 from armalloc.opencl._pool_guards import Guards
 from armalloc.opencl._pool_probe import needs_map_count
 
@@ -152,7 +152,7 @@ cdef class DeviceEngine(Engine):
             if slot is not None:
                 slot.engine = None
             self.abandon(block)
-            if isinstance(error, pyopencl.Error) and error.code in OUT_OF_MEMORY_STATUSES:
+            if isinstance(error, pyopencl.Error) and error.code in _driver.OUT_OF_MEMORY_STATUSES:
                 raise self.exhausted(size) from error
             raise
         if asked == 0:
