@@ -23,6 +23,9 @@ def numpy_figures() -> Iterator[Figure]:
     for name, statement, count, number, at_most in [
         ("temporaries of 1 MiB", TEMPORARIES, 1 << 17, 20, 0.5),
         ("temporaries of 8 MiB", TEMPORARIES, 1 << 20, 2, None),
+        # glibc now keeps freed memory, as it does once it has freed a block this large.
+        ("temporaries of 1 MiB, after larger ones", TEMPORARIES, 1 << 17, 20, None),
+        ("temporaries of 2 KiB", TEMPORARIES, 256, 500, None),
         ("temporaries of 8 elements", TEMPORARIES, 8, 100, 1.05),
         ("a + b on 8 elements", "a + b", 8, 1000, 1.05),
         ("np.empty(8) alone", "empty(8)", 8, 2000, None),

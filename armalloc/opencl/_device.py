@@ -215,7 +215,9 @@ class Device:
 
     def new_host_pointer_buffer(self, block: Block, flags: int = READ_WRITE) -> cl.Buffer:
         with device_allocation(block.size):
-            return cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+            return cl.Buffer(
+                self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=cast(Any, block)
+            )
 
     @property
     def host_pointer_alignment(self) -> int | None:
