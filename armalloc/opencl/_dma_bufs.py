@@ -106,19 +106,29 @@ class ExternalMemory:
     def __init__(self, device: Device, dma_buf: DmaBuf, size: int, flags: int) -> None:
         self.buffer = _extensions.khr_import_dma_buf(device.context, flags, dma_buf.fd, size)
         self.holders: set[int] = set()
+        self.leaving: set[int] = set()  # holders whose leaving failed must not hold up the others
         self._lock = threading.RLock()  # a holder may die, and leave, under it
 
     def enter(self, holder: int, queue: cl.CommandQueue) -> None:
         with self._lock:
+            self._release_if_unwanted(queue)
+            self.leaving.discard(holder)
             if not self.holders:
                 _extensions.khr_transfer(queue, self.buffer, acquire=True)
             self.holders.add(holder)
 
     def leave(self, holder: int, queue: cl.CommandQueue) -> None:
         with self._lock:
-            if self.holders == {holder}:
-                _extensions.khr_transfer(queue, self.buffer, acquire=False)
+            self.leaving.add(holder)
+            self._release_if_unwanted(queue)
             self.holders.discard(holder)
+            self.leaving.discard(holder)
+
+    def _release_if_unwanted(self, queue: cl.CommandQueue) -> None:
+        if self.holders and self.holders <= self.leaving:
+            _extensions.khr_transfer(queue, self.buffer, acquire=False)
+            self.holders.clear()
+            self.leaving.clear()
 
 
 _imports: "weakref.WeakValueDictionary[Hashable, ExternalMemory]" = weakref.WeakValueDictionary()
@@ -147,8 +157,16 @@ class ExternalStorage(DeviceStorage):
         self.claim()
 
     def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        finish(queue)
+        try:
+            finish(queue)
+        except BaseException:
+            self.abandon()
+            raise
         self._hand_over(ExternalMemory.leave)
+
+    def abandon(self) -> None:
+        assert self.memory is not None
+        self.memory.leaving.add(id(self))
 
     def _hand_over(self, move: Callable[[ExternalMemory, int, cl.CommandQueue], None]) -> None:
         assert self.memory is not None

@@ -126,6 +126,9 @@ class ClStorage(Storage):
         """Wait for `queue`, and leave its results in the imported memory."""
         finish(queue)
 
+    def abandon(self) -> None:
+        """Its user is done with it, but could not give it to its owner."""
+
     def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
         """Let the owner of imported memory use it directly.
 

@@ -66,6 +66,9 @@ class HandedImport(SharedImport):
             self._runs.discard(id(queue))
             if idle and (written or self._outlives_runs or self._storage.excludes_owner):
                 self._give_to_owner(queue)
+            elif self._storage.excludes_owner and not self._runs:
+                self._with_owner = True
+                self._storage.abandon()
 
     def lend_to_owner(self) -> None:
         with self._lock:
