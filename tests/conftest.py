@@ -5,7 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # NVIDIA's compiler remarks on every kernel, and tests of whole programs want a silent stderr.
-os.environ["PYTHONWARNINGS"] = "ignore:Non-empty compiler output"
+# Free-threaded Python remarks that pyopencl turns the GIL on.
+os.environ["PYTHONWARNINGS"] = "ignore:Non-empty compiler output,ignore:The global interpreter lock"
 
 # A shell starts background jobs deaf to Ctrl-C, and tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
