@@ -320,6 +320,7 @@ def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch
     monkeypatch.setattr(_cutter, "tracks_overlaps", lambda context: True)
     blocks, rng = DeviceBlocks(queue), random.Random(0)
     pool, live, longest = Pool(queue), {}, 0
+    live["lasting"] = pool(1)  # so that one region never comes empty
     for turn in range(60):
         with pool.planned() if planned else nullcontext():
             for _ in range(50):

@@ -19,7 +19,7 @@ def test_a_map_waits_for_the_queue_wherever_ctrl_c_cut_the_last_one(queue, place
         with group:
             view = tensor._view()
             assert not view.maps
-            assert placement == "device" or not view.storage.maps._spans
+            assert not hasattr(view.storage, "maps") or not view.storage.maps._spans
             tensor.cl_array.fill(step % 255 + 1)
             assert (read(tensor) == step % 255 + 1).all()
 
