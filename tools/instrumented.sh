@@ -25,7 +25,9 @@ if [ "$kind" = sanitize ]; then
 else
     ARMALLOC_COVERAGE=1 CFLAGS=-O0 CXXFLAGS=-O0 "$python" setup.py -q build_ext --inplace
     # The tracer runs Python code under the drop-in pools' locks, where threads could deadlock.
-    "$python" -m coverage run -m pytest -k 'not (dropin and (thread or soak))' "$@" || status=$?
+    # It also swallows a Ctrl-C that strikes inside it.
+    safe='not (dropin and (thread or soak) or ctrl_c or interrupt or layer_lock_end)'
+    "$python" -m coverage run -m pytest -k "$safe" "$@" || status=$?
     "$python" -m coverage report
     exit "${status:-0}"
 fi
