@@ -15,7 +15,7 @@ def quantity(samples: Sequence[float], unit: str) -> str:
     median = statistics.median(samples)
     if unit == "s":
         scales = ((1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
-        scale, name = next((pair for pair in scales if median >= pair[0]), scales[-1])
+        scale, name = next((pair for pair in scales if median >= 0.9995 * pair[0]), scales[-1])
         text = f"{median / scale:.3g} {name}"
     else:
         text = f"{median:,.0f} {unit}"

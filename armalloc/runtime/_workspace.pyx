@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from armalloc._pool cimport Pool
@@ -90,10 +91,20 @@ cdef class Workspace(Pool):
             if self.layer_lock is None:
                 self.run_program()
             else:
-                with self.layer_lock:  # threads that share a Kernel would race on its arguments
-                    self.run_program()
+                self.run_program_locked()
         finally:
             self.needs_layer_lock = False
+        return 0
+
+    cdef int run_program_locked(self) except -1:
+        """Threads that share a Kernel would race on its arguments."""
+        # In slices, since a signal that comes just before a wait does not end it.
+        while not self.layer_lock.acquire(True, 0.05):
+            PyErr_CheckSignals()
+        try:
+            self.run_program()
+        finally:
+            self.layer_lock.release()
         return 0
 
     cdef int wait(self) except -1:
