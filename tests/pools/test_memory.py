@@ -197,3 +197,10 @@ def test_a_tensor_in_a_group_has_no_memory_of_its_own():
 def test_memory_sources_have_distinct_bits():
     sources = [am.MemorySource.MALLOC, am.MemorySource.DMA_BUF, am.MemorySource.DMA_BUF_PROTECTED]
     assert [source.value for source in sources] == [1, 2, 4]
+
+
+def test_an_allocator_that_defines_nothing_says_what_it_lacks():
+    with pytest.raises(NotImplementedError, match="must define allocate"):
+        am.IAllocator().make_region(8)
+    with pytest.raises(NotImplementedError, match="must define free"):
+        am.IAllocator().free(64)

@@ -331,3 +331,24 @@ def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, cont
     assert destroyed == [4]
     del third
     assert eventually(lambda: len(destroyed) == 4)
+
+
+def test_a_full_device_is_tried_again_after_a_collection(queue, monkeypatch):
+    from armalloc.opencl import ClAllocator
+
+    class Cycle:
+        def __del__(self):
+            garbage.clear()
+
+    def new_buffer(size):
+        if garbage:
+            raise am.OutOfMemoryError("full")
+        return real(size)
+
+    allocator, garbage, cycle = ClAllocator(queue, "device"), [True], Cycle()
+    real, cycle.itself = allocator._device.new_buffer, cycle
+    monkeypatch.setattr(allocator._device, "new_buffer", new_buffer)
+    with pytest.raises(am.OutOfMemoryError, match="full"):
+        allocator.make_region(64)
+    del cycle
+    assert allocator.make_region(64).size == 64

@@ -1,0 +1,81 @@
+"""Mistakes in describing, loading and feeding a network."""
+
+import os
+
+import numpy as np
+import pytest
+
+import armalloc as am
+
+INFO = am.TensorInfo(4, np.float32)
+
+
+def identity():
+    net = am.Network()
+    x = net.add_input("x", INFO)
+    net.add_output("y", net.add_layer(np.positive, [x], INFO))
+    return net, x
+
+
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [
+        (lambda net, x: net.add_input("x", INFO), "already an input"),
+        (lambda net, x: net.add_output("y", x), "already an output"),
+        (lambda net, x: net.add_constant([[1], [1, 2]]), "must be an array"),
+        (lambda net, x: net.add_constant([None]), "plain data"),
+        (lambda net, x: net.add_layer(None, [x], INFO), "callable"),
+        (lambda net, x: net.add_layer(np.sin, None, INFO), "list of Value"),
+        (lambda net, x: net.add_layer(np.sin, [x], (4,)), "TensorInfo"),
+        (lambda net, x: net.add_layer(np.sin, [identity()[1]], INFO), "another network"),
+    ],
+)
+def test_a_refused_step_leaves_the_network_as_it_was(mistake, reason):
+    net, x = identity()
+    with pytest.raises(am.TraceError, match=reason):
+        mistake(net, x)
+    with am.Runtime().load(net) as loaded:
+        assert list(loaded.run({"x": np.ones(4, np.float32)})) == ["y"]
+        assert len(loaded.trace) == 0
+
+
+def test_the_registry_refuses_a_second_backend_and_a_false_factory():
+    registry = am.Runtime().registry
+    with pytest.raises(am.StateError, match="already registered"):
+        registry.register("CpuAcc", registry.get_factory("CpuAcc"))
+    for factory in (None, lambda queue: "backend"):
+        with pytest.raises(am.TraceError, match="factory"):
+            registry.register("Mine", factory)
+    registry.deregister_allocator("CpuAcc")
+    assert registry.backend_ids == ["CpuAcc", "GpuAcc"]
+
+
+def test_what_is_no_array_is_named():
+    with am.Runtime().load(identity()[0]) as loaded:
+        with pytest.raises(am.TraceError, match="input 'x': a list"):
+            loaded.run({"x": [1, 2, 3, 4]})
+        with pytest.raises(am.TraceError, match=r"input 'x' must be .* shape \(4,\)"):
+            loaded.run({"x": np.float32(1)})
+
+
+def test_a_name_with_two_shapes_has_no_empty_array():
+    net, x = identity()
+    net.add_output("x", net.add_layer(lambda x, out: None, [x], am.TensorInfo(2, np.float32)))
+    with am.Runtime().load(net) as loaded, pytest.raises(am.TraceError, match="both named"):
+        loaded.empty("x")
+
+
+def test_bad_dma_bufs_are_refused_and_keep_no_descriptor(tmp_path):
+    with (tmp_path / "frame").open("w+b") as file, am.Runtime().load(identity()[0]) as loaded:
+        file.truncate(16)
+        before = len(os.listdir("/proc/self/fd"))
+        for arguments, reason in (((-1, 16), "not an open"), ((file.fileno(), 17), "16 bytes")):
+            with pytest.raises(am.TraceError, match=reason):
+                am.DmaBuf(*arguments)
+        assert len(os.listdir("/proc/self/fd")) == before
+        with pytest.raises(am.TraceError, match="needs 16 bytes"):
+            loaded.run({"x": am.DmaBuf(file.fileno(), 8)})
+        protected = am.DmaBuf(file.fileno(), 16, protected=True)
+        with pytest.raises(am.StateError, match="protected"):
+            loaded.run({"x": protected})
+        assert not am.HostImportTensorHandle(INFO).can_be_imported(protected)
