@@ -23,6 +23,9 @@ ctypedef int32_t (*UnmapCall)(
     void* queue, void* mem, void* address, uint32_t count, void** wait_for, void** event
 ) noexcept nogil
 
+cdef enum:
+    EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
+
 cdef struct EntryPoints:
     HandleCall clFlush
     HandleCall clFinish

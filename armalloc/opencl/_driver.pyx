@@ -16,7 +16,6 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
-    EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
     # A wait spins at first, then sleeps for a small share of the time it has waited.
     SPIN_NANOSECONDS = 2_000_000
     SLEEP_SHARE = 256

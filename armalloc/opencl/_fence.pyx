@@ -7,10 +7,9 @@ from libc.stdint cimport int32_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from posix.unistd cimport usleep
 
-from armalloc.opencl._driver cimport check, cl
+from armalloc.opencl._driver cimport EVENT_COMMAND_EXECUTION_STATUS, check, cl
 
 cdef enum:
-    EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
     LONGEST_SLEEP_MICROSECONDS = 2000
 
 
