@@ -2,26 +2,29 @@ PYTHON := $(shell command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 CYTHON := $(shell find armalloc -name '*.pyx' -o -name '*.pxd')
+INSTALL := tools/quietly.sh $(BIN)/pip install --no-compile
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint bench soak sanitize coverage upstream-tests setup clean
 
-demo: setup
+demo: $(VENV)/.built
+	@tools/ensure_driver.sh $(BIN)/python
 	$(BIN)/armalloc demo $(IMAGE)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
-lint: $(VENV)/.built
+lint: $(VENV)/.built $(VENV)/.developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(CYTHON)
+	@$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/python tools/check_layers.py
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest armalloc --mypy-config-file pyproject.toml \
 		--allowlist tools/stubtest-allowlist.txt
 
 bench: setup
-	$(BIN)/pip install -q --group bench
+	@$(INSTALL) --group bench
 	$(BIN)/python -m bench $(ARGS)
 
 soak: setup
@@ -37,20 +40,27 @@ coverage: setup
 upstream-tests: setup
 	$(BIN)/python tools/upstream_suites.py $(ARGS)
 
-setup: $(VENV)/.built
+setup: $(VENV)/.built $(VENV)/.developing
 	@tools/ensure_driver.sh $(BIN)/python
 
-# The editable install builds everything. After it, only changed modules are built again.
+# The demo needs no more than this. The editable install builds every module, into build/.
 $(VENV)/.installed: pyproject.toml setup.py
 	@tools/ensure_toolchain.sh $(PYTHON)
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q --group dev -e ".[onnx,plot]"
-	touch $@ $(VENV)/.built
+	@echo "Setting up $(VENV), and building armalloc. It takes about a minute, once."
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) "pip>=25.1"
+	@$(INSTALL) --group build
+	@$(INSTALL) --no-build-isolation -e .
+	@touch $@ $(VENV)/.built
+
+$(VENV)/.developing: pyproject.toml | $(VENV)/.installed
+	@echo "Installing the extras, and the tools for tests and checks."
+	@$(INSTALL) --no-build-isolation --group dev -e ".[onnx,plot]"
+	@touch $@
 
 $(VENV)/.built: $(VENV)/.installed $(CYTHON)
-	$(BIN)/python setup.py -q build_ext --inplace
-	touch $@
+	@tools/quietly.sh $(BIN)/python setup.py build_ext --inplace
+	@touch $@
 
 clean:
 	rm -rf build dist armalloc.egg-info $(VENV)/.built

@@ -1,54 +1,64 @@
 """Planned, zero-copy memory pools for NumPy and PyOpenCL."""
 
-from armalloc._custom import CustomAllocatorWrapper, ICustomAllocator
-from armalloc._foreign import DmaBuf
-from armalloc._group import MemoryGroup
-from armalloc._lifetime import BlobLifetimeManager, OffsetLifetimeManager
-from armalloc._manager import MemoryManagerOnDemand
-from armalloc._pool import PoolManager
-from armalloc._tensor import Tensor
-from armalloc._tensor_info import TensorInfo
-from armalloc.errors import (
-    ArmallocError,
-    LayerError,
-    MemoryImportError,
-    OutOfMemoryError,
-    PlanError,
-    PoolTimeoutError,
-    StateError,
-    TraceError,
-)
-from armalloc.memory import (
-    HostAllocator,
-    IAllocator,
-    MemorySource,
-    Region,
-    get_global_allocator,
-    set_global_allocator,
-)
-from armalloc.planning import (
-    BlobPlan,
-    Plan,
-    Progress,
-    Trace,
-    plan,
-    plan_blobs,
-    read_trace,
-    validate,
-)
-from armalloc.runtime import (
-    BackendRegistry,
-    BaseMemoryManager,
-    ClImportTensorHandle,
-    ClMemoryManager,
-    HostImportTensorHandle,
-    LoadedNetwork,
-    MemoryAffinity,
-    NeonMemoryManager,
-    Network,
-    Runtime,
-    Value,
-)
+__version__ = "0.2.0"
+
+try:
+    from armalloc._planned.group import MemoryGroup
+    from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifetimeManager
+    from armalloc._planned.manager import MemoryManagerOnDemand
+    from armalloc._planned.tensor import Tensor
+    from armalloc._pool import PoolManager
+    from armalloc._tensor_info import TensorInfo
+    from armalloc.errors import (
+        ArmallocError,
+        LayerError,
+        MemoryImportError,
+        OutOfMemoryError,
+        PlanError,
+        PoolTimeoutError,
+        StateError,
+        TraceError,
+    )
+    from armalloc.memory import (
+        HostAllocator,
+        IAllocator,
+        MemorySource,
+        Region,
+        get_global_allocator,
+        set_global_allocator,
+    )
+    from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator
+    from armalloc.memory._foreign import DmaBuf
+    from armalloc.planning import (
+        BlobPlan,
+        Plan,
+        Progress,
+        Trace,
+        plan,
+        plan_blobs,
+        read_trace,
+        validate,
+    )
+    from armalloc.runtime import (
+        BackendRegistry,
+        BaseMemoryManager,
+        ClImportTensorHandle,
+        ClMemoryManager,
+        HostImportTensorHandle,
+        LoadedNetwork,
+        MemoryAffinity,
+        NeonMemoryManager,
+        Network,
+        Runtime,
+        Value,
+    )
+except ModuleNotFoundError as missing:
+    if not (missing.name or "").startswith("armalloc."):
+        raise
+    raise ImportError(
+        f"the armalloc in {__path__[0]} is a checkout whose Cython modules are not built. Run "
+        "`make setup` in it; or, to use an installed armalloc, start Python in another folder"
+    ) from None
 
 __all__ = [
     "ArmallocError",

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from armalloc._view cimport View
+from armalloc.memory._view cimport View
 
 
 cdef enum Holder:
@@ -11,8 +11,8 @@ cdef enum Holder:
 
 
 @cython.final
-cdef class Table:
-    cdef int64_t version  # of the layout that was planned
+cdef class ViewTable:
+    cdef int64_t version  # of the lifetimes that was planned
     cdef list views  # by tensor; None until first used
     cdef tuple lives
     cdef tuple regions
@@ -22,9 +22,9 @@ cdef class Table:
     cdef list renew_views(self)
 
 
-cdef class Pool:
+cdef class PlannedPool:
     cdef readonly tuple regions
-    cdef list tables  # by layout slot; None for a group that was not planned
+    cdef list tables  # by lifetimes number; None for a group that was not planned
     # Its PoolManager's critical section guards these five.
     cdef bint registered
     cdef Holder holder
@@ -44,9 +44,9 @@ cdef class PoolManager:
     cdef void* top_free  # a stack of pools, borrowed from `pools`
     cdef list waiters
 
-    cdef Pool take(self, timeout, Holder holder, bint as_block)
-    cdef void give_back(self, Pool pool) noexcept
-    cdef Pool wait(self, waiter, double seconds)
+    cdef PlannedPool take(self, timeout, Holder holder, bint as_block)
+    cdef void give_back(self, PlannedPool pool) noexcept
+    cdef PlannedPool wait(self, waiter, double seconds)
     cdef bint waits_for_itself(self) noexcept
     cdef int require_all_free(self, str action) except -1
 
@@ -63,19 +63,19 @@ cdef extern from "pythread.h":
 cdef inline void* pop_free(PoolManager manager, Holder holder) noexcept:
     """A pool must be free."""
     cdef void* pool = manager.top_free
-    manager.top_free = (<Pool>pool).next_free
-    (<Pool>pool).holder = holder
+    manager.top_free = (<PlannedPool>pool).next_free
+    (<PlannedPool>pool).holder = holder
     return pool
 
 
 cdef inline void push_free(PoolManager manager, void* pool) noexcept:
     """Nobody may be waiting."""
-    (<Pool>pool).block_thread = 0
-    (<Pool>pool).holder = NOBODY
-    (<Pool>pool).next_free = manager.top_free
+    (<PlannedPool>pool).block_thread = 0
+    (<PlannedPool>pool).holder = NOBODY
+    (<PlannedPool>pool).next_free = manager.top_free
     manager.top_free = pool
 
 
 cdef inline void mark_block(void* pool) noexcept:
-    (<Pool>pool).block_thread = PyThread_get_thread_ident()
-    (<Pool>pool).block_forks = fork_count()
+    (<PlannedPool>pool).block_thread = PyThread_get_thread_ident()
+    (<PlannedPool>pool).block_forks = fork_count()

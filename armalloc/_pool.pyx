@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 
-from armalloc._view cimport View
+from armalloc.memory._view cimport View
 
 from numbers import Real
 from threading import Lock
@@ -37,7 +37,7 @@ cdef unsigned fork_count() noexcept:
 
 
 @cython.final
-cdef class Table:
+cdef class ViewTable:
     """One group's views of one pool."""
 
     def __cinit__(self, version, tuple lives not None, placement, tuple regions not None):
@@ -64,7 +64,7 @@ cdef class Table:
         ]
 
 
-cdef class Pool:
+cdef class PlannedPool:
     """The regions of one blob or offset plan. Lifetime managers make pools."""
 
     def __cinit__(self):
@@ -78,9 +78,9 @@ cdef class Pool:
 
 
 def new_pool(tuple regions not None, list tables not None):
-    cdef Pool pool = Pool()
+    cdef PlannedPool pool = PlannedPool()
     pool.regions = regions
-    pool.tables = [<Table?>table if table is not None else None for table in tables]
+    pool.tables = [<ViewTable?>table if table is not None else None for table in tables]
     pool.order = regions[0]._storage.new_order() if regions else None
     if pool.order is not None:
         pool.order.cover([region._storage for region in regions])
@@ -90,7 +90,7 @@ def new_pool(tuple regions not None, list tables not None):
 @cython.final
 cdef class Waiter:
     cdef object gate  # opened once `pool` is set
-    cdef Pool pool
+    cdef PlannedPool pool
     cdef Holder holder
     cdef unsigned forks
 
@@ -151,7 +151,7 @@ cdef class PoolManager:
         return pool
 
     def unlock_pool(self, pool):
-        cdef Pool mine
+        cdef PlannedPool mine
         with cython.critical_section(self):
             for mine in self.pools:
                 if mine is pool and mine.holder == CALLER:
@@ -161,11 +161,11 @@ cdef class PoolManager:
 
     def release_pool(self):
         """Remove a pool and return it, or None if there is none. All pools must be free."""
-        cdef Pool pool = None
+        cdef PlannedPool pool = None
         with cython.critical_section(self):
             self.require_all_free("remove a pool")
             if self.top_free != NULL:
-                pool = <Pool>pop_free(self, NOBODY)
+                pool = <PlannedPool>pop_free(self, NOBODY)
                 pool.registered = False
                 discard(self.pools, pool)
         return pool
@@ -177,15 +177,15 @@ cdef class PoolManager:
         with cython.critical_section(self):
             self.require_all_free("clear the pools")
             while self.top_free != NULL:
-                (<Pool>pop_free(self, NOBODY)).registered = False
+                (<PlannedPool>pop_free(self, NOBODY)).registered = False
             removed.extend(self.pools)
             del self.pools[:]
 
     def _register(self, list pools not None, bint as_first=False):
         """Add all of `pools`, or none."""
-        cdef Pool pool
+        cdef PlannedPool pool
         for candidate in pools:
-            if not isinstance(candidate, Pool):
+            if not isinstance(candidate, PlannedPool):
                 raise TraceError(f"{candidate!r} is no pool; take one from create_pool()")
         with cython.critical_section(self):
             self.require_all_free("add a pool")
@@ -204,7 +204,7 @@ cdef class PoolManager:
 
         No bytecode runs between taking the pool and the `try`, so Ctrl-C cannot lose it.
         """
-        cdef Pool pool = self.take(timeout, CALLER, True)
+        cdef PlannedPool pool = self.take(timeout, CALLER, True)
         if pool is None:
             return False
         try:
@@ -214,15 +214,15 @@ cdef class PoolManager:
                 self.give_back(pool)
         return True
 
-    cdef Pool take(self, timeout, Holder holder, bint as_block):
+    cdef PlannedPool take(self, timeout, Holder holder, bint as_block):
         cdef double seconds = checked_seconds(timeout)
-        cdef Pool pool = None
+        cdef PlannedPool pool = None
         cdef Waiter waiter = None
         cdef bint queued = False
         while pool is None and not queued:
             with cython.critical_section(self):
                 if self.top_free != NULL:
-                    pool = <Pool>pop_free(self, holder)
+                    pool = <PlannedPool>pop_free(self, holder)
                 elif not self.pools:
                     return None
                 elif as_block and self.waits_for_itself():
@@ -242,7 +242,7 @@ cdef class PoolManager:
                 mark_block(<void*>pool)
         return pool
 
-    cdef Pool wait(self, queued, double seconds):
+    cdef PlannedPool wait(self, queued, double seconds):
         cdef Waiter waiter = queued
         cdef double left = seconds, deadline
         try:
@@ -264,7 +264,7 @@ cdef class PoolManager:
             raise
         return waiter.pool
 
-    cdef void give_back(self, Pool pool) noexcept:
+    cdef void give_back(self, PlannedPool pool) noexcept:
         """Call it in the critical section. A waiter is handed the pool, so none can overtake it."""
         cdef Waiter waiter
         pool.block_thread = 0
@@ -278,7 +278,7 @@ cdef class PoolManager:
         push_free(self, <void*>pool)
 
     cdef bint waits_for_itself(self) noexcept:
-        cdef Pool pool
+        cdef PlannedPool pool
         for pool in self.pools:
             if pool.block_thread != PyThread_get_thread_ident() and (
                 pool.block_thread in (0, forking_thread) or pool.block_forks == forks
@@ -287,7 +287,7 @@ cdef class PoolManager:
         return True
 
     cdef int require_all_free(self, str action) except -1:
-        cdef Pool pool
+        cdef PlannedPool pool
         for pool in self.pools:
             if pool.holder != NOBODY:
                 raise StateError(f"cannot {action} while a pool is in use; release it first")

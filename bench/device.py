@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import armalloc as am
-from armalloc._demo import PHOTOGRAPH, contenders, pipeline
+from armalloc.cli._demo import PHOTOGRAPH, contenders, pipeline
 from bench.harness import Figure, Options, in_turns, opencl_queue, timer
 
 MIB = 1 << 20
@@ -29,7 +29,7 @@ __kernel void churn(__global const float4 *a, __global float4 *out) {
 
 class Bench:
     def __init__(self) -> None:
-        from armalloc.opencl._device import build_quietly
+        from armalloc.opencl._driver.device import build_quietly
 
         self.queue = opencl_queue()
         self.discrete = not self.queue.device.host_unified_memory
@@ -162,7 +162,7 @@ def small_layers(bench: Bench, size: int, label: str, layers: int = 100) -> Iter
 
 
 def demo_at_4k(bench: Bench) -> Iterator[Figure]:
-    from armalloc._demo import opencl_layers
+    from armalloc.cli._demo import opencl_layers
 
     with Image.open(PHOTOGRAPH) as image:
         photo = np.array(image.resize((3840, 2160)))

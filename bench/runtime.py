@@ -94,7 +94,7 @@ def empty_layers(backend: str, queue: Any, where: str, cl_arrays: bool = False) 
 def one_kernel(queue: Any) -> Figure:
     import pyopencl as cl
 
-    from armalloc.opencl._device import build_quietly
+    from armalloc.opencl._driver.device import build_quietly
 
     kernel = cl.Kernel(build_quietly(queue.context, DOUBLE), "twice")
     info = am.TensorInfo(16 << 20, np.float32)

@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+import armalloc as am
+
 # NVIDIA's compiler remarks on every kernel, and tests of whole programs want a silent stderr.
 # Free-threaded Python remarks that pyopencl turns the GIL on.
 os.environ["PYTHONWARNINGS"] = "ignore:Non-empty compiler output,ignore:The global interpreter lock"
@@ -44,3 +46,17 @@ def queue(context):
     import pyopencl as cl
 
     return cl.CommandQueue(context)
+
+
+@pytest.fixture(scope="session", params=["numpy", "cl-host", "cl-device"])
+def allocator(request):
+    if request.param == "numpy":
+        return am.HostAllocator()
+    from armalloc.opencl import ClAllocator
+
+    return ClAllocator(request.getfixturevalue("queue"), request.param.removeprefix("cl-"))
+
+
+@pytest.fixture(scope="session", params=[am.BlobLifetimeManager, am.OffsetLifetimeManager])
+def kind(request):
+    return request.param

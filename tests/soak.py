@@ -13,7 +13,7 @@ from contextlib import suppress
 import numpy as np
 
 import armalloc as am
-from tests.pools.helpers import new_manager
+from tests.planned.helpers import new_manager
 
 THREADS = 8
 ROUNDS = 10

@@ -8,5 +8,5 @@ apt_install() {
     fi
     echo "Installing $* with apt"
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+    "$(dirname "$0")/quietly.sh" $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y "$@"
 }

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from armalloc import __version__
 from armalloc.cli._console import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, complain
 from armalloc.errors import ArmallocError
 
@@ -71,17 +72,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(BAD_INPUT)
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print("armalloc", version("armalloc"))
-        parser.exit()
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="armalloc", description="Plan memory for buffers of known lifetimes.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"armalloc {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import armalloc as am
-from armalloc._demo import PHOTOGRAPH, contenders, numpy_layers, pipeline
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say
+from armalloc.cli._demo import PHOTOGRAPH, contenders, numpy_layers, pipeline
 from armalloc.planning._disk import require_writable, write_whole
 
 _FRAMES = 9
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if queue is None:
         layers, backend = numpy_layers.LAYERS, "CpuAcc"
     else:
-        from armalloc._demo import opencl_layers
+        from armalloc.cli._demo import opencl_layers
 
         layers, backend = opencl_layers.build(queue.context), "GpuAcc"
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _queue() -> Any:
-    from armalloc.opencl._device import default_queue
+    from armalloc.opencl._driver.device import default_queue
 
     try:
         return default_queue()

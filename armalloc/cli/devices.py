@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import pyopencl as cl
 
-    from armalloc.opencl._device import DRIVER_ADVICE
+    from armalloc.opencl._driver.device import DRIVER_ADVICE
 
     lines = []
     try:
@@ -37,18 +37,19 @@ def run(args: argparse.Namespace) -> int:
 def _facts(device: "cl.Device") -> dict[str, str]:
     import pyopencl as cl
 
-    from armalloc.opencl import ClAllocator, _extensions
+    from armalloc.opencl import ClAllocator
+    from armalloc.opencl._driver import extensions
 
     queue = cl.CommandQueue(cl.Context([device]))
     host = ClAllocator(queue, "host")
     probed = host._device
-    if _extensions.ARM_HOST in probed.extensions:
-        own_arrays = f"shared, by {_extensions.ARM_HOST}"
+    if extensions.ARM_HOST in probed.extensions:
+        own_arrays = f"shared, by {extensions.ARM_HOST}"
     elif probed.host_pointer_alignment:
         own_arrays = f"shared, if aligned to {probed.host_pointer_alignment} bytes"
     else:
         own_arrays = "copied"
-    dma_bufs = sorted(probed.extensions & {_extensions.ARM_DMA_BUF, _extensions.KHR_DMA_BUF})
+    dma_bufs = sorted(probed.extensions & {extensions.ARM_DMA_BUF, extensions.KHR_DMA_BUF})
     return {
         "driver": f"{device.platform.name} {device.driver_version}",
         "alignment": f"{host.alignment} bytes",

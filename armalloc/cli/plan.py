@@ -11,7 +11,7 @@ from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning import BlobPlan, Plan, Progress, Trace
 from armalloc.planning._disk import is_stream, require_writable
-from armalloc.planning._plot import picture_format
+from armalloc.planning._display.plot import picture_format
 from armalloc.planning._text import label, rounded_bytes
 
 _PEAK_ROWS = 10

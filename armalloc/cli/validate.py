@@ -9,7 +9,7 @@ from armalloc import planning
 from armalloc.cli import _options
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say
 from armalloc.errors import PlanError
-from armalloc.planning._csv_reader import read_plan
+from armalloc.planning._formats.csv_reader import read_plan
 from armalloc.planning._trace import Column
 
 

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport uintptr_t
 
-from armalloc._heap cimport Block
+from armalloc._dropin.heap cimport Block
 
 
 cdef enum:

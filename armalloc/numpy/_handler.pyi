@@ -4,10 +4,10 @@ from typing import final
 
 from typing_extensions import Self
 
-from armalloc._engine import Engine
+from armalloc._dropin.core import Core
 
 @final
-class HostEngine(Engine):
+class HostCore(Core):
     def __new__(cls, limit: int, max_idle: int, debug: bool) -> Self: ...
     def make_handler(self) -> object: ...
 

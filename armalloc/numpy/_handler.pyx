@@ -16,12 +16,26 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strcpy
 from posix.mman cimport MADV_DONTNEED, madvise
 
-from armalloc._debug cimport GUARD, GUARD_BYTES, POISON, PyErr_Fetch, PyErr_Restore, is_intact
-from armalloc._engine cimport Engine, activate, deactivate, give, take
-from armalloc._heap cimport Block, Region, heap_give
-from armalloc._pages cimport map_pages, page_size, unmap_pages
-from armalloc._spinlock cimport FREE_THREADED, lock, unlock
-from armalloc._table cimport Table, table_add, table_get, table_has_room, table_pop, table_put
+from armalloc._dropin.debug cimport (
+    GUARD,
+    GUARD_BYTES,
+    POISON,
+    PyErr_Fetch,
+    PyErr_Restore,
+    is_intact,
+)
+from armalloc._dropin.core cimport Core, activate, deactivate, give, take
+from armalloc._dropin.heap cimport Block, HeapRegion, heap_give
+from armalloc._native.pages cimport map_pages, page_size, unmap_pages
+from armalloc._native.spinlock cimport FREE_THREADED, lock, unlock
+from armalloc._native.address_map cimport (
+    AddressMap,
+    address_map_add,
+    address_map_get,
+    address_map_has_room,
+    address_map_pop,
+    address_map_put,
+)
 from armalloc.numpy._cache cimport (
     ALIGNMENT,
     CACHED_BELOW,
@@ -61,11 +75,11 @@ cdef enum:
 
 @cython.final
 @cython.no_gc_clear
-cdef class HostEngine(Engine):
+cdef class HostCore(Core):
     """Kept alive by its capsule, to which every array refers."""
 
     cdef PyDataMem_Handler handler
-    cdef Table blocks  # each active or cached block, by address; guarded by the lock
+    cdef AddressMap blocks  # each active or cached block, by address; guarded by the lock
     cdef size_t unlocked_sizes  # blocks of 1 to so many bytes skip the lock
     cdef Cache cache
 
@@ -83,11 +97,11 @@ cdef class HostEngine(Engine):
         self.close()
         free(self.blocks.entries)
 
-    cdef int open_region(self, Region* region) except -1 nogil:
+    cdef int open_region(self, HeapRegion* region) except -1 nogil:
         region.handle = map_pages(region.size, 0)
         return region.handle != NULL
 
-    cdef void close_region(self, Region* region) noexcept nogil:
+    cdef void close_region(self, HeapRegion* region) noexcept nogil:
         unmap_pages(region.handle, region.size)
 
     cdef void empty_cache(self) noexcept nogil:
@@ -96,7 +110,7 @@ cdef class HostEngine(Engine):
         for index in range(CELLS):
             cell = &self.cache.cells[index]
             if cell_is_idle(cell):
-                table_pop(&self.blocks, cell.address)
+                address_map_pop(&self.blocks, cell.address)
                 heap_give(self.heap, cell.block)
         memset(&self.cache, 0, sizeof(Cache))
 
@@ -112,7 +126,7 @@ cdef class HostEngine(Engine):
         for key, entry in self.ledger.live.copy().items():
             address = key
             lock(self.mutex)
-            block = <Block*>table_get(&self.blocks, <void*>address)
+            block = <Block*>address_map_get(&self.blocks, <void*>address)
             overrun = block != NULL and not is_intact(address_of(block) + block.requested)
             unlock(self.mutex)
             # By now the address may be another array's, whose guard is not yet written.
@@ -138,80 +152,80 @@ cdef inline void* address_or_null(Block* block) noexcept nogil:
     return NULL if block == NULL else address_of(block)
 
 
-cdef inline bint skips_lock(HostEngine engine, size_t size) noexcept nogil:
-    return size - 1 < engine.unlocked_sizes
+cdef inline bint skips_lock(HostCore core, size_t size) noexcept nogil:
+    return size - 1 < core.unlocked_sizes
 
 
-cdef inline void* allocate(HostEngine engine, size_t size) noexcept nogil:
+cdef inline void* allocate(HostCore core, size_t size) noexcept nogil:
     cdef Cell* cell = NULL
-    if not skips_lock(engine, size):
-        return address_or_null(allocate_locked(engine, size))
-    if not engine.tape.recording:
-        cell = cache_take(&engine.cache, size)
+    if not skips_lock(core, size):
+        return address_or_null(allocate_locked(core, size))
+    if not core.tape.recording:
+        cell = cache_take(&core.cache, size)
     if cell == NULL:
-        return allocate_unlocked(engine, size)
-    activate(engine, cell.block, size)
+        return allocate_unlocked(core, size)
+    activate(core, cell.block, size)
     return cell.address
 
 
-cdef void* allocate_unlocked(HostEngine engine, size_t size) noexcept nogil:
-    cdef Block* block = take(engine, size) if table_has_room(&engine.blocks) else NULL
+cdef void* allocate_unlocked(HostCore core, size_t size) noexcept nogil:
+    cdef Block* block = take(core, size) if address_map_has_room(&core.blocks) else NULL
     if block == NULL:
-        return address_or_null(allocate_locked(engine, size))
+        return address_or_null(allocate_locked(core, size))
     cdef void* address = address_of(block)
-    table_put(&engine.blocks, address, block)
-    if block.tick == 0 and block.size <= CACHED_BELOW and engine.heap.quick_depth:
-        cache_adopt(&engine.cache, address, block)
+    address_map_put(&core.blocks, address, block)
+    if block.tick == 0 and block.size <= CACHED_BELOW and core.heap.quick_depth:
+        cache_adopt(&core.cache, address, block)
     return address
 
 
-cdef Block* allocate_locked(HostEngine engine, size_t size) noexcept with gil:
+cdef Block* allocate_locked(HostCore core, size_t size) noexcept with gil:
     cdef Block* block = NULL
     size = max(size, <size_t>1)
-    lock(engine.mutex)
-    if size <= engine.limit:
-        block = take(engine, size)
+    lock(core.mutex)
+    if size <= core.limit:
+        block = take(core, size)
     if block == NULL:
-        unlock(engine.mutex)
-        block = allocate_slowly(engine, size)
-        lock(engine.mutex)
-    if block != NULL and not table_add(&engine.blocks, address_of(block), block):
-        give(engine, block)
+        unlock(core.mutex)
+        block = allocate_slowly(core, size)
+        lock(core.mutex)
+    if block != NULL and not address_map_add(&core.blocks, address_of(block), block):
+        give(core, block)
         block = NULL
-    unlock(engine.mutex)
-    if engine.guard and block != NULL:
+    unlock(core.mutex)
+    if core.guard and block != NULL:
         memset(address_of(block), POISON, size)
         memset(address_of(block) + size, GUARD, GUARD_BYTES)
-        with_exception_aside(engine, note_allocation, block)
+        with_exception_aside(core, note_allocation, block)
     return block
 
 
-cdef Block* allocate_slowly(HostEngine engine, size_t size) noexcept nogil:
-    if size > engine.limit:
+cdef Block* allocate_slowly(HostCore core, size_t size) noexcept nogil:
+    if size > core.limit:
         return NULL
-    cdef Block* block = engine.obtain(size)
+    cdef Block* block = core.obtain(size)
     if block == NULL:
-        with_exception_aside(engine, collect_garbage, NULL)
-        block = engine.obtain(size)
+        with_exception_aside(core, collect_garbage, NULL)
+        block = core.obtain(size)
     return block
 
 
-cdef void* pool_malloc(void* engine, size_t size) noexcept nogil:
-    return allocate(<HostEngine>engine, size)
+cdef void* pool_malloc(void* core, size_t size) noexcept nogil:
+    return allocate(<HostCore>core, size)
 
 
-cdef void* pool_calloc(void* engine, size_t count, size_t item_size) noexcept nogil:
+cdef void* pool_calloc(void* core, size_t count, size_t item_size) noexcept nogil:
     cdef size_t size = count * item_size
     if (count | item_size) >> (sizeof(size_t) * 4) and item_size and count > SIZE_MAX // item_size:
         size = SIZE_MAX
     cdef void* address
     if size < CACHED_BELOW:
-        address = allocate(<HostEngine>engine, size)
+        address = allocate(<HostCore>core, size)
         return NULL if address == NULL else memset(address, 0, size)
-    cdef Block* block = allocate_locked(<HostEngine>engine, size)
+    cdef Block* block = allocate_locked(<HostCore>core, size)
     if block == NULL:
         return NULL
-    if not block.fresh or (<HostEngine>engine).guard:
+    if not block.fresh or (<HostCore>core).guard:
         zero(address_of(block), size)
     return address_of(block)
 
@@ -227,112 +241,112 @@ cdef inline void zero(uint8_t* address, size_t size) noexcept nogil:
     memset(address, 0, size)
 
 
-cdef void* pool_realloc(void* engine, void* address, size_t size) noexcept nogil:
+cdef void* pool_realloc(void* core, void* address, size_t size) noexcept nogil:
     if address == NULL:
-        return address_or_null(allocate_locked(<HostEngine>engine, size))
-    return reallocate(<HostEngine>engine, address, size)
+        return address_or_null(allocate_locked(<HostCore>core, size))
+    return reallocate(<HostCore>core, address, size)
 
 
-cdef void* reallocate(HostEngine engine, void* address, size_t size) noexcept with gil:
-    lock(engine.mutex)
+cdef void* reallocate(HostCore core, void* address, size_t size) noexcept with gil:
+    lock(core.mutex)
     cdef Block* block = NULL
-    if cache_forget(&engine.cache, address):
-        block = <Block*>table_get(&engine.blocks, address)
-    cdef bint in_place = block != NULL and engine.resize(block, size)
-    unlock(engine.mutex)
+    if cache_forget(&core.cache, address):
+        block = <Block*>address_map_get(&core.blocks, address)
+    cdef bint in_place = block != NULL and core.resize(block, size)
+    unlock(core.mutex)
     if block == NULL:
-        report_bad_free(engine)
+        report_bad_free(core)
         return NULL
     if in_place:
         return address
-    cdef Block* moved = allocate_locked(engine, size)
+    cdef Block* moved = allocate_locked(core, size)
     if moved == NULL:
         return NULL
     memcpy(address_of(moved), address, min(size, block.requested))
-    release_locked(engine, address)
+    release_locked(core, address)
     return address_of(moved)
 
 
-cdef inline Block* pop_live(HostEngine engine, void* address) noexcept nogil:
-    if not cache_forget(&engine.cache, address):
+cdef inline Block* pop_live(HostCore core, void* address) noexcept nogil:
+    if not cache_forget(&core.cache, address):
         return NULL
-    return <Block*>table_pop(&engine.blocks, address)
+    return <Block*>address_map_pop(&core.blocks, address)
 
 
-cdef void release_locked(HostEngine engine, void* address) noexcept with gil:
-    lock(engine.mutex)
-    cdef Block* block = pop_live(engine, address)
+cdef void release_locked(HostCore core, void* address) noexcept with gil:
+    lock(core.mutex)
+    cdef Block* block = pop_live(core, address)
     if block == NULL:
-        unlock(engine.mutex)
-        report_bad_free(engine)
+        unlock(core.mutex)
+        report_bad_free(core)
         return
-    if engine.guard:
-        unlock(engine.mutex)
-        with_exception_aside(engine, note_free, block)
+    if core.guard:
+        unlock(core.mutex)
+        with_exception_aside(core, note_free, block)
         memset(address, POISON, block.requested)
-        lock(engine.mutex)
-    give(engine, block)
-    engine.unlock_and_close()
+        lock(core.mutex)
+    give(core, block)
+    core.unlock_and_close()
 
 
-cdef inline void release(HostEngine engine, void* address, size_t size) noexcept nogil:
+cdef inline void release(HostCore core, void* address, size_t size) noexcept nogil:
     """`size` may be wrong, so it tells only whether the caller holds the GIL."""
-    if not skips_lock(engine, size):
-        release_locked(engine, address)
+    if not skips_lock(core, size):
+        release_locked(core, address)
         return
-    cdef Cell* cell = cache_give(&engine.cache, address)
+    cdef Cell* cell = cache_give(&core.cache, address)
     if cell == NULL:
-        release_unlocked(engine, address)
+        release_unlocked(core, address)
     else:
-        deactivate(engine, cell.block)
+        deactivate(core, cell.block)
 
 
-cdef void release_unlocked(HostEngine engine, void* address) noexcept nogil:
-    cdef Block* block = pop_live(engine, address)
+cdef void release_unlocked(HostCore core, void* address) noexcept nogil:
+    cdef Block* block = pop_live(core, address)
     if block == NULL:
-        report_bad_free(engine)
+        report_bad_free(core)
         return
-    give(engine, block)
-    if engine.heap.returned != NULL:
-        lock(engine.mutex)
-        engine.unlock_and_close()
+    give(core, block)
+    if core.heap.returned != NULL:
+        lock(core.mutex)
+        core.unlock_and_close()
 
 
-cdef void pool_free(void* engine, void* address, size_t size) noexcept nogil:
+cdef void pool_free(void* core, void* address, size_t size) noexcept nogil:
     if address != NULL:
-        release(<HostEngine>engine, address, size)
+        release(<HostCore>core, address, size)
 
 
-cdef void report_bad_free(HostEngine engine) noexcept nogil:
-    lock(engine.mutex)
-    engine.counters.bad_frees += 1
-    unlock(engine.mutex)
+cdef void report_bad_free(HostCore core) noexcept nogil:
+    lock(core.mutex)
+    core.counters.bad_frees += 1
+    unlock(core.mutex)
     fputs("armalloc: ignored a free of memory that is not live in this pool\n", stderr)
 
 
 # The steps that run Python. An error in one is printed, as in a finalizer.
 
-ctypedef void (*PythonStep)(HostEngine, Block*) noexcept
+ctypedef void (*PythonStep)(HostCore, Block*) noexcept
 
 
-cdef void with_exception_aside(HostEngine engine, PythonStep step, Block* block) noexcept with gil:
+cdef void with_exception_aside(HostCore core, PythonStep step, Block* block) noexcept with gil:
     cdef PyObject* kind
     cdef PyObject* value
     cdef PyObject* traceback
     PyErr_Fetch(&kind, &value, &traceback)
-    step(engine, block)
+    step(core, block)
     PyErr_Restore(kind, value, traceback)
 
 
-cdef void collect_garbage(HostEngine _engine, Block* _block) noexcept:
+cdef void collect_garbage(HostCore _core, Block* _block) noexcept:
     gc.collect()
 
 
-cdef void note_allocation(HostEngine engine, Block* block) noexcept:
-    engine.ledger.add(<uintptr_t>address_of(block), block.requested)
+cdef void note_allocation(HostCore core, Block* block) noexcept:
+    core.ledger.add(<uintptr_t>address_of(block), block.requested)
 
 
-cdef void note_free(HostEngine engine, Block* block) noexcept:
-    entry = engine.ledger.live.pop(<uintptr_t>address_of(block), None)
+cdef void note_free(HostCore core, Block* block) noexcept:
+    entry = core.ledger.live.pop(<uintptr_t>address_of(block), None)
     if entry is not None and not is_intact(address_of(block) + block.requested):
-        engine.ledger.report(entry, True)
+        core.ledger.report(entry, True)

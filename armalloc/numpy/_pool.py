@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import TypeVar
 
-from armalloc._dropin import DropInPool, checked_bound
+from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.errors import StateError
-from armalloc.numpy._handler import HostEngine, set_handler
+from armalloc.numpy._handler import HostCore, set_handler
 
 _P = TypeVar("_P", bound="Pool")
 
@@ -31,11 +31,9 @@ class Pool(DropInPool):
     def __init__(
         self, limit: int | None = None, *, max_idle: int | None = 512 << 20, debug: bool = False
     ) -> None:
-        engine = HostEngine(
-            checked_bound(limit, "limit"), checked_bound(max_idle, "max_idle"), debug
-        )
-        self._start(engine)
-        self._handler = engine.make_handler()
+        core = HostCore(checked_bound(limit, "limit"), checked_bound(max_idle, "max_idle"), debug)
+        self._start(core)
+        self._handler = core.make_handler()
 
     def _activate(self) -> object:
         self._replayer  # noqa: B018 - refuses a pool that is not set up
@@ -64,7 +62,7 @@ class Pool(DropInPool):
         # NumPy lets an allocator give no reason, so add it to NumPy's own error here.
         shape, dtype = getattr(error, "shape", None), getattr(error, "dtype", None)
         if isinstance(error, MemoryError) and shape is not None and dtype is not None:
-            raise self._engine.exhausted(math.prod(shape) * dtype.itemsize) from error
+            raise self._core.exhausted(math.prod(shape) * dtype.itemsize) from error
 
     @contextmanager
     def planned(self) -> Iterator[None]:

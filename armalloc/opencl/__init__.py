@@ -1,7 +1,7 @@
 """OpenCL memory. Importing this loads pyopencl."""
 
-from armalloc.opencl._allocator import ClAllocator
-from armalloc.opencl._custom import ClCustomAllocatorWrapper
-from armalloc.opencl._pool import Pool
+from armalloc.opencl._dropin.pool import Pool
+from armalloc.opencl._memory.allocator import ClAllocator
+from armalloc.opencl._memory.custom import ClCustomAllocatorWrapper
 
 __all__ = ["ClAllocator", "ClCustomAllocatorWrapper", "Pool"]

@@ -7,9 +7,9 @@ from itertools import islice
 import numpy as np
 
 from armalloc.errors import TraceError
-from armalloc.planning._blobs import assign, deepening
 from armalloc.planning._plans import BlobPlan
-from armalloc.planning._trace import MAX_BYTES, Column, Trace, require_trace
+from armalloc.planning._solvers.blobs import assign, deepening
+from armalloc.planning._trace import MAX_PLAN_BYTES, Column, Trace, require_trace
 
 MAX_PASSES = 16
 PASS_BUFFERS = 100_000  # passes beyond the second stop when they have placed this many in all
@@ -69,7 +69,7 @@ def _alignments(trace: Trace, blob_of: Column, count: int) -> Column:
     np.maximum.at(alignments, blob_of, trace.alignment)
     for row in np.flatnonzero(alignments[blob_of] % trace.alignment).tolist():
         common = math.lcm(int(alignments[blob_of[row]]), int(trace.alignment[row]))
-        if common >= MAX_BYTES:
+        if common >= MAX_PLAN_BYTES:
             raise TraceError(
                 f"buffer {trace.ids[row]!r} shares a blob with buffers whose alignments have no"
                 " common multiple below 2**62; use powers of two"

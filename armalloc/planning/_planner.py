@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from armalloc.errors import PlanError, TraceError
-from armalloc.planning._parts import gather, split
 from armalloc.planning._plans import Plan, Progress
-from armalloc.planning._quick import quick_plan
+from armalloc.planning._solvers.parts import gather, split
+from armalloc.planning._solvers.quick import quick_plan
+from armalloc.planning._solvers.workers import Workers
 from armalloc.planning._trace import Trace, require_trace
 from armalloc.planning._validate import validate, whole_number
-from armalloc.planning._workers import Workers
 
 DEFAULT_TIME_LIMIT = 10.0
 MAX_THREADS = 1024

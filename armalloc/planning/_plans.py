@@ -56,17 +56,17 @@ class Plan(_Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace and its offsets as CSV."""
-        from armalloc.planning import _csv
+        from armalloc.planning._formats import csv_writer
 
-        _csv.write_plan(self, path)
+        csv_writer.write_plan(self, path)
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, ax: "Axes | None" = None
     ) -> "Figure":
         """Draw time against address, on ``ax`` if given, and save it if given a ``path``."""
-        from armalloc.planning import _plot
+        from armalloc.planning._display import plot
 
-        return _plot.plot_plan(self, path, ax)
+        return plot.plot_plan(self, path, ax)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,6 +100,6 @@ class BlobPlan(_Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace and its blobs as CSV."""
-        from armalloc.planning import _csv
+        from armalloc.planning._formats import csv_writer
 
-        _csv.write_blob_plan(self, path)
+        csv_writer.write_blob_plan(self, path)

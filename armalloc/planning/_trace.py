@@ -15,7 +15,7 @@ Column = NDArray[np.int64]
 
 MAX_BUFFERS = 10_000_000
 # Any two offsets or sizes below this add up within int64, which the solvers rely on.
-MAX_BYTES = 2**62
+MAX_PLAN_BYTES = 2**62
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -163,9 +163,9 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as CSV."""
-        from armalloc.planning import _csv
+        from armalloc.planning._formats import csv_writer
 
-        _csv.write_trace(self, path)
+        csv_writer.write_trace(self, path)
 
     @cached_property
     def _peak(self) -> tuple[int, int]:
@@ -200,9 +200,9 @@ def _check_rows(columns: dict[str, Column], label: Callable[[int], str]) -> None
     # The top of a plan with no reuse. Each term is below the limit until the first refusal, so
     # the unsigned sum cannot wrap before then.
     too_large = "sizes, padding and fixed offsets add up to 2**62 bytes or more; check their unit"
-    refuse((size | alignment | fixed.clip(0)) >= MAX_BYTES, too_large)
+    refuse((size | alignment | fixed.clip(0)) >= MAX_PLAN_BYTES, too_large)
     stacked = (size + (alignment - 1)).view(np.uint64).cumsum()
-    refuse(stacked >= MAX_BYTES - int(fixed.max(initial=0)), too_large)
+    refuse(stacked >= MAX_PLAN_BYTES - int(fixed.max(initial=0)), too_large)
 
 
 def require_trace(trace: object) -> None:

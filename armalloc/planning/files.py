@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Mapping
 
 from armalloc.errors import TraceError
-from armalloc.planning import _csv_reader, _onnx
 from armalloc.planning._disk import FilePath, blaming
+from armalloc.planning._formats import csv_reader, onnx
 from armalloc.planning._trace import Trace
 
 __all__ = ["read_trace"]
@@ -23,9 +23,9 @@ def read_trace(path: FilePath, dims: Mapping[str, int] | None = None) -> Trace:
     name = os.fsdecode(path)
     with blaming(name):
         if name.lower().endswith(".onnx"):
-            trace, notes = _onnx.read_model(name, {} if dims is None else dims)
+            trace, notes = onnx.read_model(name, {} if dims is None else dims)
         else:
-            trace, notes = _csv_reader.read_table(name)
+            trace, notes = csv_reader.read_table(name)
             if dims:
                 notes.append("a CSV trace has no symbolic dimensions, so those given are ignored")
     for note in notes:

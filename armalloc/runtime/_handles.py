@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from armalloc._checks import Uncopyable, checked_instance
-from armalloc._foreign import DmaBuf
-from armalloc._tensor import Tensor
+from armalloc._planned.tensor import Tensor
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
 from armalloc.memory import HostAllocator, IAllocator, MemorySource
+from armalloc.memory._foreign import DmaBuf
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from armalloc._checks import Uncopyable
-from armalloc._group import MemoryGroup
-from armalloc._pool import Pool, PoolManager
-from armalloc._storage import MappableView
+from armalloc._planned.group import MemoryGroup
+from armalloc._pool import PlannedPool, PoolManager
 from armalloc.errors import PoolTimeoutError, StateError, TraceError
+from armalloc.memory._storage import MappableView
 from armalloc.planning import BlobPlan, Plan, Trace, plan
-from armalloc.runtime._arguments import Argument, Port, named_ports, read_arguments, results
-from armalloc.runtime._engine import Engine
-from armalloc.runtime._importer import Importer
+from armalloc.runtime._backends.host import Engine
+from armalloc.runtime._execution.arguments import (
+    Argument,
+    Port,
+    named_ports,
+    read_arguments,
+    results,
+)
+from armalloc.runtime._execution.importer import Importer
+from armalloc.runtime._execution.schedule import Schedule
+from armalloc.runtime._execution.workspace import Workspace, run_in
 from armalloc.runtime._managers import BaseMemoryManager
 from armalloc.runtime._network import Network, Value
-from armalloc.runtime._schedule import Schedule
-from armalloc.runtime._workspace import Workspace, run_in
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -47,7 +53,7 @@ class LoadedNetwork(Uncopyable):
         # One token, held to take or free memory. Unlike a lock, it refuses an allocator that
         # calls back into this network, where a lock would hang.
         self._gate = PoolManager()
-        self._gate.register_pool(Pool())
+        self._gate.register_pool(PlannedPool())
         self._closed = False
         self._constants: dict[Value, MappableView] = {}
         try:
@@ -72,7 +78,7 @@ class LoadedNetwork(Uncopyable):
     def plan(self) -> Plan | BlobPlan:
         manager = self.memory_manager
         placements = manager.inter_layer_manager.lifetime_manager._placements(manager.allocator)
-        placement = placements.get(manager.inter_layer_group._seat.layout.slot)
+        placement = placements.get(manager.inter_layer_group._hold.lifetimes.number)
         return plan(manager.inter_layer_group.trace) if placement is None else placement.plan
 
     @property

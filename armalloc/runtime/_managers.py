@@ -4,9 +4,9 @@ import enum
 from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_instance
-from armalloc._group import MemoryGroup
-from armalloc._lifetime import BlobLifetimeManager, OffsetLifetimeManager
-from armalloc._manager import MemoryManagerOnDemand, checked_pool_count
+from armalloc._planned.group import MemoryGroup
+from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifetimeManager
+from armalloc._planned.manager import MemoryManagerOnDemand, checked_pool_count
 from armalloc._pool import PoolManager
 from armalloc.memory import HostAllocator, IAllocator
 

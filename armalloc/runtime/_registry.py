@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_instance
-from armalloc._custom import ICustomAllocator
 from armalloc.errors import StateError, TraceError
-from armalloc.runtime._backends import Backend, CpuAcc, GpuAcc
+from armalloc.memory._custom import ICustomAllocator
+from armalloc.runtime._backends.backends import Backend, CpuAcc, GpuAcc
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_instance
-from armalloc._custom import ICustomAllocator
 from armalloc.errors import StateError
 from armalloc.memory import MemorySource
+from armalloc.memory._custom import ICustomAllocator
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import MemoryAffinity
 from armalloc.runtime._network import Network

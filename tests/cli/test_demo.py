@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from armalloc._demo import PHOTOGRAPH, numpy_layers
 from armalloc.cli import main
+from armalloc.cli._demo import PHOTOGRAPH, numpy_layers
 from tests.support import run_python
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from armalloc import planning
-from tests.files.models import TRANSFORMER, model
+from tests.planning.formats.models import TRANSFORMER, model
 
 REPORT = """\
 buffers            3

@@ -75,7 +75,7 @@ class DeviceBlocks:
         return found
 
     def stale_view(self, block):
-        from armalloc.opencl._cutter import Cutter
+        from armalloc.opencl._driver.sub_buffers import Cutter
 
         return Cutter.of(block.associated_memobject, self.queues).window(block.offset, block.size)
 

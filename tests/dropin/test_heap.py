@@ -155,10 +155,10 @@ def test_blocks_outlive_their_pool(blocks):
     block = blocks.allocate(pool, MIB)
     blocks.allocate(pool, 2 * MIB)
     blocks.mark(block, 7)
-    engine = pool._engine
+    core = pool._core
     del pool
-    assert engine.count()["managed_bytes"] == MIB
-    del engine
+    assert core.count()["managed_bytes"] == MIB
+    del core
     gc.collect()
     assert blocks.marks(block) == {7}
 

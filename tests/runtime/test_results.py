@@ -90,7 +90,7 @@ PARTS = st.sampled_from([slice(256), slice(128, 384), slice(256, 512), slice(Non
 def test_parts_of_one_opencl_array(load, queue, source, target, sub_buffers, ahead):
     import pyopencl.array as cla
 
-    from armalloc.opencl._cutter import Cutter
+    from armalloc.opencl._driver.sub_buffers import Cutter
 
     def sub_buffer(where):
         return cutter.window(whole[where].offset, 1024)  # NVIDIA's driver needs a cutter's care

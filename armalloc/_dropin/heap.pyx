@@ -1,0 +1,386 @@
+# cython: cdivision=True
+"""A two-level segregated-fit heap that keeps its books outside the memory."""
+
+from libc.stdlib cimport calloc, free, malloc
+
+
+cdef extern from *:
+    int lowest_bit "__builtin_ctzll"(unsigned long long) nogil
+
+cdef enum:
+    SMALL_BITS = 15  # tier 0 serves requests under 32 KiB
+    TIER_BITS = 3  # each later tier spans a factor of eight
+    LARGE_ALIGNMENT = 512  # of every block outside tier 0
+    SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
+    SWAPS_PER_PEAK = 2
+    MAX_SWAPS = 32
+
+
+# Sizes
+
+cdef inline int tier_of(uint64_t size) noexcept nogil:
+    if size < bit(SMALL_BITS):
+        return 0
+    return min(1 + (level_of(size) - SMALL_BITS) // TIER_BITS, TIERS - 1)
+
+
+cdef inline uint64_t unit_of(Heap* heap, int tier) noexcept nogil:
+    return max(heap.granule, <uint64_t>LARGE_ALIGNMENT) if tier else heap.granule
+
+
+cdef uint64_t heap_alignment(Heap* heap, uint64_t size) noexcept nogil:
+    """What divides the offset of every block of this size."""
+    return unit_of(heap, tier_of(class_size(heap, size)))
+
+
+cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil:
+    """The smallest region that can serve a request."""
+    return round_up(size, heap_alignment(heap, size))
+
+
+# Bins
+
+cdef inline void file_hole(Heap* heap, Block* block) noexcept nogil:
+    cdef Tier* tier = &heap.tiers[block.region.tier]
+    cdef int index = bin_of(block.size)
+    block.state = HOLE
+    block.previous = NULL
+    block.next = tier.bins[index]
+    if block.next != NULL:
+        block.next.previous = block
+    tier.bins[index] = block
+    tier.step_bits[index >> STEP_BITS] |= bit(index & STEP_MASK)
+    tier.level_bits |= bit(index >> STEP_BITS)
+
+
+cdef inline void unfile_hole(Heap* heap, Block* block) noexcept nogil:
+    if block.next != NULL:
+        block.next.previous = block.previous
+    if block.previous != NULL:
+        block.previous.next = block.next
+        return
+    cdef Tier* tier = &heap.tiers[block.region.tier]
+    cdef int index = bin_of(block.size)
+    tier.bins[index] = block.next
+    if block.next == NULL:
+        tier.step_bits[index >> STEP_BITS] &= ~bit(index & STEP_MASK)
+        if tier.step_bits[index >> STEP_BITS] == 0:
+            tier.level_bits &= ~bit(index >> STEP_BITS)
+
+
+cdef inline Block* first_hole(Tier* tier, int index) noexcept nogil:
+    """A hole of the first bin, from `index` up, that has one."""
+    cdef int level = index >> STEP_BITS
+    cdef uint64_t levels, steps = tier.step_bits[level] & -bit(index & STEP_MASK)
+    if steps == 0:
+        levels = tier.level_bits & -bit(level + 1)
+        if levels == 0:
+            return NULL
+        level = lowest_bit(levels)
+        steps = tier.step_bits[level]
+    return tier.bins[level << STEP_BITS | lowest_bit(steps)]
+
+
+# Blocks
+
+cdef inline Block* new_node(Heap* heap, HeapRegion* region, uint64_t offset) noexcept nogil:
+    cdef Block* block = heap.spare_nodes
+    if block != NULL:
+        heap.spare_nodes = block.next
+    else:
+        block = <Block*>malloc(sizeof(Block))
+        if block == NULL:
+            return NULL
+    block.region, block.offset = region, offset
+    block.below = block.above = NULL
+    return block
+
+
+cdef inline void drop_node(Heap* heap, Block* block) noexcept nogil:
+    block.state = HOLE
+    block.next = heap.spare_nodes
+    heap.spare_nodes = block
+
+
+cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
+    cdef HeapRegion* region = block.region
+    if region.users == 0:
+        move_region(region, &heap.busy)
+        heap.empty_bytes -= region.size
+        heap.tiers[region.tier].empty -= region.size
+    region.users += 1
+    block.state = TAKEN
+    block.fresh = block.offset >= region.touched
+    region.touched = max(region.touched, block.offset + block.size)
+    return block
+
+
+cdef inline Block* carve(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
+    """Take the start of a hole; or all of it, if there is no memory to record the rest."""
+    unfile_hole(heap, hole)
+    cdef Block* rest = new_node(heap, hole.region, hole.offset + size) if hole.size > size else NULL
+    if rest != NULL:
+        rest.size, rest.below, rest.above = hole.size - size, hole, hole.above
+        if rest.above != NULL:
+            rest.above.below = rest
+        hole.size, hole.above = size, rest
+        file_hole(heap, rest)
+    return occupy(heap, hole)
+
+
+cdef inline void absorb_above(Heap* heap, Block* block) noexcept nogil:
+    cdef Block* above = block.above
+    block.size += above.size
+    block.above = above.above
+    if block.above != NULL:
+        block.above.below = block
+    drop_node(heap, above)
+
+
+cdef inline Block* good_hole(Heap* heap, uint64_t size) noexcept nogil:
+    cdef int tier = tier_of(size), index = bin_of(size)
+    cdef Block* hole = first_hole(&heap.tiers[tier], index)
+    if hole == NULL and 0 < tier < TIERS - 1:
+        hole = first_hole(&heap.tiers[tier + 1], index)
+    return hole
+
+
+cdef inline bint is_better_swapped(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
+    """Near the peak, a block that pins a much larger region is what makes the heap grow."""
+    return (
+        hole.size > max(2 * size, <uint64_t>SHARED_REGION)
+        and hole.region.users == 0
+        and heap.swaps > 0
+        and heap.held - heap.empty_bytes > heap.crowded
+    )
+
+
+cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
+    """A good fit, in constant time."""
+    size = class_size(heap, size)
+    cdef Block* hole = good_hole(heap, size)
+    return NULL if hole == NULL or is_better_swapped(heap, hole, size) else carve(heap, hole, size)
+
+
+cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept nogil:
+    """A fit without rounding to a class, by a search through one bin of each tier."""
+    cdef int tier, own = tier_of(class_size(heap, size))
+    cdef uint64_t needed
+    cdef Block* hole
+    for tier in range(min(own, 1) if any_tier else own, TIERS if any_tier else own + 1):
+        needed = round_up(size, unit_of(heap, tier))
+        hole = heap.tiers[tier].bins[bin_of(needed)]
+        while hole != NULL and hole.size < needed:
+            hole = hole.next
+        if hole == NULL:
+            hole = first_hole(&heap.tiers[tier], bin_of(needed) + 1)
+        if hole != NULL and (any_tier or not is_better_swapped(heap, hole, class_size(heap, size))):
+            return carve(heap, hole, needed)
+    return NULL
+
+
+cdef Block* heap_place(
+    Heap* heap, HeapRegion* arena, uint64_t offset, uint64_t size
+) noexcept nogil:
+    """A block of an arena. The caller knows that the place is vacant."""
+    cdef Block* block = new_node(heap, arena, offset)
+    if block == NULL:
+        return NULL
+    block.size = round_up(size, heap.granule)
+    return occupy(heap, block)
+
+
+cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
+    if block.state != TAKEN:
+        return False
+    cdef HeapRegion* region = block.region
+    if region.tier >= ARENA:
+        drop_node(heap, block)
+    else:
+        if block.above != NULL and block.above.state == HOLE:
+            unfile_hole(heap, block.above)
+            absorb_above(heap, block)
+        if block.below != NULL and block.below.state == HOLE:
+            block = block.below
+            unfile_hole(heap, block)
+            absorb_above(heap, block)
+        file_hole(heap, block)
+    heap_leave(heap, region)
+    return True
+
+
+cdef void heap_flush(Heap* heap) noexcept nogil:
+    """Merge the blocks of the quick lists."""
+    cdef int granules
+    for granules in range(QUICK_CLASSES):
+        while heap.quick[granules] != NULL:
+            heap_merge(heap, heap_take(heap, granules * heap.granule))
+
+
+# Regions
+
+cdef inline void unlink_region(HeapRegion* region) noexcept nogil:
+    region.previous.next = region.next
+    region.next.previous = region.previous
+
+
+cdef inline void append_region(HeapRegion* region, HeapRegion* ring) noexcept nogil:
+    region.previous, region.next = ring.previous, ring
+    ring.previous.next = region
+    ring.previous = region
+
+
+cdef inline void move_region(HeapRegion* region, HeapRegion* ring) noexcept nogil:
+    unlink_region(region)
+    append_region(region, ring)
+
+
+cdef void heap_add_arena(Heap* heap, HeapRegion* region) noexcept nogil:
+    """Add a region for `heap_place`. The caller is its first user."""
+    region.tier, region.users, region.touched, region.first = ARENA, 1, 0, NULL
+    region.worn = False
+    append_region(region, &heap.busy)
+    heap.held += region.size
+
+
+cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept nogil:
+    """Add a region of at least `heap_tight_size` and serve the request from it, or return it."""
+    heap_add_arena(heap, region)
+    cdef Block* hole = new_node(heap, region, 0)
+    if hole == NULL:
+        heap_return(heap, region)
+        return NULL
+    if heap.held > heap.most_held:
+        heap.most_held, heap.swaps = heap.held, min(heap.swaps + SWAPS_PER_PEAK, <int>MAX_SWAPS)
+    size = class_size(heap, size)
+    region.tier, region.first, hole.size = tier_of(size), hole, region.size
+    heap.tiers[region.tier].held += region.size
+    file_hole(heap, hole)
+    carve(heap, hole, min(size, region.size))
+    region.users = 1
+    return hole
+
+
+cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil:
+    """Give up the holes of a region that has a taken block, now and to come."""
+    if region.tier >= ARENA:
+        return
+    heap_flush(heap)
+    cdef Block* block = region.first
+    while block != NULL:
+        if block.state == HOLE:
+            unfile_hole(heap, block)
+            drop_node(heap, block)
+        block = block.above
+    heap.tiers[region.tier].held -= region.size
+    region.tier, region.first = SEALED, NULL
+
+
+cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
+    """Count one user less."""
+    region.users -= 1
+    if region.users:
+        return
+    if region.tier >= ARENA:
+        heap_return(heap, region)
+        return
+    move_region(region, &heap.empty)
+    heap.empty_bytes += region.size
+    heap.tiers[region.tier].empty += region.size
+    if region.worn or region.size > heap.max_empty_bytes:
+        heap_return(heap, region)
+    while heap.empty_bytes > heap.max_empty_bytes:
+        heap_return(heap, heap.empty.next)
+
+
+cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil:
+    """Hand a region back to the supplier. Unless the heap is ending, it has no users."""
+    cdef Block* block = region.first
+    while block != NULL:
+        if block.state == HOLE:
+            unfile_hole(heap, block)
+        drop_node(heap, block)
+        block = block.above
+    if region.tier < ARENA:
+        heap.tiers[region.tier].held -= region.size
+        if region.users == 0:
+            heap.empty_bytes -= region.size
+            heap.tiers[region.tier].empty -= region.size
+    heap.held -= region.size
+    unlink_region(region)
+    region.next = heap.returned
+    heap.returned = region
+
+
+cdef void heap_trim(Heap* heap) noexcept nogil:
+    heap_flush(heap)
+    while heap.empty_bytes:
+        heap_return(heap, heap.empty.next)
+    free_spare_nodes(heap)
+
+
+cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil:
+    """Return the empty regions that a new one replaces, and choose its size.
+
+    `peak` is the most that was ever live. Within a tier a larger region replaces smaller ones, so
+    a loop settles. Between tiers it need not, so a tier that is seen to recur keeps a modest share.
+    """
+    size = class_size(heap, size)
+    cdef Block* hole = good_hole(heap, size)
+    if hole != NULL and is_better_swapped(heap, hole, size):
+        heap.swaps -= 1
+        heap_return(heap, hole.region)
+    heap.crowded = peak - peak // 8
+
+    cdef Tier* own = &heap.tiers[tier_of(size)]
+    cdef Tier* other
+    cdef bint replaced[TIERS]
+    cdef int tier
+    own.recurs |= own.evicted
+    for tier in range(TIERS):
+        other = &heap.tiers[tier]
+        replaced[tier] = other == own or not (
+            other.empty == 0
+            or other.empty // 8 > own.held + size  # a little growth costs no large regions
+            or other.recurs and other.empty <= max(peak // 5 * 2, <uint64_t>SHARED_REGION)
+        )
+        other.evicted |= replaced[tier] and other != own
+
+    cdef HeapRegion* region = heap.empty.next
+    cdef HeapRegion* following
+    while region != &heap.empty:
+        following = region.next
+        if replaced[region.tier]:
+            heap_return(heap, region)
+        region = following
+
+    # A multiple of the request, which leaves no stub when sizes repeat.
+    cdef uint64_t share = min(max(own.held // 16, bit(SMALL_BITS)), <uint64_t>SHARED_REGION)
+    return size * max(share // size, <uint64_t>1)
+
+
+# The whole
+
+cdef Heap* heap_new(uint64_t granule, uint64_t max_empty_bytes) noexcept nogil:
+    cdef Heap* heap = <Heap*>calloc(1, sizeof(Heap))
+    if heap != NULL:
+        heap.granule = max(granule, bit(STEP_BITS))
+        heap.granule_bits = level_of(heap.granule)
+        heap.max_empty_bytes = max_empty_bytes
+        heap.quick_depth = QUICK_DEPTH if max_empty_bytes else 0
+        heap.busy.previous = heap.busy.next = &heap.busy
+        heap.empty.previous = heap.empty.next = &heap.empty
+    return heap
+
+
+cdef void free_spare_nodes(Heap* heap) noexcept nogil:
+    cdef Block* block
+    while heap.spare_nodes != NULL:
+        block = heap.spare_nodes
+        heap.spare_nodes = block.next
+        free(block)
+
+
+cdef void heap_delete(Heap* heap) noexcept nogil:
+    free_spare_nodes(heap)
+    free(heap)

@@ -1,0 +1,1 @@
+"""Plain C building blocks: pages, a spinlock and an address map."""

@@ -1,0 +1,1 @@
+"""Planned pools: groups record their tensors' lifetimes, and take turns in planned memory."""

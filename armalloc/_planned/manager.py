@@ -1,0 +1,61 @@
+"""The memory manager: a lifetime manager and a pool manager, used together."""
+
+from armalloc._checks import Uncopyable, checked_count, checked_instance
+from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifetimeManager
+from armalloc._planned.placement import shared_regions
+from armalloc._pool import PlannedPool, PoolManager
+from armalloc.errors import StateError, TraceError
+from armalloc.memory import IAllocator
+
+MAX_POOLS = 4096
+
+
+def checked_pool_count(num_pools: int) -> int:
+    """As in Compute Library, 0 gives 1."""
+    if checked_count(num_pools, "num_pools") > MAX_POOLS:
+        raise TraceError(f"num_pools must be at most {MAX_POOLS}: one for each thread is enough")
+    return int(num_pools) or 1
+
+
+class MemoryManagerOnDemand(Uncopyable):
+    """Serves any number of groups from a few equal pools.
+
+    With `debug`, releasing a group warns of NumPy views that are still held.
+    """
+
+    def __init__(
+        self,
+        lifetime_manager: BlobLifetimeManager | OffsetLifetimeManager,
+        pool_manager: PoolManager,
+        debug: bool = False,
+    ) -> None:
+        if not isinstance(lifetime_manager, (BlobLifetimeManager, OffsetLifetimeManager)):
+            raise TraceError(
+                "lifetime_manager must be a BlobLifetimeManager or an OffsetLifetimeManager, "
+                f"not {lifetime_manager!r}"
+            )
+        self.lifetime_manager = lifetime_manager
+        self.pool_manager = checked_instance(pool_manager, PoolManager, "pool_manager")
+        self.debug = debug
+
+    @property
+    def pool_bytes(self) -> int:
+        """The size of one pool. Before the first `populate`, the size it would have on the host."""
+        placements = list(self.lifetime_manager._placements().values())
+        return sum(region.size for region in shared_regions(placements))
+
+    def populate(self, allocator: IAllocator, num_pools: int = 1) -> None:
+        """Plan all groups, and allocate the pools: all of them, or none."""
+        count = checked_pool_count(num_pools)
+        if self.pool_manager.num_pools:
+            raise StateError("the manager is already populated; call clear() first")
+        pools: list[PlannedPool] = []
+        try:
+            pools.extend(self.lifetime_manager.create_pool(allocator) for _ in range(count))
+            self.pool_manager._register(pools, as_first=True)
+        finally:
+            pools.clear()  # or a traceback would keep them
+
+    def clear(self) -> None:
+        """Free the pools, and keep the lifetimes. No group may be acquired."""
+        self.pool_manager.clear_pools()

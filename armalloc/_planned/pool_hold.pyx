@@ -1,0 +1,136 @@
+"""A group's hold on a pool. Tensors refer to the hold, not the group, so there is no cycle."""
+
+cimport cython
+
+from armalloc._planned.lifetimes cimport Lifetimes
+from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable
+from armalloc.memory._view cimport View
+
+import warnings
+
+from armalloc.errors import StateError
+
+
+@cython.final
+@cython.no_gc
+cdef class PoolHold:
+    def __cinit__(
+        self, lifetime_manager, Lifetimes lifetimes not None, PoolManager pools not None, queue,
+        bint debug,
+    ):
+        self.lifetime_manager = lifetime_manager
+        self._lifetimes = lifetimes
+        self.pools = pools
+        self.queue = queue
+        self.debug = debug
+
+    def __dealloc__(self):
+        if self.pool != NULL:
+            self.leave()
+
+    @property
+    def lifetimes(self):
+        with cython.critical_section(self.pools):
+            return self._lifetimes
+
+    def sibling(self, queue):
+        return PoolHold(self.lifetime_manager, self.lifetimes, self.pools, queue, self.debug)
+
+    def restart(self, Lifetimes lifetimes not None):
+        """Record in `lifetimes` from now on, and return the old one."""
+        with cython.critical_section(self.pools):
+            if self.state != IDLE:
+                raise StateError("the group is acquired; release() it before release_group()")
+            self._lifetimes, lifetimes = lifetimes, self._lifetimes
+        return lifetimes
+
+    def require_recording(self, str action):
+        if self.lifetimes.retired:
+            raise StateError(f"cannot {action}: this is a clone of a group that was released")
+        if self.pools.num_pools or self.state != IDLE:
+            raise StateError(
+                f"cannot {action} once the pools are made or the group is acquired; "
+                "release the group, clear() the manager, and populate() it again afterwards"
+            )
+
+    cdef int acquire_slowly(self, timeout, bint as_block) except -1:
+        cdef PlannedPool pool = None
+        cdef void* table = NULL
+        with cython.critical_section(self.pools):
+            if self.state != IDLE:
+                raise StateError(
+                    "the group is already acquired; release it first, "
+                    "or give each thread its own group.clone()"
+                )
+            self.state = WAITING
+        try:
+            if self._lifetimes.retired:
+                raise StateError("this is a clone of a group that was released")
+            if self._lifetimes.lives:
+                pool = self.pools.take(timeout, GROUP, as_block)
+                if pool is None:
+                    raise StateError("the manager has no pools; call populate() before acquire()")
+                table = planned_table(<void*>pool, <void*>self._lifetimes)
+                if table == NULL:
+                    raise StateError(
+                        "the pool was not planned for this group as it now stands; "
+                        "clear() the manager and populate() it again"
+                    )
+                if pool.asked_queue is not self.queue and pool.order is not None:
+                    pool.asked_queue = pool.order  # matches no group, should the switch fail
+                    pool.queue = pool.order.switch(self.queue)
+                pool.asked_queue = self.queue
+        except BaseException:
+            with cython.critical_section(self.pools):
+                self.state = IDLE
+                if pool is not None:
+                    self.pools.give_back(pool)
+            raise
+        with cython.critical_section(self.pools):
+            if pool is not None:
+                self.pool, self.table = <void*>pool, table
+            self.state = HELD
+        return 0
+
+    cdef int release_slowly(self) except -1:
+        with cython.critical_section(self.pools):
+            if self.open_maps:
+                # The unmap would write into the next holder's memory.
+                raise StateError("a tensor of the group is mapped; leave its mapped() block first")
+            if self.state != HELD:
+                return 0
+            self.state = LEAVING
+        try:
+            kept = (<ViewTable>self.table).renew_views() if self.debug and self.table else None
+        finally:
+            self.leave()
+        if kept:
+            warnings.warn(
+                f"views of {', '.join(map(repr, kept))} outlive the group's release, and will "
+                "show the next holder's data; copy what you need, and drop them before the release",
+                RuntimeWarning,
+            )
+        return 0
+
+    cdef void leave(self) noexcept:
+        with cython.critical_section(self.pools):
+            if self.pool != NULL:
+                self.pools.give_back(<PlannedPool>self.pool)
+            self.pool = self.table = NULL
+            self.state = IDLE
+
+    cdef View view(self, Py_ssize_t index):
+        """A tensor's view, or None outside the group."""
+        cdef ViewTable table
+        with cython.critical_section(self.pools):
+            if self.state != HELD or self.table == NULL:
+                return None
+            table = <ViewTable>self.table
+        if index >= len(table.views):
+            return None
+        view = table.views[index]
+        return table.make_view(index) if view is None else <View>view
+
+    cdef object pool_queue(self):
+        with cython.critical_section(self.pools):
+            return None if self.pool == NULL else (<PlannedPool>self.pool).queue

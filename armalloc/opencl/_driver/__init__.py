@@ -1,0 +1,1 @@
+"""The driver itself: entry points, devices, fences, and when it lets go of memory."""

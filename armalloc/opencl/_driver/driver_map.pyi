@@ -1,0 +1,13 @@
+from typing import final
+
+import pyopencl as cl
+
+@final
+class DriverMap:
+    def __new__(
+        cls, queue: cl.CommandQueue, buffer: cl.Buffer, size: int, offset: int = 0
+    ) -> DriverMap: ...
+    @property
+    def address(self) -> int: ...
+    def unmap(self) -> None: ...
+    def __del__(self) -> None: ...

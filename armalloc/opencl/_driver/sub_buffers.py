@@ -1,0 +1,75 @@
+"""Cuts sub-buffers, and lets them die only in a way that the driver survives.
+
+NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have been used are destroyed
+in any order but youngest first, or while a command on one of them is pending. So there, none goes
+before its cutter has and the queues have caught up. Each then keeps the one before it, until the
+driver reports it destroyed.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+
+import pyopencl as cl
+
+from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle
+from armalloc.opencl._driver.extensions import wrap_buffer
+
+_NVIDIA = 0x10DE
+
+_shared: "weakref.WeakValueDictionary[int, Cutter]" = weakref.WeakValueDictionary()
+
+
+def tracks_overlaps(context: cl.Context) -> bool:
+    """Whether the driver has that fault. Its launches also slow down as overlaps pile up."""
+    return context.devices[0].vendor_id == _NVIDIA
+
+
+class Cutter:
+    @staticmethod
+    def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
+        cutter = Cutter(parent, tracks_overlaps(parent.context))
+        if cutter._chained:
+            cutter = _shared.setdefault(parent.int_ptr, cutter)
+            cutter.queues.update({queue.int_ptr: queue for queue in queues})
+        return cutter
+
+    def __init__(self, parent: cl.Buffer, chained: bool) -> None:
+        self._parent = parent
+        self._chained = chained
+        self.queues: dict[int, cl.CommandQueue] = {}  # on which its sub-buffers may be used
+        self._lock = threading.RLock()  # guards the three fields below
+        self.chain_length = 0
+        self._youngest: cl.Buffer | None = None
+        self._windows: dict[tuple[int, ...], cl.Buffer] = {}
+
+    def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
+        if self.chain_length > 1:
+            self._windows.clear()
+            last, self._youngest = [self._youngest], None
+            retire(list(self.queues.values()), last)
+
+    def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+        """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
+        with self._lock:
+            part = self._parent.get_sub_region(origin, size, flags)
+            if self._chained:
+                if self._youngest is not None:
+                    Keeper(part, self._youngest)
+                self._youngest = part
+                self.chain_length += 1
+            return part
+
+    def cut_sparingly(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+        """As `cut`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
+        return (self._cut_once if self._chained else self.cut)(origin, size, flags)
+
+    def window(self, origin: int, size: int) -> cl.Buffer:
+        """A handle of the caller's own, to a sub-buffer that equal windows share."""
+        return wrap_buffer(self._cut_once(origin, size, 0).int_ptr)
+
+    def _cut_once(self, *window: int) -> cl.Buffer:
+        with self._lock:
+            if window not in self._windows:
+                self._windows[window] = self.cut(*window)
+            return self._windows[window]

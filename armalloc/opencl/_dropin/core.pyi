@@ -1,0 +1,32 @@
+"""The heap over OpenCL regions: sub-buffers, and when a freed block is safe to reuse."""
+
+from collections.abc import Callable, Sequence
+from typing import final
+
+import pyopencl
+from typing_extensions import Self, disjoint_base
+
+from armalloc._dropin.core import Core
+
+PATIENCE_SECONDS: float
+LAST_RESORT_SECONDS: float
+MAX_KEPT_SLOTS: int
+
+@final
+class DeviceCore(Core):
+    def __new__(
+        cls,
+        make_buffer: Callable[[int], pyopencl.Buffer],
+        alignment: int,
+        max_region_size: int,
+        queues: Sequence[pyopencl.CommandQueue],
+        fenced: bool,
+        limit: int,
+        debug: bool,
+    ) -> Self: ...
+
+@disjoint_base
+class Lender:
+    def _lend_from(self, core: DeviceCore) -> None: ...
+    def __call__(self, size: int) -> pyopencl.Buffer: ...
+    def allocate(self, size: int) -> pyopencl.Buffer: ...

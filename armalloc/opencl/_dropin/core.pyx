@@ -1,0 +1,374 @@
+"""The heap over OpenCL regions: sub-buffers, and when a freed block is safe to reuse.
+
+A freed block waits in `shared` while a map or another handle refers to it. Then, unless the pool
+has one in-order queue, it waits in `fenced` for what the queues held at that moment. A thread pops
+a block from either before it looks at it, so that it has one owner at any time.
+"""
+
+cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uint64_t, uintptr_t
+
+from armalloc._dropin.core cimport Core, give, recycle, retire, take
+from armalloc._dropin.heap cimport SIZE_BITS, Block, HeapRegion, bit, heap_seal
+from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
+from armalloc._dropin.tape cimport TapeStep, tape_expects, tape_listens
+from armalloc.opencl._dropin.loans cimport Cut, new_cut
+from armalloc.opencl._driver.fence cimport Fence
+
+import gc
+import itertools
+from collections import deque
+
+import pyopencl
+
+from armalloc._checks import checked_count
+from armalloc.errors import StateError
+from armalloc.opencl._driver.entry_points import OUT_OF_MEMORY_STATUSES
+from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._dropin.guards import Guards
+from armalloc.opencl._dropin.probe import needs_map_count
+
+PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
+LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
+MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
+
+cdef enum:
+    # Chained sub-buffers go only with their region, and slow every launch as they pile up.
+    LONGEST_IDLE_CHAIN = 128
+    SHARED_POLLS = 2  # for each allocation
+    # Arrays at one offset within a page compete for the same cache sets, which makes strided
+    # kernels on a CPU three times slower. So blocks start at one of several shifts.
+    SHIFT_BITS = 3
+
+
+@cython.final
+@cython.no_gc
+@cython.internal
+cdef class Parent:
+    """What a region's handle points to."""
+
+    cdef object cutter
+    cdef uint64_t origin  # of the region within the buffer
+    cdef dict cuts  # by a hash of offset and size
+
+
+@cython.final
+@cython.no_gc
+@cython.internal
+cdef class FencedCut:
+    cdef Cut cut
+    cdef Fence fence
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class DeviceCore(Core):
+    cdef object make_buffer
+    cdef tuple queues
+    cdef tuple queue_handles
+    cdef bint needs_fences
+    cdef bint by_map_count
+    cdef object guards  # None unless debugging
+    cdef set parents
+    cdef object turns  # counts the parents made
+    cdef object shared
+    cdef object fenced
+    cdef Py_ssize_t slots_made  # since the kept ones were last counted; guarded by the lock
+
+    def __cinit__(self, make_buffer, alignment, max_region_size, queues, fenced, limit, debug):
+        self.parents, self.shared, self.fenced = set(), deque(), deque()
+        self.turns = itertools.count()
+        self.setup(alignment, bit(SIZE_BITS), limit, debug)
+        self.max_region_size = min(limit, max_region_size)
+        self.stagger = self.heap.granule
+        self.make_buffer = make_buffer
+        self.queues = tuple(queues)
+        self.queue_handles = tuple([queue.int_ptr for queue in queues])
+        self.needs_fences = fenced or debug
+        self.by_map_count = needs_map_count(queues[0].device)
+        self.guards = Guards(queues[0], self.ledger) if debug else None
+
+    def __dealloc__(self):
+        # The driver keeps a region for as long as a command or a sub-buffer needs it.
+        self.close()
+
+    cdef int open_region(self, HeapRegion* region) except -1 nogil:
+        with gil:
+            return self.open_parent(region)
+
+    cdef int open_parent(self, HeapRegion* region) except -1:
+        cdef Parent parent = Parent.__new__(Parent)
+        parent.cuts = {}
+        parent.origin = next(self.turns) % (1 << SHIFT_BITS) * self.stagger
+        if region.size + parent.origin > self.max_region_size:
+            parent.origin = 0
+        try:
+            parent.cutter = Cutter.of(self.make_buffer(region.size + parent.origin), self.queues)
+        except (MemoryError, pyopencl.MemoryError):
+            return False
+        self.parents.add(parent)
+        Py_INCREF(parent)
+        region.handle = <void*>parent
+        return True
+
+    cdef void close_region(self, HeapRegion* region) noexcept nogil:
+        with gil:
+            self.parents.discard(<Parent>region.handle)
+            Py_DECREF(<Parent>region.handle)
+
+    # Allocation
+
+    cdef object allocate(self, request):
+        cdef int overflow = 0
+        cdef long long asked = -1
+        if PyLong_CheckExact(request):
+            asked = PyLong_AsLongLongAndOverflow(request, &overflow)
+        if asked < 0:
+            asked = checked_count(request, "size")
+        cdef uint64_t size = max(asked, 1)  # OpenCL has no empty buffer
+        if size > self.max_region_size:
+            raise self.exhausted(size)
+
+        lock_unless_gil(self.mutex)
+        if self.counters.waiting_blocks:
+            unlock_unless_gil(self.mutex)
+            self.prepare(size)
+            lock_unless_gil(self.mutex)
+        cdef Block* block = take(self, size)
+        unlock_unless_gil(self.mutex)
+        if block == NULL:
+            block = self.allocate_slowly(size)
+
+        cdef Cut cut = None
+        try:
+            cut = self.find_slot(block, size)
+            cut.block, cut.core, cut.empty = block, self, asked == 0
+            if self.guards is not None:
+                self.guards.arm(<uintptr_t>block, cut.cutter, cut.offset, size)
+            wrapper = cut.lend()
+        except BaseException as error:
+            if cut is not None:
+                cut.core = None
+            self.abandon(block)
+            if isinstance(error, pyopencl.Error) and error.code in OUT_OF_MEMORY_STATUSES:
+                raise self.exhausted(size) from error
+            raise
+        if asked == 0:
+            lock(self.mutex)
+            self.counters.active_bytes -= 1
+            unlock(self.mutex)
+        return wrapper
+
+    cdef int abandon(self, Block* block) except -1:
+        if self.ledger is not None:
+            self.ledger.live.pop(<uintptr_t>block, None)
+        lock(self.mutex)
+        give(self, block)
+        self.unlock_and_close()
+        return 0
+
+    cdef int prepare(self, uint64_t size) except -1:
+        """Recycle what has come free, and give the queues a moment to clear a planned place."""
+        self.poll(SHARED_POLLS)
+        cdef TapeStep* step
+        cdef bint obstructed = True
+        while obstructed and self.fenced:
+            lock(self.mutex)
+            step = tape_expects(&self.tape, size) if tape_listens(&self.tape) else NULL
+            obstructed = step != NULL and step.arena != NULL and self.is_obstructed(step)
+            unlock(self.mutex)
+            obstructed = obstructed and self.pass_fence(PATIENCE_SECONDS)
+        return 0
+
+    cdef Block* allocate_slowly(self, uint64_t size) except NULL:
+        cdef Block* block = NULL
+        cdef bint far_ahead = True
+        self.settle()
+        # A host that runs far ahead of its queues would otherwise grow the pool without end.
+        while block == NULL and far_ahead:
+            lock(self.mutex)
+            block = take(self, size)
+            far_ahead = self.counters.waiting_bytes > self.counters.peak_active_bytes
+            unlock(self.mutex)
+            far_ahead = block == NULL and far_ahead and self.pass_fence(PATIENCE_SECONDS)
+        if block == NULL:
+            block = self.obtain(size)
+        while block == NULL and self.pass_fence(PATIENCE_SECONDS):
+            block = self.obtain(size)
+        if block == NULL:
+            gc.collect()
+            self.settle()
+            block = self.obtain(size)
+        # Queues hold up waiting blocks, and the device's reuse of regions that were returned.
+        if block == NULL and self.count()["active_bytes"] + size <= self.limit:
+            self.drain()
+            block = self.obtain(size)
+        if block == NULL:
+            raise self.exhausted(size)
+        return block
+
+    cdef int drain(self) except -1:
+        cdef Fence fence = Fence(self.queue_handles)
+        if fence.wait(LAST_RESORT_SECONDS):
+            self.catch_up()
+        return 0
+
+    cdef int catch_up(self) except -1:
+        self.settle()
+        while self.pass_fence(PATIENCE_SECONDS):
+            pass
+        return 0
+
+    cdef inline Cut find_slot(self, Block* block, uint64_t size):
+        cdef uint64_t mixed = block.offset * 0x9E3779B97F4A7C15ULL
+        cdef uint64_t shift = (mixed >> (64 - SHIFT_BITS)) * self.stagger
+        cdef uint64_t offset = (<Parent>block.region.handle).origin + block.offset
+        if shift + size + self.guard <= block.size:  # where rounding has left the room
+            offset += shift
+        key = (mixed + size * 0xC2B2AE3D27D4EB4FULL) >> 34
+        cdef Cut cut = <Cut>(<Parent>block.region.handle).cuts.get(key)
+        if cut is None or cut.offset != offset or cut.size != size or cut.broken:
+            return self.make_slot(block.region, key, offset, size)
+        return cut
+
+    cdef Cut make_slot(self, HeapRegion* region, key, uint64_t offset, uint64_t size):
+        cdef Parent other, parent = <Parent>region.handle
+        cdef uint64_t chain = parent.cutter.chain_length
+        cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
+        lock(self.mutex)
+        region.worn |= chain > LONGEST_IDLE_CHAIN // 2 + 2 * region.users
+        if chain > LONGEST_IDLE_CHAIN + 2 * region.users:
+            heap_seal(self.heap, region)
+        self.counters.driver_calls += 1
+        self.slots_made += 1
+        cdef bint due = self.slots_made >= most
+        if due:
+            self.slots_made = 0
+        self.unlock_and_close()
+        if due:
+            # A cut in use lives on through its loan, so it is safe to forget them all.
+            parents = self.parents.copy()
+            if sum([len(other.cuts) for other in parents]) > most + self.counters.active_blocks:
+                for other in parents:
+                    other.cuts.clear()
+        cdef Cut cut = new_cut(parent.cutter, offset, size)
+        cut.on_return, cut.by_map_count = take_back, self.by_map_count
+        parent.cuts[key] = cut
+        return cut
+
+    # Freeing
+
+    cdef int advance(self, Cut cut) except -1:
+        """Move on a freed block. After an error it waits to be tried again."""
+        cdef FencedCut waiter
+        try:
+            if cut.is_shared():
+                self.shared.append(cut)
+                return 0
+            if self.needs_fences:
+                waiter = FencedCut.__new__(FencedCut)
+                waiter.cut, waiter.fence = cut, Fence(self.queue_handles)
+                self.fenced.append(waiter)
+                return 0
+        except BaseException:
+            self.shared.append(cut)
+            raise
+        self.reclaim(cut)
+        return 0
+
+    cdef inline void reclaim(self, Cut cut) noexcept:
+        lock(self.mutex)
+        recycle(self, cut.block)
+        self.unlock_and_close()
+
+    cdef bint pass_fence(self, double seconds) except -1:
+        """Recycle the block that has waited longest, if its fence passes in time."""
+        cdef FencedCut waiter = pop_oldest(self.fenced)
+        cdef bint passed = False
+        if waiter is None:
+            return False
+        try:
+            passed = waiter.fence.has_passed()
+            if not passed and seconds and not waiter.fence.overdue:
+                passed = waiter.fence.wait(seconds)
+        finally:
+            if not passed:
+                self.fenced.appendleft(waiter)
+        if passed:
+            try:
+                if self.guards is not None:
+                    self.guards.disarm(<uintptr_t>waiter.cut.block)
+            finally:
+                self.reclaim(waiter.cut)
+        return passed
+
+    cdef int poll(self, Py_ssize_t shared_polls) except -1:
+        for _ in range(min(shared_polls, len(self.shared))):
+            cut = pop_oldest(self.shared)
+            if cut is not None:
+                self.advance(cut)
+        while self.pass_fence(0):
+            pass
+        return 0
+
+    def settle(self):
+        self.poll(len(self.shared))
+
+    def inspect_guards(self):
+        self.drain()
+        self.guards.inspect()
+
+    def trim(self):
+        self.catch_up()
+        return Core.trim(self)
+
+
+cdef inline object pop_oldest(waiting):
+    try:
+        return waiting.popleft() if waiting else None
+    except IndexError:  # another thread was quicker
+        return None
+
+
+cdef void take_back(Cut cut) noexcept:
+    cdef DeviceCore core = <DeviceCore>cut.core
+    cut.core = None
+    if core.ledger is not None:
+        core.ledger.live.pop(<uintptr_t>cut.block, None)
+    cdef bint safe = False
+    try:
+        safe = not core.needs_fences and not cut.is_shared()
+    finally:
+        lock_unless_gil(core.mutex)
+        core.counters.active_bytes += cut.empty
+        if safe:
+            give(core, cut.block)
+        else:
+            retire(core, cut.block)
+        emptied = core.heap.returned != NULL
+        unlock_unless_gil(core.mutex)
+        if emptied:
+            lock(core.mutex)
+            core.unlock_and_close()
+        if not safe:
+            core.advance(cut)
+
+
+cdef class Lender:
+    """The part of `Pool` that must be quick."""
+
+    cdef DeviceCore core
+
+    def _lend_from(self, DeviceCore core not None):
+        self.core = core
+
+    def __call__(self, size):
+        if self.core is None:
+            raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
+        return self.core.allocate(size)
+
+    def allocate(self, size):
+        """A buffer of `size` bytes, as `pool(size)` gives."""
+        return self(size) if self.core is None else self.core.allocate(size)

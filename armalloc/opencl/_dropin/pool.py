@@ -1,0 +1,89 @@
+"""The OpenCL drop-in pool."""
+
+from collections.abc import Iterable
+
+import pyopencl as cl
+
+from armalloc._checks import checked_count
+from armalloc._dropin.core import MAX_SIZE
+from armalloc._dropin.pool import DropInPool, checked_bound
+from armalloc.errors import TraceError
+from armalloc.opencl._driver.device import is_out_of_order, own_handle
+from armalloc.opencl._dropin.core import DeviceCore, Lender
+from armalloc.opencl._memory.allocator import ClAllocator
+
+
+def own_handles(
+    queue: cl.CommandQueue, others: Iterable[cl.CommandQueue] | None
+) -> list[cl.CommandQueue]:
+    """A handle of our own to each distinct queue."""
+    if not isinstance(others, Iterable | None):
+        raise TraceError(f"queues must be a list of command queues, not {type(others).__name__}")
+    handles = list(dict.fromkeys(map(own_handle, (queue, *(others or ())))))
+    if len({(each.context, each.device) for each in handles}) > 1:
+        # A driver moves whole regions between devices, under the other blocks' feet.
+        raise TraceError("a pool's queues must share one context and device; make a pool for each")
+    return handles
+
+
+class Pool(DropInPool, Lender):
+    """An ``allocator=`` for pyopencl, in place of ``pyopencl.tools.MemoryPool``.
+
+    A block is not reused while `queue` or one of `queues` may still touch it, nor while it is
+    mapped. Other queues are not covered. ``limit`` bounds the bytes held. ``debug`` poisons free
+    memory, guards the end of each buffer and notes where it was made.
+    """
+
+    __module__ = "armalloc.opencl"
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        queues: Iterable[cl.CommandQueue] | None = (),
+        limit: int | None = None,
+        *,
+        debug: bool = False,
+    ) -> None:
+        handles = own_handles(queue, queues)
+        allocator = ClAllocator(handles[0])
+        core = DeviceCore(
+            lambda size: allocator.make_region(size).buffer,
+            allocator.alignment,
+            allocator.max_region_size,
+            handles,
+            len(handles) > 1 or is_out_of_order(handles[0]),
+            checked_bound(limit, "limit"),
+            debug,
+        )
+        self._start(core)
+        self._lend_from(core)
+
+    @property
+    def active_blocks(self) -> int:
+        """Buffers handed out and not yet freed."""
+        return self._core.count()["active_blocks"]
+
+    @property
+    def held_blocks(self) -> int:
+        """Idle stretches of the memory held. Neighbours merge, so they may be few."""
+        return self._core.count()["waiting_blocks"] + self._core.census()["idle_blocks"]
+
+    def free_held(self) -> None:
+        """As `trim`."""
+        self.trim()
+
+    def stop_holding(self) -> None:
+        """Trim, and from now on give back each region as soon as it is empty."""
+        self._replayer.enabled = False
+        self._core.stop_holding()
+        self.trim()
+
+    def bin_number(self, size: int) -> int:
+        """The size class of a request."""
+        return self._core.bin_number(min(checked_count(size, "size"), MAX_SIZE))
+
+    def alloc_size(self, bin_number: int) -> int:
+        """The bytes that a request of a size class takes."""
+        if checked_count(bin_number, "bin_number") > self.bin_number(MAX_SIZE):
+            raise TraceError(f"there is no bin {bin_number}; take one from bin_number()")
+        return self._core.alloc_size(bin_number)

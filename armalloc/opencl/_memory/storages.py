@@ -1,0 +1,295 @@
+"""The kinds of OpenCL memory. They differ in how the host reaches their bytes."""
+
+import contextlib
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+from numpy.typing import NDArray
+
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import OutOfMemoryError, StateError
+from armalloc.memory._host_bytes import HostBytes
+from armalloc.memory._storage import MappableView, Storage, array_over
+from armalloc.opencl._driver.deferred_release import Keeper, reap
+from armalloc.opencl._driver.device import READ_WRITE, Device, device_allocation
+from armalloc.opencl._driver.entry_points import finish
+from armalloc.opencl._driver.extensions import wrap_buffer
+from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._memory.maps import Maps
+from armalloc.opencl._memory.order import ClQueueOrder
+
+DESTRUCTION_SECONDS = 2.0
+
+
+def _refuse_release() -> NoReturn:
+    raise StateError(
+        "this buffer belongs to a region, which frees it; drop your references instead"
+    )
+
+
+class ClStorage(Storage):
+    """`size` bytes at `origin` of a buffer that is no sub-buffer.
+
+    `backing` is kept until the driver destroys that buffer, which waits for every queue and every
+    sub-buffer. `release` is called when this object dies.
+    """
+
+    release: Callable[[], object] | None = None
+    owner: object = None  # a caller's object, kept as long as this one
+    excludes_owner = False  # whether imported memory is out of its owner's reach until given back
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        buffer: cl.Buffer,
+        size: int,
+        *,
+        origin: int = 0,
+        host_bytes: HostBytes | None = None,
+        backing: object = None,
+    ) -> None:
+        self.queue = queue
+        self.device = Device.of(queue)
+        self.buffer = buffer
+        self.size = size
+        self.origin = origin
+        self.host_bytes = host_bytes
+        self.view_alignment = self.device.alignment
+        try:
+            self._keeper = None if backing is None else Keeper(buffer, backing)
+        except BaseException:
+            buffer.release()  # before the backing can go
+            raise
+
+    def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
+        # Released first: once the buffer is gone, the driver may give its handle to another thread.
+        try:
+            if self.release:
+                self.release()
+        finally:
+            # The rest stays for views, which the collector may finalize later.
+            self.__dict__.pop("cutter", None)
+            self.__dict__.pop("buffer", None)
+            reap()
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter.of(self.buffer, [self.queue])
+
+    def departure(self) -> Callable[[], None]:
+        """Return a function to call once the queues are idle and all references dropped.
+
+        It waits until the backing has been let go, unless someone still holds a view. Drivers
+        destroy a buffer a moment after they report its last command done.
+        """
+        storage, keeper = weakref.ref(self), self._keeper
+
+        def await_departure() -> None:
+            if keeper and storage() is None:
+                keeper.wait(DESTRUCTION_SECONDS)
+
+        return await_departure
+
+    def view(self, offset: int, info: TensorInfo) -> "ClView":
+        return ClView(self, offset, info)
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> "ClStorage":
+        """Another storage, at `origin` of the same buffer. The caller keeps this one alive."""
+        return DeviceStorage(queue, self.buffer, size, origin=origin)
+
+    def new_order(self) -> ClQueueOrder:
+        return ClQueueOrder(self.queue)
+
+    def host_array(self, view: "ClView") -> NDArray[Any]:
+        """An array that stays valid memory after `close`, unlike a driver's mapping."""
+        assert self.host_bytes is not None
+        return array_over(self.host_bytes, view.info, view.offset)
+
+    @abstractmethod
+    def open(self, view: "ClView", queue: cl.CommandQueue, read: bool) -> None:
+        """Wait for `queue`, and make `view.host` current."""
+
+    @abstractmethod
+    def close(self, view: "ClView", queue: cl.CommandQueue, written: bool) -> None:
+        """Publish `view.host` to every queue."""
+
+    def claim(self) -> None:
+        """Make new memory ready for kernels. Only memory that `excludes_owner` needs it."""
+
+    def publish(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        """Wait for `queue`, and leave its results in the imported memory."""
+        finish(queue)
+
+    def abandon(self) -> None:
+        """Its user is done with it, but could not give it to its owner."""
+
+    def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        """Let the owner of imported memory use it directly.
+
+        This and `take_from_owner` may be repeated, so either can follow one that failed.
+        """
+        if not view.maps:
+            view.map(queue)
+
+    def take_from_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
+        if view.maps:
+            view.unmap(queue)
+        else:
+            self.close(view, queue, written=False)
+
+
+class ClView(MappableView):
+    def __init__(self, storage: ClStorage, offset: int, info: TensorInfo) -> None:
+        super().__init__(info)
+        self._close_failed = False
+        self.storage = storage
+        self.offset = offset
+        self._arrays: dict[int, pyopencl.array.Array] = {}
+        if not info.nbytes:
+            return
+        if info.nbytes == storage.buffer.size:
+            self.buffer = wrap_buffer(storage.buffer.int_ptr)
+        else:
+            with device_allocation(info.nbytes):
+                self.buffer = storage.cutter.window(storage.origin + offset, info.nbytes)
+        self.buffer._armalloc_storage = storage
+        # The wrapper is handed out again and again, and would crash the driver once released.
+        self.buffer.release = _refuse_release
+
+    def __del__(self) -> None:
+        is_mapped = self.buffer is not None and (self.maps or self._close_failed)
+        if is_mapped and isinstance(self.storage, HostPointerStorage):
+            with contextlib.suppress(OutOfMemoryError):  # it is tried again
+                self.storage.maps.leave(id(self), wait=False)
+
+    def bind(self, queue: cl.CommandQueue | None) -> pyopencl.array.Array:
+        queue = queue or self.storage.queue
+        if self._close_failed and not self.maps:  # the driver may still have it mapped
+            self._close(queue, written=False)
+        array = self._arrays.get(queue.int_ptr)
+        if array is None:
+            array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
+            if len(self._arrays) >= 64:  # each keeps its queue alive
+                self._arrays.clear()
+            self._arrays[queue.int_ptr] = array
+        self.queue, self.cl_array = queue, array
+        return array
+
+    def dismiss(self) -> Callable[[], None]:
+        if self.info.nbytes and not self.maps:
+            self.storage.publish(self, self.storage.queue)
+        return self.storage.departure()
+
+    def _new_host_array(self) -> NDArray[Any]:
+        if not self.info.nbytes:
+            return np.empty(self.info.shape, self.info.dtype)
+        return self.storage.host_array(self)
+
+    def _open(self, queue: cl.CommandQueue | None, read: bool) -> None:
+        if self.info.nbytes:
+            with device_allocation(self.info.nbytes):
+                self.storage.open(self, self._checked(queue), read)
+
+    def _close(self, queue: cl.CommandQueue | None, written: bool) -> None:
+        if self.info.nbytes:
+            self._close_failed = True
+            with device_allocation(self.info.nbytes):
+                self.storage.close(self, self._checked(queue), written)
+            self._close_failed = False
+
+    def _checked(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
+        if queue is None:
+            return self.storage.queue
+        if not isinstance(queue, cl.CommandQueue) or queue.context != self.storage.device.context:
+            raise StateError(f"{queue!r} is no queue of the context that this memory belongs to")
+        return queue
+
+
+class DeviceStorage(ClStorage):
+    """Device memory. The host works on a copy, in pinned memory that the view keeps."""
+
+    @property
+    def zero_copy(self) -> bool:
+        return False
+
+    def host_array(self, view: ClView) -> NDArray[Any]:
+        return array_over(self.device.new_staging_bytes(view.info.nbytes), view.info)
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+        if read:
+            cl.enqueue_copy(queue, self._staged_bytes(view), view.buffer)
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        if written:
+            cl.enqueue_copy(queue, view.buffer, self._staged_bytes(view))
+            finish(queue)  # a blocking write may return before other queues can see it
+
+    @staticmethod
+    def _staged_bytes(view: ClView) -> NDArray[np.uint8]:
+        assert view.host is not None
+        return np.frombuffer(view.host.base, np.uint8)  # type: ignore[arg-type]
+
+
+class HostPointerStorage(ClStorage):
+    """USE_HOST_PTR. The driver may work on a copy, so the host's access goes through a map."""
+
+    host_bytes: HostBytes
+
+    def __init__(
+        self, queue: cl.CommandQueue, host_bytes: HostBytes, flags: int = READ_WRITE
+    ) -> None:
+        device = Device.of(queue)
+        buffer = device.new_host_pointer_buffer(host_bytes, flags)
+        super().__init__(queue, buffer, host_bytes.size, host_bytes=host_bytes, backing=host_bytes)
+        self.maps = Maps(device.queue)
+
+    @property
+    def zero_copy(self) -> bool:
+        alignment = self.device.host_pointer_alignment
+        return alignment is not None and self.host_bytes.address % alignment == 0
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+        self.maps.enter(view.buffer, self.origin + view.offset, id(view))
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        self.maps.leave(id(view))
+
+    def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
+        view.map(queue)
+        view.unmap(queue)
+
+
+class CoherentStorage(ClStorage):
+    """Host memory that kernels use directly, and on which a map would copy or fail."""
+
+    host_bytes: HostBytes
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> ClStorage:
+        host_bytes = HostBytes(
+            self.host_bytes.address + origin - self.origin, size, self.host_bytes
+        )
+        return type(self)(queue, self.buffer, size, origin=origin, host_bytes=host_bytes)
+
+    @property
+    def zero_copy(self) -> bool:
+        return True
+
+    def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
+        finish(queue)
+
+    def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
+        """Kernels already see what the host wrote."""
+
+
+class ArmHostStorage(CoherentStorage):
+    """clImportMemoryARM. No part of one import may be read while another is written."""
+
+    divisible = False

@@ -1,8 +1,0 @@
-from typing import final
-
-from armalloc.planning._problem import Problem
-
-@final
-class FirstFit:
-    def __new__(cls, problem: Problem, rule: int) -> FirstFit: ...
-    def advance(self, work: int) -> int: ...

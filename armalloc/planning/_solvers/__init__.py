@@ -1,0 +1,1 @@
+"""The solvers: lifetimes and sizes in, offsets or blobs out."""

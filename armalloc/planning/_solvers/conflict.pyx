@@ -1,0 +1,142 @@
+# distutils: language=c++
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Why a search failed, so that it can jump back over the choices that played no part.
+
+A failure is blamed on a set of facts. Going back along the trail, each fact is replaced by those
+that it followed from, until a choice is among them.
+"""
+
+cimport cython
+
+from armalloc.planning._solvers.bounds cimport (
+    EXCLUDED, NEEDLESS_GAP, OVERFULL_SECTION, PLACED, UNSUPPORTED, Change, Item,
+)
+from armalloc.planning._solvers.problem cimport align_up
+
+
+@cython.final
+cdef class Conflict:
+    def __cinit__(self, Bounds bounds not None):
+        self.bounds = bounds
+        self.least.resize(bounds.items.size())
+        self.pinned.resize(bounds.items.size())
+        self.listed.resize(bounds.items.size())
+        self.joined.resize(bounds.items.size())
+        self.blamed.reserve(bounds.items.size())
+
+    cdef int begin(self) except -1 nogil:
+        """Blame the facts that the bounds have just failed on."""
+        cdef const Item* items = self.bounds.items.data()
+        cdef int32_t i, k, culprit = self.bounds.culprit
+        for i in self.blamed:
+            self.least[i] = self.pinned[i] = self.listed[i] = 0
+        self.blamed.clear()
+        if self.bounds.failure == OVERFULL_SECTION:
+            for k in range(
+                self.bounds.first_member[culprit], self.bounds.first_member[culprit + 1]
+            ):
+                i = self.bounds.members[k]
+                if self.bounds.overfull_from <= items[i].low < PLACED:
+                    self.blame(i, self.bounds.overfull_from)
+        elif self.bounds.failure == NEEDLESS_GAP:
+            self.blame(culprit, items[culprit].base + 1)
+            for k in range(self.bounds.list_neighbours(culprit, True)):
+                i = self.bounds.neighbours[k]
+                self.blame(
+                    i,
+                    PLACED if items[i].low == PLACED else items[culprit].base + items[culprit].size,
+                )
+        else:
+            self.blame(culprit, items[culprit].high + 1)
+        return 0
+
+    cdef int rewind(self, size_t mark) except -1 nogil:
+        """Undo the trail to this length, and blame only what is true there."""
+        cdef const Item* items = self.bounds.items.data()
+        cdef size_t k, step
+        cdef Change change
+        cdef int64_t least, alignment
+        self.bounds.work += self.bounds.trail.size() - mark
+        for step in reversed(range(mark, self.bounds.trail.size())):
+            change = self.bounds.trail[step]
+            least = self.least[change.item]
+            if least <= change.low:
+                continue
+            self.least[change.item] = 0
+            if change.cause == UNSUPPORTED:
+                self.bounds.undo(step)
+                alignment = items[change.item].alignment
+                self.blame_supports(change.item, align_up(least, alignment) - alignment + 1)
+            elif change.cause == EXCLUDED:
+                while self.lessons.back().mark > step:
+                    self.facts.resize(self.lessons.back().first)
+                    self.lessons.pop_back()
+                for k in range(self.lessons.back().first, self.facts.size()):
+                    self.blame(self.facts[k].item, self.facts[k].least)
+                self.bounds.work += self.facts.size() - self.lessons.back().first
+                self.blame(change.item, change.low)
+            else:
+                # It is above the placed item because it was too high to go below it.
+                self.blame(change.cause, PLACED)
+                self.blame(change.item, items[change.cause].base - items[change.item].size + 1)
+        self.bounds.undo(mark)
+        while not self.lessons.empty() and self.lessons.back().mark >= mark:
+            self.facts.resize(self.lessons.back().first)
+            self.lessons.pop_back()
+        return 0
+
+    cdef int learn(self, int32_t choice) except -1 nogil:
+        """Keep the blame, but for the choice just undone, as the reason to exclude that choice."""
+        cdef int32_t i
+        self.pinned[choice] = False
+        self.blame(choice, self.bounds.items[choice].low)  # for its twins, which could swap with it
+        self.lessons.push_back(Lesson(self.bounds.trail.size(), self.facts.size()))
+        for i in self.blamed:
+            if self.pinned[i]:
+                self.facts.push_back(Fact(PLACED, i))
+            if self.least[i]:
+                self.facts.push_back(Fact(self.least[i], i))
+        self.bounds.work += self.blamed.size()
+        return 0
+
+    cdef void forget(self) noexcept nogil:
+        """Drop all lessons, once no choice is open and so nothing on the trail needs a reason."""
+        self.lessons.clear()
+        self.facts.clear()
+
+    cdef inline void blame(self, int32_t i, int64_t least) noexcept nogil:
+        if least == PLACED:
+            self.pinned[i] = True
+        elif least > self.least[i]:
+            self.least[i] = least
+        if not self.listed[i]:
+            self.listed[i] = True
+            self.blamed.push_back(i)
+
+    cdef int blame_supports(self, int32_t i, int64_t rest) except -1 nogil:
+        """Blame what leaves an item nothing to rest on below `rest`.
+
+        A neighbour whose own bound does not show that was loose too, and joins the item: the
+        lowest of them has to rest on something else.
+        """
+        cdef const Item* items = self.bounds.items.data()
+        cdef int32_t j, k
+        cdef size_t done = 0
+        self.floating.assign(1, i)
+        self.joined[i] = True
+        while done < self.floating.size():
+            i = self.floating[done]
+            done += 1
+            self.blame(i, items[i].base + 1)
+            for k in range(self.bounds.list_neighbours(i, True)):
+                j = self.bounds.neighbours[k]
+                if items[j].low == PLACED:
+                    self.blame(j, PLACED)
+                elif items[j].low + items[j].size >= rest:
+                    self.blame(j, rest - items[j].size)
+                elif not self.joined[j]:
+                    self.floating.push_back(j)
+                    self.joined[j] = True
+        for j in self.floating:
+            self.joined[j] = False
+        return 0

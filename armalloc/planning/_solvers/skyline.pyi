@@ -1,0 +1,9 @@
+from typing import final
+
+from armalloc.planning._solvers.problem import Problem
+
+@final
+class Skyline:
+    def __new__(cls, problem: Problem) -> Skyline: ...
+    def run(self, rule: int) -> None: ...
+    def promote(self, by_section: bool, percent: int, seed: int) -> None: ...

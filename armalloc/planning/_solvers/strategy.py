@@ -1,0 +1,151 @@
+"""What to try next on a problem. Each strategy is a generator, so that its caller can stop it.
+
+A strategy yields every few milliseconds, with the work done since, as `Search.advance` counts it.
+It reads no clock and draws only from its own `Random`, so alone it is the same on every machine.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from random import Random
+
+from armalloc.planning._solvers.band import Band
+from armalloc.planning._solvers.first_fit import FirstFit
+from armalloc.planning._solvers.priorities import RULE_COUNT
+from armalloc.planning._solvers.problem import Problem
+from armalloc.planning._solvers.search import Search
+from armalloc.planning._solvers.skyline import Skyline
+
+Steps = Iterator[int]
+
+FIRST_FIT_RULES = (1, 0, RULE_COUNT - 1, *range(2, RULE_COUNT - 1))  # by size comes early here
+SLICE = 500_000  # of a search, between two yields
+# For each buffer:
+PASS_WORK = 200  # a greedy pass
+SWEEP_WORK = 50  # sorting a plan, or letting it sink
+WINDOW_WORK = 4000  # the most that the search of a window may take
+
+
+def unsolved(problem: Problem, goal: int) -> bool:
+    return problem.size > max(goal, problem.bound)
+
+
+def fit(problem: Problem, goal: int, random: Random) -> Steps:
+    """Search for a plan within the goal, until there is one or a proof that there is none."""
+    search = Search(problem, random.getrandbits(64))
+    search.aim(goal)
+    while problem.bound <= goal < problem.size:
+        yield search.advance(SLICE)
+
+
+def shrink(problem: Problem, goal: int, random: Random, work: int = SLICE) -> Steps:
+    """Search for ever smaller plans, down to the goal or to a proof.
+
+    Attempts aim at the goal or part of the way, in turn, and grow longer. The tightest is not
+    always the hardest: it prunes the most.
+    """
+    search = Search(problem, random.getrandbits(64))
+    halvings = 0
+    while (size := problem.size) > (lowest := max(goal, problem.bound)):
+        capacity = size - max((size - lowest) >> halvings, 1)
+        patience = max(100 + len(problem) // 4, search.failures // 16)
+        search.aim(capacity)
+        while problem.bound <= capacity < problem.size and search.stalled < patience:
+            yield search.advance(work)
+        if problem.bound > capacity:
+            halvings = 1
+        elif problem.size > capacity:
+            halvings = (halvings + 1) % 5
+
+
+def shrink_windows(problem: Problem, goal: int, random: Random) -> Steps:
+    """Shrink a large plan by searching again in small windows of it."""
+    count = len(problem)
+    while (size := problem.size) > (lowest := max(goal, problem.bound)):
+        target = size - max((size - lowest) >> _below(random, 5), 1)
+        width = _spread(random, 32, 1024)
+        # A shallow plan is best cut in time alone; a deep one also needs a band of its offsets.
+        whole = problem.pairs < 2 * width * count and _below(random, 3)
+        height = count if whole else min(_spread(random, width, count), count)
+        first = min(max(_below(random, count + height) - height, 0), count - height)
+        band = Band(problem, target, first, first + height)
+        yield SWEEP_WORK * count
+        band.squeeze()
+        yield SWEEP_WORK * count
+        while window := band.next_window(width):
+            budget = WINDOW_WORK * len(window)
+            for work in shrink(window, target, random, budget // 8):
+                yield work
+                if (budget := budget - work) <= 0:
+                    break
+            band.paste(window)
+            yield SWEEP_WORK * len(window)
+        band.finish()
+        yield SWEEP_WORK * count
+
+
+def reorder(problem: Problem, goal: int, random: Random) -> Steps:
+    """Repeat the greedy pass, learning from each. This suits traces too deep for any search."""
+    skyline = Skyline(problem)
+    yield SWEEP_WORK * len(problem)
+    while True:
+        skyline.run(_below(random, RULE_COUNT))
+        by_section, percent = bool(_below(random, 2)), 20 + _below(random, 80)
+        for _ in range(24):
+            yield PASS_WORK * len(problem)
+            if not unsolved(problem, goal):
+                return
+            skyline.promote(by_section, percent, random.getrandbits(64))
+        yield PASS_WORK * len(problem)
+
+
+def first_fits(problem: Problem, goal: int, random: Random) -> Steps:
+    """Fill the room between fixed buffers by each rule, and then go on to reorder."""
+    for rule in FIRST_FIT_RULES:
+        first_fit = FirstFit(problem, rule)
+        yield SWEEP_WORK * len(problem)
+        while work := first_fit.advance(SLICE):
+            yield work
+        if not unsolved(problem, goal):
+            return
+    yield from reorder(problem, goal, random)
+
+
+def in_turns(*strategies: Steps) -> Steps:
+    """Share the work evenly between strategies, until one of them is done."""
+    spent = [0] * len(strategies)
+    while (work := next(strategies[turn := spent.index(min(spent))], None)) is not None:
+        spent[turn] += work
+        yield work
+
+
+def largest_first(problems: list[Problem], goal: int, start: Callable[[Problem], Steps]) -> Steps:
+    """Keep working on the problem that sets the plan's size, until that one is done."""
+    queue = [(-problem.size, index) for index, problem in enumerate(problems)]
+    heapq.heapify(queue)
+    started: dict[int, Steps] = {}
+    while queue:
+        negated_size, index = queue[0]
+        problem = problems[index]
+        work = None
+        if problem.size == -negated_size and unsolved(problem, goal):
+            if index not in started:
+                started[index] = start(problem)
+            work = next(started[index], None)
+        if problem.size < -negated_size:
+            heapq.heapreplace(queue, (-problem.size, index))
+            if not unsolved(problem, goal):
+                started.pop(index, None)
+        elif work is None:
+            return
+        yield work or 0
+
+
+def _below(random: Random, limit: int) -> int:
+    # Only the generator's raw bits are the same in every version of Python.
+    return random.getrandbits(64) % limit
+
+
+def _spread(random: Random, low: int, high: int) -> int:
+    """A number between about `low` and `high`, with each power of two as likely as any other."""
+    power = low << _below(random, max((high // low).bit_length() - 1, 1))
+    return power + _below(random, power)

@@ -1,0 +1,77 @@
+"""The timed search: one worker on each core, each with its own luck, sharing the best plan."""
+
+import threading
+import time
+from collections.abc import Callable
+from random import Random
+
+from armalloc.planning._solvers import strategy
+from armalloc.planning._solvers.problem import Problem
+from armalloc.planning._solvers.search import footprint
+
+POLL_SECONDS = 0.05
+SMALL = 600  # buffers; a problem with more is also worked on in windows and by greedy passes
+TABLE_BYTES = 1 << 30  # for all searches of whole problems together
+MAX_TABLE_BYTES = 400 << 20  # for one
+
+
+class Workers:
+    """Threads that bring problems down to a goal. They look for a stop between steps."""
+
+    def __init__(self, problems: list[Problem], goal: int, only_goal: bool) -> None:
+        self._problems, self._goal = problems, goal
+        self._search = strategy.fit if only_goal else strategy.shrink
+        self._stopped = False
+        self._errors: list[BaseException] = []
+        self._lock = threading.Lock()  # guards the next field
+        self._spare_bytes = TABLE_BYTES
+
+    def run(self, threads: int, seed: int, deadline: float, poll: Callable[[], None]) -> None:
+        """Work until the goal, a proof or the deadline, calling `poll` now and then."""
+        workers = []
+        try:
+            for number in range(threads):
+                random = Random(seed << 32 | number)
+                worker = threading.Thread(
+                    target=self._work, args=(random,), name="armalloc-search", daemon=True
+                )
+                worker.start()
+                workers.append(worker)
+                if self._stopped or time.monotonic() >= deadline:
+                    break
+            while not self._stopped and (left := deadline - time.monotonic()) > 0:
+                workers[0].join(min(left, POLL_SECONDS))
+                poll()
+        finally:
+            self._stopped = True
+            for worker in workers:
+                worker.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def _work(self, random: Random) -> None:
+        try:
+            for _ in strategy.largest_first(
+                self._problems, self._goal, lambda problem: self._start(problem, random)
+            ):
+                if self._stopped:
+                    break
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            self._stopped = True
+
+    def _start(self, problem: Problem, random: Random) -> strategy.Steps:
+        strategies = [self._search] if self._claim_tables(problem) else []
+        if len(problem) > SMALL or not strategies:
+            greedy = strategy.first_fits if problem.fixed else strategy.reorder
+            strategies += [strategy.shrink_windows, greedy]
+        return strategy.in_turns(*(start(problem, self._goal, random) for start in strategies))
+
+    def _claim_tables(self, problem: Problem) -> bool:
+        needed = footprint(problem)
+        with self._lock:
+            if needed > min(self._spare_bytes, MAX_TABLE_BYTES):
+                return False
+            self._spare_bytes -= needed
+            return True

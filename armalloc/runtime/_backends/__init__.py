@@ -1,0 +1,1 @@
+"""What the host and OpenCL each do for a loaded network."""

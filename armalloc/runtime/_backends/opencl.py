@@ -1,0 +1,208 @@
+"""What GpuAcc does for one loaded network."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import MemoryImportError
+from armalloc.memory._storage import MappableView, address_of, array_over
+from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
+from armalloc.opencl._driver.device import Device, in_order_queue_like
+from armalloc.opencl._driver.entry_points import finish
+from armalloc.opencl._memory.imports import host_located, import_storage
+from armalloc.opencl._memory.storages import ClStorage, CoherentStorage, HostPointerStorage
+from armalloc.runtime._backends.host import Engine, Import, memory_of
+from armalloc.runtime._execution.arguments import Argument
+from armalloc.runtime._execution.cl_carrier import ClArrayCarrier
+from armalloc.runtime._managers import ClMemoryManager, MemoryAffinity
+
+
+class SharedImport(Import):
+    """Memory in which kernels and the host always see each other's writes."""
+
+    def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
+        self._storage = storage
+        self._view = storage.view(0, info)
+        self._operands: dict[int, tuple[Any, Any]] = {}  # by queue; the engine keeps its queues
+
+    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
+        operands = self._operands.get(id(queue))
+        if operands is None:
+            array = self._view.bind(queue)
+            operands = self._operands[id(queue)] = array, array
+        return operands
+
+    def departure(self) -> Callable[[], None]:
+        return self._storage.departure()
+
+
+class HandedImport(SharedImport):
+    """Memory that is handed to OpenCL from the first run's start to the last run's end."""
+
+    def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
+        super().__init__(storage, info)
+        self._lock = threading.RLock()  # guards the three fields below
+        self._outlives_runs = False
+        self._runs: set[int] = set()  # by queue
+        self._with_owner = storage.excludes_owner
+
+    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
+        operands = super().begin(queue)
+        with self._lock:
+            if self._with_owner:
+                self._storage.take_from_owner(self._view, queue)
+                self._with_owner = False
+            self._runs.add(id(queue))
+        return operands
+
+    def end(self, queue: cl.CommandQueue, idle: bool, written: bool) -> None:
+        with self._lock:
+            self._runs.discard(id(queue))
+            if idle and (written or self._outlives_runs or self._storage.excludes_owner):
+                self._give_to_owner(queue)
+            elif self._storage.excludes_owner and not self._runs:
+                self._with_owner = True
+                self._storage.abandon()
+
+    def lend_to_owner(self) -> None:
+        with self._lock:
+            self._outlives_runs = True
+            self._give_to_owner(self._storage.device.queue)
+
+    def _give_to_owner(self, queue: cl.CommandQueue) -> None:
+        if not self._runs:
+            self._with_owner = True  # first, so that the next run repairs a hand-over that fails
+            self._storage.give_to_owner(self._view, queue)
+
+
+class DeviceArrayImport(Import):
+    """Keeps a pyopencl Array alive. Runs use one directly, as it needs no set-up."""
+
+    def __init__(self, carrier: ClArrayCarrier) -> None:
+        self._kept = carrier
+
+
+def _needs_no_handover(storage: ClStorage) -> bool:
+    """A probe has shown that host pointers are shared. Even so a GPU's driver may copy some, by
+    their size, or keep caches; only where kernels run on the host's own cores is a map needless.
+    """
+    on_host_cores = storage.queue.device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
+    return isinstance(storage, CoherentStorage) or (
+        isinstance(storage, HostPointerStorage) and on_host_cores
+    )
+
+
+def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any) -> None:
+    device.copy(queue, (source.base_data, 0), (target.base_data, 0), source.nbytes)
+
+
+class ClEngine(Engine):
+    context: int = 0
+
+    def __init__(
+        self,
+        allocator: ClAllocator,
+        layer_lock: "threading.RLock",
+        affinity: MemoryAffinity | None,
+        num_pools: int,
+        time_limit: float | None,
+    ) -> None:
+        self._custom = allocator if isinstance(allocator, ClCustomAllocatorWrapper) else None
+        self.protected = self._custom is not None and self._custom._protected
+        if self._custom is not None and self._custom._by_arm:
+            if affinity is MemoryAffinity.OFFSET:
+                raise MemoryImportError(
+                    "no part of an Arm import may be read while another is written, "
+                    "so tensors cannot share one; use MemoryAffinity.BUFFER"
+                )
+            affinity = MemoryAffinity.BUFFER
+        affinity = MemoryAffinity.OFFSET if affinity is None else affinity
+        super().__init__(ClMemoryManager(allocator, affinity, num_pools, time_limit))
+        self.layer_lock = layer_lock
+        self.finish = finish
+        self.context = allocator.queue.context.int_ptr
+        self._device = Device.of(allocator.queue)
+        self._queues = [allocator.queue]
+
+    def queue(self, workspace: int) -> cl.CommandQueue:
+        while len(self._queues) <= workspace:
+            self._queues.append(in_order_queue_like(self._queues[0]))
+        return self._queues[workspace]
+
+    def empty(self, info: TensorInfo) -> NDArray[Any]:
+        if info.nbytes and self._device.locates_on_host:
+            return array_over(self._device.new_host_located_bytes(info.nbytes), info)
+        return super().empty(info)
+
+    def new_output(self, info: TensorInfo) -> NDArray[Any]:
+        if self._device.imports_host_memory:
+            return Engine.empty(self, info)
+        return super().new_output(info)
+
+    def fill_constant(self, view: MappableView, data: NDArray[Any]) -> None:
+        if not self.protected:
+            super().fill_constant(view, data)
+        elif data.nbytes:
+            queue, flags = self._queues[0], cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            plain = cl.Buffer(queue.context, flags, hostbuf=data.reshape(-1).view(np.uint8))
+            self._device.copy_by_kernel(queue, (plain, 0), (view.buffer, 0), data.nbytes)
+            finish(queue)
+
+    def operands(self, view: MappableView, queue: cl.CommandQueue) -> tuple[Any, Any]:
+        array = view.bind(queue)
+        return array, array
+
+    def new_import(self, argument: Argument) -> Import:
+        if isinstance(argument.carrier, ClArrayCarrier):
+            if obstacle := argument.carrier.obstacle(self.context):
+                raise MemoryImportError(obstacle)
+            return DeviceArrayImport(argument.carrier)
+        (memory, writable), info = memory_of(argument), argument.port.info
+        storage = import_storage(self._queues[0], memory, info.nbytes, 1, writable)
+        return (SharedImport if _needs_no_handover(storage) else HandedImport)(storage, info)
+
+    def copy_in(self, argument: Argument, view: MappableView, queue: cl.CommandQueue) -> None:
+        if place := self._place_on_device(argument, queue):
+            self._device.copy(queue, place, (view.buffer, 0), view.info.nbytes)
+        else:
+            super().copy_in(argument, view, queue)
+
+    def copy_out(self, view: MappableView, argument: Argument, queue: cl.CommandQueue) -> None:
+        if place := self._place_on_device(argument, queue):
+            self._device.copy(queue, (view.buffer, 0), place, view.info.nbytes)
+            finish(queue)
+        else:
+            super().copy_out(view, argument, queue)
+
+    def _place_on_device(
+        self, argument: Argument, queue: cl.CommandQueue
+    ) -> tuple[Any, int] | None:
+        """The buffer and offset of an argument that the device can copy without the host."""
+        carrier, array = argument.carrier, argument.array
+        if isinstance(carrier, ClArrayCarrier) and carrier.is_dense_in(self.context):
+            carrier.hold_back(queue)
+            return carrier.array.base_data, carrier.array.offset
+        dense = array is not None and array.flags.c_contiguous
+        if array is not None and dense and (located := host_located(array, self._device)):
+            return located.buffer, address_of(array) - located.address
+        return None
+
+    def copy_layer(self) -> Callable[..., object]:
+        return partial(_copy_array, self._device)
+
+    def drain(self) -> None:
+        for queue in self.abandoned.copy():
+            finish(queue)
+            self.abandoned.discard(queue)
+
+    def settle(self) -> None:
+        if self._custom is not None:
+            for queue in self._queues:
+                finish(queue)
+            self._custom._settle()

@@ -1,0 +1,1 @@
+"""One run: its arguments, its workspace and the calls of its layers."""

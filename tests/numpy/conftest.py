@@ -1,0 +1,1 @@
+from tests.dropin.conftest import pool  # noqa: F401 (a fixture)
