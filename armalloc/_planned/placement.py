@@ -9,11 +9,7 @@ import numpy as np
 from armalloc._planned.lifetimes import Life, trace_of
 from armalloc.errors import OutOfMemoryError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan, plan_blobs
-
-
-class RegionSpec(NamedTuple):
-    size: int
-    alignment: int
+from armalloc.planning._regions import RegionSpec, cut_into_regions
 
 
 class Placement(NamedTuple):
@@ -40,27 +36,14 @@ def place_in_blobs(trace: Trace, max_region_size: int, time_limit: float | None)
 
 
 def place_at_offsets(trace: Trace, max_region_size: int, time_limit: float | None) -> Placement:
-    whole = part = plan(trace, time_limit=time_limit)
+    whole = plan(trace, time_limit=time_limit)
     if whole.size > max_region_size and (trace.fixed >= 0).any():
         raise OutOfMemoryError(
             f"fixed offsets need one region of {whole.size:,} bytes, "
             f"and the largest is {max_region_size:,}"
         )
-    regions: list[RegionSpec] = []
-    region_of, offsets = np.zeros((2, len(trace)), np.int64)
-    rest = np.arange(len(trace))
-    # Each region takes what lies low enough in a plan of all that is left.
-    while True:
-        starts = np.where(trace.size[rest] > 0, part.offsets, 0)
-        ends = starts + trace.size[rest]
-        fits = ends <= max_region_size
-        region_of[rest[fits]], offsets[rest[fits]] = len(regions), starts[fits]
-        regions.append(RegionSpec(int(ends[fits].max()), int(trace.alignment[rest[fits]].max())))
-        rest = rest[~fits]
-        if not len(rest):
-            return Placement(whole, regions, region_of.tolist(), offsets.tolist())
-        lower, upper = trace.lower[rest], trace.upper[rest]
-        part = plan(Trace(lower, upper, trace.size[rest], trace.alignment[rest]))
+    regions, region_of, offsets = cut_into_regions(trace, whole.offsets, max_region_size)
+    return Placement(whole, regions, region_of.tolist(), offsets.tolist())
 
 
 def place(
