@@ -12,12 +12,13 @@ from tests.support import run_python
 PUBLIC = {
     "armalloc": """
         ArmallocError BackendRegistry BaseMemoryManager BlobLifetimeManager BlobPlan
-        ClImportTensorHandle ClMemoryManager CustomAllocatorWrapper DmaBuf HostAllocator
-        HostImportTensorHandle IAllocator ICustomAllocator LayerError LoadedNetwork MemoryAffinity
-        MemoryGroup MemoryImportError MemoryManagerOnDemand MemorySource NeonMemoryManager Network
-        OffsetLifetimeManager OutOfMemoryError Plan PlanError PoolManager PoolTimeoutError Progress
-        Region Runtime StateError Tensor TensorInfo Trace TraceError Value get_global_allocator
-        plan plan_blobs read_trace set_global_allocator validate
+        ClImportTensorHandle ClMemoryManager CustomAllocatorWrapper DmaBuf Graph GraphPlan
+        HostAllocator HostImportTensorHandle IAllocator ICustomAllocator LayerError LoadedNetwork
+        MemoryAffinity MemoryGroup MemoryImportError MemoryManagerOnDemand MemorySource
+        NeonMemoryManager Network OffsetLifetimeManager OutOfMemoryError Plan PlanError PoolManager
+        PoolTimeoutError Progress Region Runtime StateError Step Tensor TensorInfo Trace TraceError
+        Value get_global_allocator plan plan_blobs plan_graph read_trace set_global_allocator
+        validate
     """,
     "armalloc.numpy": "Pool",
     "armalloc.opencl": "ClAllocator ClCustomAllocatorWrapper Pool",

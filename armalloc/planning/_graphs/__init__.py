@@ -1,0 +1,1 @@
+"""Graphs of steps and values, and the passes that turn one into a trace."""

@@ -1,0 +1,81 @@
+"""What `plan_graph` returns."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from armalloc.planning._graphs.buffers import Buffers
+from armalloc.planning._graphs.graph import Graph
+from armalloc.planning._graphs.step import Step
+from armalloc.planning._plans import Plan
+from armalloc.planning._trace import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GraphPlan:
+    """An offset for each value of ``graph``, and the ``order`` in which to run its steps."""
+
+    graph: Graph
+    order: Sequence[int]
+    buffer_plan: Plan
+    _buffers: Buffers
+
+    def __repr__(self) -> str:
+        return f"<GraphPlan of {len(self.order):,} steps in {self.size:,} bytes>"
+
+    @property
+    def trace(self) -> Trace:
+        """The buffers that were planned. Values that alias are one buffer."""
+        return self.buffer_plan.trace
+
+    @property
+    def size(self) -> int:
+        """The bytes that the plan needs."""
+        return self.buffer_plan.size
+
+    @property
+    def lower_bound(self) -> int:
+        """The most bytes that are live at once, in this order and with these aliases."""
+        return self.buffer_plan.lower_bound
+
+    @property
+    def optimal(self) -> bool:
+        """Whether it is proven that no plan is smaller."""
+        return self.buffer_plan.optimal
+
+    @cached_property
+    def steps(self) -> Sequence[Step]:
+        """The steps, in the order to run them."""
+        return tuple(self.graph.steps[index] for index in self.order)
+
+    @cached_property
+    def offsets(self) -> Mapping[str, int]:
+        """Each value's offset. External values, and the views that lie on them, have none."""
+        starts, rows = self.buffer_plan.offsets.tolist(), self._buffers.rows
+        places = self._buffers.places.items()
+        return MappingProxyType(
+            {name: starts[rows[owner]] + at for name, (owner, at) in places if owner in rows}
+        )
+
+    @cached_property
+    def scratch_offsets(self) -> Sequence[Sequence[int]]:
+        """For each of ``steps``, the offsets of its scratch buffers."""
+        starts, rows = self.buffer_plan.offsets.tolist(), self._buffers.scratch_rows
+        return tuple(tuple(starts[rows[index].start : rows[index].stop]) for index in self.order)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan."""
+        self.buffer_plan.save(path)
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, ax: "Axes | None" = None
+    ) -> "Figure":
+        """Draw time against address, on ``ax`` if given, and save it if given a ``path``."""
+        return self.buffer_plan.plot(path, ax)
