@@ -96,7 +96,7 @@ def keep_until_idle(list queues not None, list owners not None):
     Py_INCREF(owners)
     if interpreter_is_exiting():
         return
-    cdef Fence fence = Fence(tuple([queue.int_ptr for queue in queues]))
+    cdef Fence fence = Fence(queues)
     fenced.append((fence, owners))
     Py_DECREF(owners)
     for index in range(fence.count):

@@ -1,10 +1,9 @@
 """What a device offers: by its own word, and by probes of what it really does."""
 
-import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,7 +18,8 @@ from armalloc.memory._storage import array_over
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.deferred_release import Keeper
 from armalloc.opencl._driver.driver_map import DriverMap
-from armalloc.opencl._driver.entry_points import OUT_OF_MEMORY_STATUSES, finish
+from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.status import device_allocation, driver_resources
 
 DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)
@@ -43,21 +43,6 @@ class HostLocated(NamedTuple):
 
     buffer: cl.Buffer
     address: int
-
-
-@contextlib.contextmanager
-def driver_resources(wanted: str) -> Iterator[None]:
-    """Allocation is lazy, so any command may report exhaustion."""
-    try:
-        yield
-    except cl.Error as error:
-        if error.code not in OUT_OF_MEMORY_STATUSES:
-            raise
-        raise OutOfMemoryError(f"the OpenCL device has no {wanted} ({error})") from None
-
-
-def device_allocation(size: int) -> contextlib.AbstractContextManager[None]:
-    return driver_resources(f"{size:,} bytes")
 
 
 def build_quietly(context: cl.Context, source: str) -> cl.Program:

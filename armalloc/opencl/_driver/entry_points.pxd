@@ -4,6 +4,7 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 ctypedef void (*MemCallback)(void* mem, void* user_data) noexcept nogil
 ctypedef int32_t (*HandleCall)(void* handle) noexcept nogil
+ctypedef int32_t (*WaitCall)(uint32_t count, void** events) noexcept nogil
 ctypedef int32_t (*InfoCall)(
     void* handle, uint32_t name, size_t size, void* value, size_t* size_returned
 ) noexcept nogil
@@ -23,13 +24,13 @@ ctypedef int32_t (*UnmapCall)(
     void* queue, void* mem, void* address, uint32_t count, void** wait_for, void** event
 ) noexcept nogil
 
-cdef enum:
-    EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
-
 cdef struct EntryPoints:
     HandleCall clFlush
     HandleCall clFinish
     HandleCall clReleaseEvent
+    HandleCall clRetainMemObject
+    HandleCall clReleaseMemObject
+    WaitCall clWaitForEvents
     InfoCall clGetEventInfo
     InfoCall clGetMemObjectInfo
     WaitListCall clEnqueueMarkerWithWaitList

@@ -7,8 +7,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from armalloc.errors import ArmallocError, MemoryImportError, OutOfMemoryError
-from armalloc.opencl._driver.entry_points import OUT_OF_MEMORY_STATUSES, loader
+from armalloc.errors import MemoryImportError, OutOfMemoryError
+from armalloc.opencl._driver.entry_points import loader
+from armalloc.opencl._driver.status import check_status
 
 ARM_IMPORT = "cl_arm_import_memory"
 ARM_HOST = "cl_arm_import_memory_host"
@@ -39,17 +40,10 @@ def _function(context: cl.Context, name: str, prototype: Any) -> Any:
     return prototype(address)
 
 
-def check(status: int, name: str, refusal: type[ArmallocError] = MemoryImportError) -> None:
-    if status in OUT_OF_MEMORY_STATUSES:
-        raise OutOfMemoryError(f"{name} ran out of memory (OpenCL error {status})")
-    if status:
-        raise refusal(f"the driver's {name} refused it with OpenCL error {status}")
-
-
 def _new_buffer(function: Any, name: str, context: cl.Context, *arguments: Any) -> cl.Buffer:
     status = c_int()
     handle = function(context.int_ptr, *arguments, byref(status))
-    check(status.value, name)
+    check_status(status.value, name, MemoryImportError)
     return wrap_buffer(handle, retain=False)
 
 
@@ -94,7 +88,8 @@ def khr_transfer(queue: cl.CommandQueue, buffer: cl.Buffer, acquire: bool) -> No
     """Enqueue the acquisition of external memory by OpenCL, or its release."""
     name = f"clEnqueue{'Acquire' if acquire else 'Release'}ExternalMemObjectsKHR"
     function = _function(queue.context, name, _ExternalMemory)
-    check(function(queue.int_ptr, 1, byref(c_void_p(buffer.int_ptr)), 0, None, None), name)
+    status = function(queue.int_ptr, 1, byref(c_void_p(buffer.int_ptr)), 0, None, None)
+    check_status(status, name, MemoryImportError)
 
 
 def nv_host_buffer(context: cl.Context, size: int) -> cl.Buffer:

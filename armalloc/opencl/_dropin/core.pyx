@@ -25,7 +25,7 @@ import pyopencl
 
 from armalloc._checks import checked_count
 from armalloc.errors import StateError
-from armalloc.opencl._driver.entry_points import OUT_OF_MEMORY_STATUSES
+from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._dropin.guards import Guards
 from armalloc.opencl._dropin.probe import needs_map_count
@@ -67,7 +67,6 @@ cdef class FencedCut:
 cdef class DeviceCore(Core):
     cdef object make_buffer
     cdef tuple queues
-    cdef tuple queue_handles
     cdef bint needs_fences
     cdef bint by_map_count
     cdef object guards  # None unless debugging
@@ -85,7 +84,6 @@ cdef class DeviceCore(Core):
         self.stagger = self.heap.granule
         self.make_buffer = make_buffer
         self.queues = tuple(queues)
-        self.queue_handles = tuple([queue.int_ptr for queue in queues])
         self.needs_fences = fenced or debug
         self.by_map_count = needs_map_count(queues[0].device)
         self.guards = Guards(queues[0], self.ledger) if debug else None
@@ -152,7 +150,7 @@ cdef class DeviceCore(Core):
             if cut is not None:
                 cut.core = None
             self.abandon(block)
-            if isinstance(error, pyopencl.Error) and error.code in OUT_OF_MEMORY_STATUSES:
+            if is_exhaustion(error):
                 raise self.exhausted(size) from error
             raise
         if asked == 0:
@@ -210,7 +208,7 @@ cdef class DeviceCore(Core):
         return block
 
     cdef int drain(self) except -1:
-        cdef Fence fence = Fence(self.queue_handles)
+        cdef Fence fence = Fence(self.queues)
         if fence.wait(LAST_RESORT_SECONDS):
             self.catch_up()
         return 0
@@ -269,7 +267,7 @@ cdef class DeviceCore(Core):
                 return 0
             if self.needs_fences:
                 waiter = FencedCut.__new__(FencedCut)
-                waiter.cut, waiter.fence = cut, Fence(self.queue_handles)
+                waiter.cut, waiter.fence = cut, Fence(self.queues)
                 self.fenced.append(waiter)
                 return 0
         except BaseException:
@@ -291,7 +289,7 @@ cdef class DeviceCore(Core):
             return False
         try:
             passed = waiter.fence.has_passed()
-            if not passed and seconds and not waiter.fence.overdue:
+            if not passed and seconds and not waiter.fence.waited:
                 passed = waiter.fence.wait(seconds)
         finally:
             if not passed:

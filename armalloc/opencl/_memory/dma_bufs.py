@@ -17,7 +17,7 @@ from armalloc.memory._storage import address_of, array_over
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.deferred_release import reap
 from armalloc.opencl._driver.device import READ_WRITE, Device
-from armalloc.opencl._driver.entry_points import finish
+from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._memory.order import ClQueueOrder, follow_pools
 from armalloc.opencl._memory.storages import ArmHostStorage, ClStorage, ClView, DeviceStorage
 

@@ -17,9 +17,10 @@ from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over
 from armalloc.opencl._driver.deferred_release import Keeper, reap
-from armalloc.opencl._driver.device import READ_WRITE, Device, device_allocation
-from armalloc.opencl._driver.entry_points import finish
+from armalloc.opencl._driver.device import READ_WRITE, Device
 from armalloc.opencl._driver.extensions import wrap_buffer
+from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._memory.maps import Maps
 from armalloc.opencl._memory.order import ClQueueOrder

@@ -14,7 +14,7 @@ from armalloc.errors import MemoryImportError
 from armalloc.memory._storage import MappableView, address_of, array_over
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
-from armalloc.opencl._driver.entry_points import finish
+from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._memory.imports import host_located, import_storage
 from armalloc.opencl._memory.storages import ClStorage, CoherentStorage, HostPointerStorage
 from armalloc.runtime._backends.host import Engine, Import, memory_of

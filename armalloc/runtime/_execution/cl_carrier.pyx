@@ -15,7 +15,8 @@ import pyopencl as cl
 
 from armalloc.errors import TraceError
 from armalloc.opencl._driver.device import wait_on
-from armalloc.opencl._driver.entry_points import finish, loader
+from armalloc.opencl._driver.entry_points import loader
+from armalloc.opencl._driver.fence import finish, is_complete
 
 
 cdef enum:
@@ -33,7 +34,6 @@ cdef InfoCall get_info = <InfoCall><uintptr_t>ctypes.cast(
     loader["clGetMemObjectInfo"], ctypes.c_void_p
 ).value
 cdef object MemoryObjectHolder = cl.MemoryObjectHolder
-cdef object COMPLETE = cl.command_execution_status.COMPLETE
 # A strided output is written with the bytes between its elements, which may be another run's.
 cdef object rewrite_lock = threading.RLock()
 
@@ -143,7 +143,7 @@ cdef class ClArrayCarrier:
         if not events:
             return
         for event in list(events):
-            if event.command_execution_status == COMPLETE:
+            if is_complete(event):
                 try:
                     events.remove(event)  # so that the next run need not ask
                 except ValueError:
