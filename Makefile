@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CYTHON := $(shell find armalloc -name '*.pyx' -o -name '*.pxd')
 INSTALL := tools/quietly.sh $(BIN)/pip install --no-compile
+DRIVERS ?= intel rusticl22 rusticl26 zink pocl7 basic
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint bench soak sanitize coverage upstream-tests setup clean
+.PHONY: demo test lint bench soak sanitize coverage drivers upstream-tests setup clean
 
 demo: $(VENV)/.built
 	@tools/ensure_driver.sh $(BIN)/python
@@ -36,6 +37,9 @@ sanitize: setup
 
 coverage: setup
 	tools/instrumented.sh coverage $(abspath $(BIN))/python $(ARGS)
+
+drivers: setup
+	ARGS="$(ARGS)" tools/test_drivers.sh $(DRIVERS)
 
 upstream-tests: setup
 	$(BIN)/python tools/upstream_suites.py $(ARGS)

@@ -1,0 +1,51 @@
+#!/bin/sh
+# Installs an OpenCL driver into .drivers/NAME, and changes nothing else. It needs no root.
+# Usage: install_driver.sh intel|pocl7|rusticl22|rusticl26
+set -eu
+home=$(cd "$(dirname "$0")/.." && pwd)/.drivers/$1
+
+from_conda_forge() {
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "This driver comes from conda-forge; install micromamba, mamba or conda." >&2
+        exit 1
+    }
+    "$conda" create --yes --quiet --prefix "$home" --override-channels --channel conda-forge "$@"
+}
+
+private_apt() {
+    apt-get -q -o Dir::State="$apt" -o Dir::State::status="$apt/status" -o Dir::Cache="$apt" \
+        -o Dir::Etc::SourceList="$apt/sources.list" -o Dir::Etc::SourceParts=- \
+        -o APT::Sandbox::User="$(id -un)" "$@"
+}
+
+# Unpacks Mesa with all that it needs, from the mirror that this system uses. Usage: SUITE...
+# The last suite is the one that Mesa comes from.
+from_debian() {
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') || {
+        echo "This driver comes from Debian, and apt knows no mirror of it." >&2
+        exit 1
+    }
+    apt=$home/apt
+    mkdir -p "$apt/lists/partial" "$apt/archives/partial"
+    : >"$apt/status"
+    for suite; do
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main"
+    done >"$apt/sources.list"
+    private_apt update
+    private_apt install --yes --download-only --no-install-recommends --target-release "$suite" \
+        mesa-opencl-icd mesa-vulkan-drivers
+    for package in "$apt"/archives/*.deb; do
+        dpkg-deb --extract "$package" "$home"
+    done
+    rm -r "$apt"
+}
+
+rm -rf "$home"
+case $1 in
+intel) from_conda_forge intel-opencl-rt ;;
+pocl7) from_conda_forge 'pocl-cpu=7' ;;
+rusticl22) from_debian bookworm ;;
+rusticl26) from_debian trixie trixie-backports ;;
+*) echo "There is no driver called $1." >&2 && exit 2 ;;
+esac
+touch "$home/.installed"
