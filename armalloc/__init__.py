@@ -28,7 +28,7 @@ try:
         set_global_allocator,
     )
     from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator
-    from armalloc.memory._foreign import DmaBuf
+    from armalloc.memory._dma_buf import DmaBuf
     from armalloc.planning import (
         BlobPlan,
         Graph,

@@ -15,6 +15,7 @@ from armalloc.memory._allocators import (
     get_global_allocator,
     region_from,
 )
+from armalloc.memory._dma_buf import DmaBuf
 
 
 cdef class Tensor:
@@ -116,6 +117,8 @@ cdef class Tensor:
         info = self.info
         alignment = max(self.alignment, info.dtype.alignment)
         try:
+            if isinstance(memory, DmaBuf):
+                memory._admit_import(info)
             if isinstance(memory, Region):
                 storage = memory._checked_storage(info.nbytes, alignment)
             else:

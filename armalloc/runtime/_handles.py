@@ -10,7 +10,7 @@ from armalloc._planned.tensor import Tensor
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
 from armalloc.memory import HostAllocator, IAllocator, MemorySource
-from armalloc.memory._foreign import DmaBuf
+from armalloc.memory._dma_buf import DmaBuf
 
 if TYPE_CHECKING:
     import pyopencl as cl

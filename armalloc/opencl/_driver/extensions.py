@@ -19,6 +19,7 @@ KHR_DMA_BUF = "cl_khr_external_memory_dma_buf"
 NV_CREATE_BUFFER = "cl_nv_create_buffer"
 
 _IMPORT_TYPE, _TYPE_HOST, _TYPE_DMA_BUF, _TYPE_PROTECTED = 0x40B2, 0x40B3, 0x40B4, 0x40B5
+_DATA_CONSISTENCY_WITH_HOST = 0x41E3
 _EXTERNAL_MEMORY_HANDLE_DMA_BUF = 0x2067
 _MEM_LOCATION_HOST_NV = 1
 
@@ -66,9 +67,10 @@ def arm_import_host(context: cl.Context, flags: int, address: int, size: int) ->
 
 
 def arm_import_dma_buf(
-    context: cl.Context, flags: int, fd: int, size: int, protected: bool
+    context: cl.Context, flags: int, fd: int, size: int, protected: bool, consistent: bool
 ) -> cl.Buffer:
     properties = [_IMPORT_TYPE, _TYPE_DMA_BUF] + [_TYPE_PROTECTED, 1] * protected
+    properties += [_DATA_CONSISTENCY_WITH_HOST, 1] * consistent
     return _arm_import(context, flags, properties, byref(c_int(fd)), size)
 
 

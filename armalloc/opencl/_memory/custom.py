@@ -10,7 +10,7 @@ from armalloc._checks import round_up
 from armalloc.errors import MemoryImportError, OutOfMemoryError
 from armalloc.memory._allocators import MemorySource, reporting_exhaustion
 from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator, source_of
-from armalloc.memory._foreign import DmaBuf
+from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, Lease, lease_of, owner_of
 from armalloc.opencl._driver.device import READ_WRITE
 from armalloc.opencl._driver.extensions import ARM_DMA_BUF, ARM_HOST

@@ -11,7 +11,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from armalloc.errors import MemoryImportError, OutOfMemoryError
-from armalloc.memory._foreign import DmaBuf
+from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import address_of, array_over
 from armalloc.opencl._driver import extensions
@@ -46,20 +46,27 @@ def dma_buf_storage(
     if flags == READ_WRITE and not dma_buf._writable:
         raise MemoryImportError("it is read-only; open the dma-buf for writing")
     device = Device.of(queue)
+    # Neither extension takes an offset, so an import starts at the dma-buf's first byte.
+    origin, end = dma_buf.offset, dma_buf.offset + size
+    if end > device.max_buffer_size:
+        raise MemoryImportError(f"the device's largest buffer has {device.max_buffer_size:,} bytes")
     if dma_buf_extension(queue, dma_buf.protected) == extensions.KHR_DMA_BUF:
         if lease is None:
-            memory = ExternalMemory.shared(device, dma_buf, size, flags)
+            memory = ExternalMemory.shared(device, dma_buf, flags)
         else:
-            memory = ExternalMemory(device, dma_buf, size, flags)
-        external = ExternalStorage(queue, memory.buffer, size, backing=lease)
+            memory = ExternalMemory(device, dma_buf, end, flags)
+        external = ExternalStorage(queue, memory.buffer, size, origin=origin, backing=lease)
         external.memory, external.owner = memory, dma_buf
         return external
+    # Where layers may map, read or write it, the driver has to look after the host's caches.
+    # Drivers that allow none of those may not know the property.
+    consistent = device.transfers_arm_imports and not dma_buf.protected
     buffer = extensions.arm_import_dma_buf(
-        device.context, flags, dma_buf.fd, size, dma_buf.protected
+        device.context, flags, dma_buf.fd, end, dma_buf.protected, consistent
     )
     # Arm does not say who owns the descriptor, so it stays open for as long as the buffer lives.
     backing = dma_buf if lease is None else lease
-    storage = ArmDmaBufStorage(queue, buffer, size, backing=backing)
+    storage = ArmDmaBufStorage(queue, buffer, size, origin=origin, backing=backing)
     storage.dma_buf, storage.owner = dma_buf, backing
     return storage
 
@@ -74,7 +81,8 @@ class ArmDmaBufStorage(ArmHostStorage):
 
     def host_array(self, view: ClView) -> NDArray[Any]:
         mapped = self.dma_buf._bytes()
-        host_bytes = HostBytes(address_of(mapped) + self.origin, self.size, (mapped, self.owner))
+        address = address_of(mapped) - self.dma_buf.offset + self.origin
+        host_bytes = HostBytes(address, self.size, (mapped, self.owner))
         array = array_over(host_bytes, view.info, view.offset)
         array.flags.writeable = self.dma_buf._writable
         return array
@@ -97,8 +105,11 @@ class ExternalMemory:
     """One KHR import. It is acquired for as long as it has a holder."""
 
     @staticmethod
-    def shared(device: Device, dma_buf: DmaBuf, size: int, flags: int) -> "ExternalMemory":
-        """While one import is acquired, another of the same dma-buf could miss its writes."""
+    def shared(device: Device, dma_buf: DmaBuf, flags: int) -> "ExternalMemory":
+        """One import of the whole dma-buf, for all its planes: a second one could miss the
+        first one's writes, or undo them when it is released.
+        """
+        size = min(dma_buf._whole_size, device.max_buffer_size)
         key = (device.context.int_ptr, dma_buf._identity, size, flags)
         found = _imports.get(key)
         return found or _imports.setdefault(key, ExternalMemory(device, dma_buf, size, flags))

@@ -7,7 +7,8 @@ import pyopencl as cl
 import pyopencl.array
 
 from armalloc.errors import MemoryImportError
-from armalloc.memory._foreign import DmaBuf, borrow, host_array
+from armalloc.memory._dma_buf import DmaBuf
+from armalloc.memory._foreign import borrow, host_array
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, owner_of
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.device import READ_WRITE, Device, HostLocated
@@ -36,11 +37,13 @@ def import_storage(
         if memory.size < size:
             raise MemoryImportError(f"it has {memory.size:,} bytes, and {size:,} are needed")
         if size:
+            if memory.offset % alignment:
+                raise MemoryImportError(f"its offset is no multiple of {alignment} bytes")
             return dma_buf_storage(queue, memory, size, flags)
     if not size:
         return DeviceStorage(queue, device.new_buffer(1), 0)
 
-    array = host_array(memory)
+    array = host_array(memory, writable)
     if located := host_located(array, device):
         host_bytes = borrow(array, size, alignment, writable)
         origin = host_bytes.address - located.address

@@ -56,6 +56,7 @@ class HostImport(Import):
 def memory_of(argument: Argument) -> tuple[Any, bool]:
     """The array or dma-buf behind an argument, and whether it is writable."""
     if isinstance(argument.carrier, DmaBufCarrier):
+        argument.carrier.dma_buf._require_dense(argument.port.info)
         return argument.carrier.dma_buf, argument.carrier.dma_buf._writable
     if argument.array is None:
         raise MemoryImportError("it is OpenCL memory, and this backend runs on the host")

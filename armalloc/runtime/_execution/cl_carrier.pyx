@@ -14,9 +14,11 @@ import numpy as np
 import pyopencl as cl
 
 from armalloc.errors import TraceError
+from armalloc.memory._host_bytes import HostBytes
 from armalloc.opencl._driver.device import wait_on
 from armalloc.opencl._driver.entry_points import loader
 from armalloc.opencl._driver.fence import finish, is_complete
+from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 
 
 cdef enum:
@@ -55,8 +57,9 @@ cdef uint64_t flags_of(uintptr_t mem) except? 0:
 cdef class ClArrayCarrier:
     cdef readonly object array
     cdef readonly tuple extent
-    cdef uintptr_t mem, context  # 0 for an empty array
-    cdef Py_ssize_t low, high  # the data spans this much of `mem`
+    cdef uintptr_t mem, context  # 0 for an empty array, and for one in SVM
+    cdef uintptr_t svm  # the address of its shared virtual memory, or 0
+    cdef Py_ssize_t low, high  # the data spans this much of `mem` or `svm`
     cdef bint dense, readable
 
     def __cinit__(self, array, Port port not None):
@@ -67,15 +70,16 @@ cdef class ClArrayCarrier:
         if 0 in shape:
             self.extent = None, 0, 0
             return
-        data = array.base_data
-        if not isinstance(data, MemoryObjectHolder):
-            raise TraceError(f"{port} is in shared virtual memory; pass an Array over a Buffer")
-        self.mem = data.int_ptr
         try:
             self.measure(shape, tuple(array.strides), port.dtype.itemsize)
         except OverflowError:
             raise TraceError(f"{port} reaches outside any buffer") from None
-        self.locate(port)
+        data = array.base_data
+        if isinstance(data, MemoryObjectHolder):
+            self.mem = data.int_ptr
+            self.locate(port)
+        else:
+            self.locate_in_svm(data, port)
 
     @cython.overflowcheck(True)
     cdef int measure(self, tuple shape, tuple strides, Py_ssize_t itemsize) except -1:
@@ -90,12 +94,25 @@ cdef class ClArrayCarrier:
             self.high += max(0, (length - 1) * stride)
         return 0
 
+    cdef int require_within(self, Py_ssize_t size, Port port) except -1:
+        if self.low < 0 or self.high > size:
+            raise TraceError(f"{port} reaches outside its buffer of {size:,} bytes")
+        return 0
+
+    cdef int locate_in_svm(self, data, Port port) except -1:
+        if not isinstance(data, cl.SVMPointer) or not data.svm_ptr:
+            raise TraceError(f"{port} has neither a Buffer nor shared virtual memory")
+        if data.size is not None:
+            self.require_within(data.size, port)
+        self.svm = data.svm_ptr
+        self.extent = None, self.svm + self.low, self.svm + self.high
+        return 0
+
     cdef int locate(self, Port port) except -1:
         cdef uintptr_t root = word_of(self.mem, MEM_PARENT), start = 0
         cdef Py_ssize_t size = word_of(self.mem, MEM_SIZE)
         cdef uint64_t flags = flags_of(self.mem)
-        if self.low < 0 or self.high > size:
-            raise TraceError(f"{port} reaches outside its buffer of {size:,} bytes")
+        self.require_within(size, port)
         if root:
             start = word_of(self.mem, MEM_OFFSET)
             flags |= flags_of(root)
@@ -126,6 +143,8 @@ cdef class ClArrayCarrier:
 
     cpdef str obstacle(self, uintptr_t context):
         """Why kernels of `context` cannot use it in place, or None."""
+        if self.svm:
+            return "it is in shared virtual memory, and layers get Buffers; pass an Array over one"
         if self.array.context.int_ptr != context if not self.mem else self.context != context:
             return "it belongs to another OpenCL context"
         if not self.dense:
@@ -165,7 +184,7 @@ cdef class ClArrayCarrier:
     @contextlib.contextmanager
     def on_host(self, bint write):
         array = self.array
-        if not self.mem:
+        if not self.mem and not self.svm:
             yield np.empty(array.shape, array.dtype)
             return
         queue = array.queue or cl.CommandQueue(array.context)
@@ -174,8 +193,18 @@ cdef class ClArrayCarrier:
         span = np.empty(self.high - self.low, np.uint8)
         with rewrite_lock if write and not self.dense else contextlib.nullcontext():
             if not (write and self.dense):
-                cl.enqueue_copy(queue, span, array.base_data, src_offset=self.low)
+                self.transfer(queue, span, False)
             yield np.ndarray(array.shape, array.dtype, span, array.offset - self.low, array.strides)
             if write:
-                cl.enqueue_copy(queue, array.base_data, span, dst_offset=self.low)
+                self.transfer(queue, span, True)
                 finish(queue)
+
+    cdef transfer(self, queue, span, bint to_device):
+        """Copy the bytes that the data spans to `span`, or from it."""
+        data = self.array.base_data
+        if self.svm:
+            # pyopencl takes no offset into SVM. The host never touches this array over it.
+            part = cl.SVM(np.frombuffer(HostBytes(self.svm + self.low, span.size, data), np.uint8))
+            cl.enqueue_copy(queue, *((part, span) if to_device else (span, part)))
+        else:
+            (write_buffer if to_device else read_buffer)(queue, data, self.low, span)

@@ -24,13 +24,16 @@ class Importer:
     def find(self, argument: Argument) -> Import | None:
         """Return the argument's import, made now if need be, or None if it must be copied."""
         self._engine.admit(argument)
+        carrier, port = argument.carrier, argument.port
+        dma_buf = carrier.dma_buf if isinstance(carrier, DmaBufCarrier) else None
+        if dma_buf is not None and (warning := dma_buf._size_warning(port.info)):
+            self._report(f"{port}: {warning}")
         if not self.enabled and not self._engine.protected:
             return None
         try:
             if argument.overlaps and argument.port.is_output:
                 raise MemoryImportError("it overlaps an input or another output")
-            is_dma_buf = isinstance(argument.carrier, DmaBufCarrier)
-            if argument.overlaps and self._engine.context is not None and not is_dma_buf:
+            if argument.overlaps and self._engine.context is not None and dma_buf is None:
                 # OpenCL leaves buffers over overlapping host memory undefined. A dma-buf may be
                 # imported twice, and may not be copied by the host while OpenCL has it.
                 raise MemoryImportError("it overlaps another input")

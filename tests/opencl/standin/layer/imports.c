@@ -100,6 +100,9 @@ static cl_mem import_memory_arm(cl_context context, cl_mem_flags flags, const in
             type = properties[1];
         else if (properties[0] == CL_IMPORT_TYPE_PROTECTED_ARM && values.arm_protected)
             model.is_protected = properties[1];
+        else if (properties[0] == CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM &&
+                 values.arm_minor_version)
+            model.consistent_with_host = properties[1];
         else
             known = false;
     }

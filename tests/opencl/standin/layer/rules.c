@@ -30,6 +30,9 @@ static const char *against_one(const Memory *memory, Command command, bool write
     const Memory *root = memory->root;
     if (root->is_protected && (command == MAP || command == HOST_TRANSFER))
         return "host access to protected memory";
+    if (root->kind == ARM_DMA_BUF && values.arm_minor_version && !root->consistent_with_host &&
+        (command == MAP || command == HOST_TRANSFER))
+        return "host access to a dma-buf whose caches nobody keeps";
     if (root->is_protected && profiles) return "protected memory on a profiling queue";
     if (is_arm_import(root) && !values.arm_minor_version && command != KERNEL &&
         command != MIGRATION)

@@ -90,7 +90,7 @@ typedef struct Memory {
     cl_mem_flags flags;
     char *host;
     Mapping *mappings;
-    bool committed, is_protected, acquired, written;
+    bool committed, is_protected, consistent_with_host, acquired, written;
     bool used; /* by any command. Until then, its last release is as good as its destruction */
     int fd;
     ino_t inode;
