@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from armalloc.memory._view cimport View
 
@@ -11,24 +11,36 @@ cdef enum Holder:
 
 
 @cython.final
+cdef class ViewEntry:
+    cdef View view
+    cdef uint64_t checked_turn  # the last in which the view's arrays were found as they were made
+    cdef object cl_array
+    cdef tuple cl_fields  # what `cl_array` was made with
+
+
+@cython.final
 cdef class ViewTable:
-    cdef int64_t version  # of the lifetimes that was planned
-    cdef list views  # by tensor; None until first used
+    cdef int64_t version  # of the lifetimes that were planned
+    cdef uint64_t turn  # counts the times that a group has acquired this table's pool
+    cdef list entries  # by tensor; None until first used
     cdef tuple lives
     cdef tuple regions
     cdef object placement
 
-    cdef View make_view(self, Py_ssize_t index)
+    cdef View view(self, Py_ssize_t index)
+    cdef bint is_intact(self, ViewEntry entry, Py_ssize_t index) except -1
+    cdef int note_cl_array(self, Py_ssize_t index, array) except -1
     cdef list renew_views(self)
 
 
 cdef class PlannedPool:
     cdef readonly tuple regions
     cdef list tables  # by lifetimes number; None for a group that was not planned
-    # Its PoolManager's critical section guards these five.
+    # Its PoolManager's critical section guards these six.
     cdef bint registered
     cdef Holder holder
     cdef void* next_free
+    cdef uint64_t returns  # counts the calls of `unlock_pool` for it
     cdef unsigned long block_thread  # whose `with` block holds it, or 0
     cdef unsigned block_forks  # the process's fork count when that block began
     # Only its holder touches these three.
@@ -38,16 +50,23 @@ cdef class PlannedPool:
 
 
 cdef class PoolManager:
-    # The critical section guards all three, and runs no Python code, so neither the garbage
-    # collector nor a signal handler can enter it. A pool is free only while nobody waits.
+    # The critical section guards all fields, and runs no Python code, so neither the garbage
+    # collector nor a signal handler can enter it. While a pool is free and threads wait, the
+    # first of them is alert, so it will come and look.
     cdef list pools  # never replaced, so that its length may be read from outside
     cdef void* top_free  # a stack of pools, borrowed from `pools`
-    cdef list waiters
+    cdef list waiters  # oldest first
+    cdef double served_at  # when the first waiter began to wait, or the one before it was served
+    cdef uint64_t overtaken  # counts the releases that passed the waiters by
 
     cdef PlannedPool take(self, timeout, Holder holder, bint as_block)
     cdef void give_back(self, PlannedPool pool) noexcept
+    cdef PlannedPool take_by_override(self, timeout, bint as_block)
+    cdef int give_back_by_override(self, PlannedPool pool) except -1
     cdef PlannedPool wait(self, waiter, double seconds)
-    cdef bint waits_for_itself(self) noexcept
+    cdef bint has_waiters(self) noexcept
+    cdef void serve_waiters(self) noexcept
+    cdef int refuse_endless_wait(self) except -1
     cdef int require_all_free(self, str action) except -1
 
 
@@ -69,7 +88,6 @@ cdef inline void* pop_free(PoolManager manager, Holder holder) noexcept:
 
 
 cdef inline void push_free(PoolManager manager, void* pool) noexcept:
-    """Nobody may be waiting."""
     (<PlannedPool>pool).block_thread = 0
     (<PlannedPool>pool).holder = NOBODY
     (<PlannedPool>pool).next_free = manager.top_free

@@ -2,13 +2,14 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.time cimport monotonic
 from libc.math cimport INFINITY
 
+from armalloc.memory._intact cimport array_is_intact, cl_array_fields, cl_array_is_intact
 from armalloc.memory._view cimport View
 
 from numbers import Real
 from threading import Lock
-from time import monotonic
 
 from armalloc.errors import PoolTimeoutError, StateError, TraceError
 
@@ -18,6 +19,11 @@ cdef extern from "<pthread.h>":
 
 # A signal that comes just before a wait begins, or to another thread, does not end that wait.
 cdef double SIGNAL_SECONDS = 0.05
+# Handing a pool to a sleeping thread costs a thread switch. So running threads may take a free pool
+# ahead of the first waiter, until it has been first for this long.
+cdef double OVERTAKE_SECONDS = 0.001
+# While it is being overtaken, that waiter looks for a free pool this often, and nobody wakes it.
+cdef double LOOK_SECONDS = 0.00025
 cdef object NO_QUEUE_YET = object()
 cdef unsigned forks = 0
 cdef unsigned long forking_thread = 0  # the only one that came through the last fork
@@ -37,30 +43,56 @@ cdef unsigned fork_count() noexcept:
 
 
 @cython.final
+cdef class ViewEntry:
+    pass
+
+
+@cython.final
 cdef class ViewTable:
-    """One group's views of one pool."""
+    """One group's views of one pool. Each is made when first used, and kept for later turns."""
 
     def __cinit__(self, version, tuple lives not None, placement, tuple regions not None):
         self.version = version
         self.lives = lives
         self.placement = placement
         self.regions = regions
-        self.views = [None] * len(lives)
+        self.entries = [None] * len(lives)
 
-    cdef View make_view(self, Py_ssize_t index):
+    cdef View view(self, Py_ssize_t index):
+        cdef ViewEntry entry = <ViewEntry>self.entries[index]
+        if entry is not None and (entry.checked_turn == self.turn or self.is_intact(entry, index)):
+            entry.checked_turn = self.turn
+            return entry.view
+        cdef ViewEntry fresh = ViewEntry.__new__(ViewEntry)
         storage = self.regions[self.placement.region_of[index]]._storage
-        cdef View view = storage.view(self.placement.offsets[index], self.lives[index].info)
+        fresh.view = storage.view(self.placement.offsets[index], self.lives[index].info)
+        fresh.checked_turn = self.turn
         with cython.critical_section(self):
-            if self.views[index] is None:
-                self.views[index] = view
-            return self.views[index]
+            if self.entries[index] is entry:  # else another thread was first
+                self.entries[index] = fresh
+            return (<ViewEntry>self.entries[index]).view
+
+    cdef bint is_intact(self, ViewEntry entry, Py_ssize_t index) except -1:
+        """Whether earlier holders left the view's array objects as they found them."""
+        host = entry.view.host
+        if host is not None:
+            info = self.lives[index].info
+            if not array_is_intact(host, info.shape, info.dtype, True):
+                return False
+        return entry.cl_array is None or cl_array_is_intact(entry.cl_array, entry.cl_fields)
+
+    cdef int note_cl_array(self, Py_ssize_t index, array) except -1:
+        cdef ViewEntry entry = self.entries[index]
+        if entry is not None and entry.cl_array is not array:
+            entry.cl_fields, entry.cl_array = cl_array_fields(array), array
+        return 0
 
     cdef list renew_views(self):
         """Return the names of the tensors whose arrays someone has kept."""
         return [
             self.placement.plan.trace.ids[index]
-            for index, view in enumerate(self.views)
-            if view is not None and view.renew()
+            for index, entry in enumerate(self.entries)
+            if entry is not None and (<ViewEntry>entry).view.renew()
         ]
 
 
@@ -89,8 +121,12 @@ def new_pool(tuple regions not None, list tables not None):
 
 @cython.final
 cdef class Waiter:
-    cdef object gate  # opened once `pool` is set
-    cdef PlannedPool pool
+    """A thread that waits for a pool. The manager's critical section guards its fields."""
+
+    cdef object gate  # a lock on which it sleeps
+    cdef bint woken  # the gate was opened, and the thread has yet to note it
+    cdef bint alert  # it will look for a free pool soon, without being woken again
+    cdef PlannedPool pool  # once it is served
     cdef Holder holder
     cdef unsigned forks
 
@@ -101,8 +137,11 @@ cdef class Waiter:
         self.forks = forks
 
 
-cdef int open_gate(Waiter waiter) except -1:
-    waiter.gate.release()
+cdef int wake(Waiter waiter) except -1:
+    waiter.alert = True
+    if not waiter.woken:
+        waiter.woken = True
+        waiter.gate.release()
     return 0
 
 
@@ -125,7 +164,7 @@ cdef double checked_seconds(timeout) except -1:
 
 
 cdef class PoolManager:
-    """Lends pools. The last one unlocked goes first; waiting threads are served in turn."""
+    """Lends pools. The last one unlocked goes first; waiting threads are served in order."""
 
     def __cinit__(self):
         self.pools = []
@@ -138,6 +177,11 @@ cdef class PoolManager:
     @property
     def _waiting(self):
         return len(self.waiters)
+
+    def _pool_bytes(self):
+        """The size of the first pool, or None if there is none."""
+        first = self.pools[:1]
+        return first[0].size if first else None
 
     def register_pool(self, pool):
         """Add a pool. All pools must be free."""
@@ -155,6 +199,7 @@ cdef class PoolManager:
         with cython.critical_section(self):
             for mine in self.pools:
                 if mine is pool and mine.holder == CALLER:
+                    mine.returns += 1
                     self.give_back(mine)
                     return
         raise StateError("this pool is not locked; unlock only what lock_pool() returned, once")
@@ -225,14 +270,14 @@ cdef class PoolManager:
                     pool = <PlannedPool>pop_free(self, holder)
                 elif not self.pools:
                     return None
-                elif as_block and self.waits_for_itself():
-                    raise StateError(
-                        "every pool is held by a block around this one, or by a thread lost in a "
-                        "fork, so this would wait for ever; leave that block, or use more pools"
-                    )
-                elif waiter is not None:
-                    self.waiters.append(waiter)
-                    queued = True
+                else:
+                    if as_block:
+                        self.refuse_endless_wait()
+                    if waiter is not None:
+                        if not self.has_waiters():
+                            self.served_at = monotonic()
+                        self.waiters.append(waiter)
+                        queued = True
             if pool is None and waiter is None:
                 waiter = Waiter(holder)  # may run the collector, so it is made outside; look again
         if queued:
@@ -242,12 +287,55 @@ cdef class PoolManager:
                 mark_block(<void*>pool)
         return pool
 
+    cdef PlannedPool take_by_override(self, timeout, bint as_block):
+        """As `take` for a group, but through a subclass's `lock_pool`."""
+        cdef PlannedPool mine
+        if as_block:
+            with cython.critical_section(self):
+                self.refuse_endless_wait()
+        pool = self.lock_pool() if timeout is None else self.lock_pool(timeout)
+        with cython.critical_section(self):
+            for mine in self.pools:
+                if mine is pool and mine.holder == CALLER:
+                    mine.holder = GROUP
+                    if as_block:
+                        mark_block(<void*>mine)
+                    return mine
+        raise StateError(
+            f"{type(self).__name__}.lock_pool must return a pool that it locked with "
+            f"super().lock_pool(), not {pool!r}"
+        )
+
+    cdef int give_back_by_override(self, PlannedPool pool) except -1:
+        """Pass a group's pool to a subclass's `unlock_pool`. If that raises, it is not lost."""
+        with cython.critical_section(self):
+            pool.holder, pool.block_thread, returns = CALLER, 0, pool.returns
+        try:
+            self.unlock_pool(pool)
+        except BaseException:
+            with cython.critical_section(self):
+                if pool.returns == returns and pool.holder == CALLER:
+                    self.give_back(pool)
+            raise
+        return 0
+
     cdef PlannedPool wait(self, queued, double seconds):
         cdef Waiter waiter = queued
-        cdef double left = seconds, deadline
+        cdef double pause = SIGNAL_SECONDS, left = seconds, deadline = monotonic() + seconds
+        cdef uint64_t overtaken = self.overtaken
+        cdef bint opened
         try:
-            deadline = monotonic() + seconds
-            while not waiter.gate.acquire(True, min(left, SIGNAL_SECONDS)):
+            while True:
+                opened = waiter.gate.acquire(True, min(left, pause))
+                with cython.critical_section(self):
+                    waiter.woken &= not opened
+                    self.serve_waiters()
+                    if waiter.pool is not None:
+                        return waiter.pool
+                    # With no release since the last look, the holders are slow: sleep soundly.
+                    waiter.alert &= self.overtaken != overtaken
+                    overtaken = self.overtaken
+                    pause = LOOK_SECONDS if waiter.alert else SIGNAL_SECONDS
                 PyErr_CheckSignals()
                 left = deadline - monotonic()
                 if left <= 0:
@@ -258,37 +346,58 @@ cdef class PoolManager:
         except BaseException:
             with cython.critical_section(self):
                 if waiter.pool is not None:  # it came just too late
-                    self.give_back(waiter.pool)
+                    push_free(self, <void*>waiter.pool)
                 else:
                     discard(self.waiters, waiter)
+                self.serve_waiters()
             raise
-        return waiter.pool
+
+    # Call the rest in the critical section.
 
     cdef void give_back(self, PlannedPool pool) noexcept:
-        """Call it in the critical section. A waiter is handed the pool, so none can overtake it."""
-        cdef Waiter waiter
-        pool.block_thread = 0
-        while self.waiters:
-            waiter = self.waiters.pop(0)
-            if waiter.forks == forks:  # else its thread stayed in the parent process
-                pool.holder = waiter.holder
-                waiter.pool = pool
-                open_gate(waiter)
-                return
         push_free(self, <void*>pool)
+        if not self.has_waiters():
+            return
+        if monotonic() - self.served_at >= OVERTAKE_SECONDS:
+            self.serve_waiters()
+            return
+        self.overtaken += 1
+        if not (<Waiter>self.waiters[0]).alert:
+            wake(self.waiters[0])
 
-    cdef bint waits_for_itself(self) noexcept:
+    cdef bint has_waiters(self) noexcept:
+        # Those from before a fork are the oldest, and their threads stayed in the parent process.
+        while self.waiters and (<Waiter>self.waiters[0]).forks != forks:
+            del self.waiters[0]
+        return len(self.waiters) > 0
+
+    cdef void serve_waiters(self) noexcept:
+        """Hand each free pool to the waiter that is first."""
+        cdef Waiter waiter
+        while self.top_free != NULL and self.has_waiters():
+            waiter = self.waiters.pop(0)
+            waiter.pool = <PlannedPool>pop_free(self, waiter.holder)
+            self.served_at = monotonic()
+            wake(waiter)
+
+    cdef int refuse_endless_wait(self) except -1:
+        """Raise if only this thread's own `with` blocks, or lost threads', could free a pool."""
         cdef PlannedPool pool
         for pool in self.pools:
             if pool.block_thread != PyThread_get_thread_ident() and (
                 pool.block_thread in (0, forking_thread) or pool.block_forks == forks
             ):
-                return False
-        return True
+                return 0
+        if self.pools:
+            raise StateError(
+                "every pool is held by a block around this one, or by a thread lost in a "
+                "fork, so this would wait for ever; leave that block, or use more pools"
+            )
+        return 0
 
     cdef int require_all_free(self, str action) except -1:
         cdef PlannedPool pool
         for pool in self.pools:
-            if pool.holder != NOBODY:
+            if pool.holder != NOBODY or self.has_waiters():
                 raise StateError(f"cannot {action} while a pool is in use; release it first")
         return 0

@@ -52,34 +52,44 @@ def speed() -> Iterator[Figure]:
                 yield against_peer(f"tensor.{accessor}", access)
 
 
-def contention(threads: int = 8, turns: int = 1000) -> Figure:
+def contention(threads: int = 8, seconds: float = 0.3) -> Iterator[Figure]:
     """Each holder lets other threads run, as a kernel launch or a NumPy call would."""
     group = new_group(am.HostAllocator(), num_pools=2)
     tokens: queues.Queue[int] = queues.Queue()
     tokens.put(0)
     tokens.put(1)
+    fewest: list[float] = []
+    fair: list[float] = []
 
-    def with_pools() -> None:
-        mine = group.clone()
-        for _ in range(turns):
+    def with_pools(end: float) -> int:
+        mine, turns = group.clone(), 0
+        while time.perf_counter() < end:
             with mine:
                 time.sleep(0)
+            turns += 1
+        return turns
 
-    def with_queue() -> None:
-        for _ in range(turns):
+    def with_queue(end: float) -> int:
+        turns = 0
+        while time.perf_counter() < end:
             token = tokens.get()
             time.sleep(0)
             tokens.put(token)
+            turns += 1
+        return turns
 
-    def per_turn(work: Callable[[], None]) -> float:
+    def per_turn(work: Callable[[float], int]) -> float:
         start = time.perf_counter()
         with ThreadPoolExecutor(threads) as executor:
-            for future in [executor.submit(work) for _ in range(threads)]:
-                future.result()
-        return (time.perf_counter() - start) / (threads * turns)
+            turns = list(executor.map(work, [start + seconds] * threads))
+        if work is with_pools:
+            fewest.append(min(turns))
+            fair.append(sum(turns) / threads)
+        return (time.perf_counter() - start) / sum(turns)
 
-    ours, theirs = in_turns(partial(per_turn, with_pools), partial(per_turn, with_queue), rounds=5)
-    return Figure("a turn, with 8 threads on 2 pools", "s", ours, "queue.Queue", theirs)
+    ours, theirs = in_turns(partial(per_turn, with_pools), partial(per_turn, with_queue), rounds=9)
+    yield Figure("a turn, with 8 threads on 2 pools", "s", ours, "queue.Queue", theirs, 1.0)
+    yield Figure("a fair share of those turns", "turns", fair, "the unluckiest thread's", fewest, 2)
 
 
 def steady_allocations() -> Figure:
@@ -123,6 +133,6 @@ def sizes(options: Options) -> Iterator[Figure]:
 
 def figures(options: Options) -> Iterator[Figure]:
     yield steady_allocations()
-    yield contention()
+    yield from contention()
     yield from speed()
     yield from sizes(options)

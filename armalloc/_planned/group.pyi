@@ -6,6 +6,7 @@ import pyopencl as cl
 from numpy.typing import DTypeLike
 from typing_extensions import Self, disjoint_base
 
+from armalloc._planned.lifetimes import Lifetimes
 from armalloc._planned.manager import MemoryManagerOnDemand
 from armalloc._planned.pool_hold import PoolHold
 from armalloc._planned.tensor import Tensor
@@ -47,3 +48,4 @@ class MemoryGroup:
     ) -> None: ...
     @property
     def _hold(self) -> PoolHold: ...
+    def _restart(self, lifetimes: Lifetimes, /) -> Lifetimes: ...

@@ -4,13 +4,12 @@
 
 cimport cython
 
-from armalloc._planned.lifetimes cimport Lifetimes
 from armalloc._pool cimport PoolManager
 from armalloc._planned.pool_hold cimport PoolHold, acquire_quickly, release_quickly
 from armalloc._planned.tensor cimport Tensor, tensor_in
 
 from armalloc._checks import checked_alignment, checked_instance
-from armalloc._planned.lifetimes import Life, trace_of
+from armalloc._planned.lifetimes import Life, Lifetimes, trace_of
 from armalloc._planned.manager import MemoryManagerOnDemand
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import StateError
@@ -88,9 +87,16 @@ cdef class MemoryGroup:
     def manage(self, tensor):
         """Begin a tensor's life."""
         cdef Tensor managed = checked_instance(tensor, Tensor, "tensor")
-        if self._hold.lifetime_manager is not None:
-            self._hold.lifetime_manager._start(managed, self._hold)
-            self.members[managed.index] = managed
+        cdef PoolHold hold = self.current_hold()
+        if hold.lifetime_manager is None:
+            return
+        managed._joining = hold
+        try:
+            hold.lifetime_manager.start_lifetime(managed)
+        finally:
+            managed._joining = None
+            if managed.current_hold() is hold:
+                self.members[managed.index] = managed
 
     @cython.always_allow_keywords(True)
     def end(self, tensor):
@@ -123,19 +129,25 @@ cdef class MemoryGroup:
             self.current_hold().release_slowly()
 
     def __enter__(self):
-        if not self.acquired_quickly(True):
+        if type(self) is not MemoryGroup:  # a subclass may override `acquire` and `release`
+            self.current_hold().refuse_endless_wait()
+            self.acquire()
+            self.current_hold().mark_as_block()
+        elif not self.acquired_quickly(True):
             self.current_hold().acquire_slowly(None, True)
         return self
 
     def __exit__(self, _kind, _error, _traceback, /):
-        if not self.released_quickly():
+        if type(self) is not MemoryGroup:
+            self.release()
+        elif not self.released_quickly():
             self.current_hold().release_slowly()
 
     @property
     def _hold(self):
         return self.current_hold()
 
-    def _restart(self, Lifetimes lifetimes not None, /):
+    def _restart(self, lifetimes, /):
         """Let all tensors go, record anew in `lifetimes`, and return the old one."""
         cdef Tensor tensor
         old = self._hold.restart(lifetimes)

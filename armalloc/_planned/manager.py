@@ -1,5 +1,7 @@
 """The memory manager: a lifetime manager and a pool manager, used together."""
 
+import traceback
+
 from armalloc._checks import Uncopyable, checked_count, checked_instance
 from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifetimeManager
 from armalloc._planned.placement import shared_regions
@@ -41,6 +43,8 @@ class MemoryManagerOnDemand(Uncopyable):
     @property
     def pool_bytes(self) -> int:
         """The size of one pool. Before the first `populate`, the size it would have on the host."""
+        if (size := self.pool_manager._pool_bytes()) is not None:
+            return size
         placements = list(self.lifetime_manager._placements().values())
         return sum(region.size for region in shared_regions(placements))
 
@@ -52,9 +56,21 @@ class MemoryManagerOnDemand(Uncopyable):
         pools: list[PlannedPool] = []
         try:
             pools.extend(self.lifetime_manager.create_pool(allocator) for _ in range(count))
-            self.pool_manager._register(pools, as_first=True)
+            if type(self.pool_manager) is PoolManager:
+                self.pool_manager._register(pools, as_first=True)
+            else:
+                self._register_by_override(pools)
         finally:
             pools.clear()  # or a traceback would keep them
+
+    def _register_by_override(self, pools: list[PlannedPool]) -> None:
+        try:
+            while pools:
+                self.pool_manager.register_pool(pools.pop())
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold a pool
+            self.pool_manager.clear_pools()
+            raise
 
     def clear(self) -> None:
         """Free the pools, and keep the lifetimes. No group may be acquired."""

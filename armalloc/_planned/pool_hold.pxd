@@ -1,7 +1,7 @@
 cimport cython
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
+from libc.stdint cimport int64_t
 
-from armalloc._planned.lifetimes cimport Lifetimes
 from armalloc._pool cimport (
     GROUP,
     PlannedPool,
@@ -11,10 +11,17 @@ from armalloc._pool cimport (
     pop_free,
     push_free,
 )
-from armalloc.memory._view cimport View
 
 
-cdef enum SeatState:
+# The part of a group's Lifetimes that its holds read and write.
+cdef class Versioned:
+    cdef public Py_ssize_t number  # its place in its lifetime manager, and so in each pool
+    # Unique in the process, and new for every change: a pool serves only the version it planned.
+    cdef public int64_t version
+    cdef readonly Py_ssize_t holds  # 0 once the group, its clones and all their tensors are gone
+
+
+cdef enum HoldState:
     IDLE
     WAITING
     HELD
@@ -29,9 +36,10 @@ cdef class PoolHold:
     cdef PoolManager pools
     cdef readonly object queue
     cdef bint debug
+    cdef bint by_overrides  # `pools` is of a subclass, so every turn goes through its methods
     # The critical section of `pools` guards the rest.
-    cdef Lifetimes _lifetimes
-    cdef SeatState state
+    cdef Versioned _lifetimes
+    cdef HoldState state
     # Both are borrowed, since a held pool cannot be removed. An empty group is HELD without them.
     cdef void* pool
     cdef void* table
@@ -39,18 +47,18 @@ cdef class PoolHold:
 
     cdef int acquire_slowly(self, timeout, bint as_block) except -1
     cdef int release_slowly(self) except -1
-    cdef void leave(self) noexcept
-    cdef View view(self, Py_ssize_t index)
+    cdef int leave(self) except -1
+    cdef ViewTable held_table(self)
     cdef object pool_queue(self)
 
 
 cdef inline void* planned_table(void* pool, void* lifetimes) noexcept:
     """The pool's table for exactly this version of the lifetimes, or NULL."""
     cdef void* tables = <void*>(<PlannedPool>pool).tables
-    if (<Lifetimes>lifetimes).number >= PyList_GET_SIZE(<object>tables):
+    if (<Versioned>lifetimes).number >= PyList_GET_SIZE(<object>tables):
         return NULL
-    cdef void* table = PyList_GET_ITEM(<object>tables, (<Lifetimes>lifetimes).number)
-    if table == <void*>None or (<ViewTable>table).version != (<Lifetimes>lifetimes).version:
+    cdef void* table = PyList_GET_ITEM(<object>tables, (<Versioned>lifetimes).number)
+    if table == <void*>None or (<ViewTable>table).version != (<Versioned>lifetimes).version:
         return NULL
     return table
 
@@ -60,12 +68,13 @@ cdef inline void* planned_table(void* pool, void* lifetimes) noexcept:
 cdef inline bint acquire_quickly(PoolHold hold, PoolManager pools, bint as_block) noexcept:
     cdef void* table = NULL
     with cython.critical_section(pools):
-        if hold.state == IDLE and pools.top_free != NULL:
+        if hold.state == IDLE and pools.top_free != NULL and not hold.by_overrides:
             if (<PlannedPool>pools.top_free).asked_queue is hold.queue:
                 table = planned_table(pools.top_free, <void*>hold._lifetimes)
         if table != NULL:
             hold.pool = pop_free(pools, GROUP)
             hold.table = table
+            (<ViewTable>table).turn += 1
             hold.state = HELD
             if as_block:
                 mark_block(hold.pool)
@@ -76,7 +85,10 @@ cdef inline bint release_quickly(PoolHold hold, PoolManager pools) noexcept:
     cdef bint is_plain
     with cython.critical_section(pools):
         is_plain = hold.state == HELD and hold.pool != NULL and not (
-            hold.open_maps or hold.debug or PyList_GET_SIZE(<object><void*>pools.waiters)
+            hold.open_maps
+            or hold.debug
+            or hold.by_overrides
+            or PyList_GET_SIZE(<object><void*>pools.waiters)
         )
         if is_plain:
             push_free(pools, hold.pool)

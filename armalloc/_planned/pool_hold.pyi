@@ -1,7 +1,16 @@
 from typing import Any, final
 
+from typing_extensions import disjoint_base
+
 from armalloc._planned.lifetimes import Lifetimes
 from armalloc._pool import PoolManager
+
+@disjoint_base
+class Versioned:
+    number: int
+    version: int
+    @property
+    def holds(self) -> int: ...
 
 @final
 class PoolHold:
@@ -22,3 +31,6 @@ class PoolHold:
     def sibling(self, queue: Any) -> PoolHold: ...
     def restart(self, lifetimes: Lifetimes) -> Lifetimes: ...
     def require_recording(self, action: str) -> None: ...
+    def mark_as_block(self) -> None: ...
+    def refuse_endless_wait(self) -> None: ...
+    def __del__(self) -> None: ...

@@ -2,20 +2,28 @@
 
 cimport cython
 
-from armalloc._planned.lifetimes cimport Lifetimes
-from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable
-from armalloc.memory._view cimport View
+from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable, mark_block
 
 import warnings
 
 from armalloc.errors import StateError
 
 
+cdef class Versioned:
+    pass
+
+
+cdef void count_holds(Versioned lifetimes, Py_ssize_t change) noexcept:
+    if lifetimes is not None:
+        with cython.critical_section(lifetimes):
+            lifetimes.holds += change
+
+
 @cython.final
 @cython.no_gc
 cdef class PoolHold:
     def __cinit__(
-        self, lifetime_manager, Lifetimes lifetimes not None, PoolManager pools not None, queue,
+        self, lifetime_manager, Versioned lifetimes not None, PoolManager pools not None, queue,
         bint debug,
     ):
         self.lifetime_manager = lifetime_manager
@@ -23,8 +31,13 @@ cdef class PoolHold:
         self.pools = pools
         self.queue = queue
         self.debug = debug
+        self.by_overrides = type(pools) is not PoolManager
+        count_holds(lifetimes, 1)
 
     def __dealloc__(self):
+        count_holds(self._lifetimes, -1)
+
+    def __del__(self):
         if self.pool != NULL:
             self.leave()
 
@@ -36,12 +49,14 @@ cdef class PoolHold:
     def sibling(self, queue):
         return PoolHold(self.lifetime_manager, self.lifetimes, self.pools, queue, self.debug)
 
-    def restart(self, Lifetimes lifetimes not None):
+    def restart(self, Versioned lifetimes not None):
         """Record in `lifetimes` from now on, and return the old one."""
         with cython.critical_section(self.pools):
             if self.state != IDLE:
                 raise StateError("the group is acquired; release() it before release_group()")
             self._lifetimes, lifetimes = lifetimes, self._lifetimes
+        count_holds(self.lifetimes, 1)
+        count_holds(lifetimes, -1)
         return lifetimes
 
     def require_recording(self, str action):
@@ -64,10 +79,13 @@ cdef class PoolHold:
                 )
             self.state = WAITING
         try:
-            if self._lifetimes.retired:
+            if self.lifetimes.retired:
                 raise StateError("this is a clone of a group that was released")
-            if self._lifetimes.lives:
-                pool = self.pools.take(timeout, GROUP, as_block)
+            if self.lifetimes.lives:
+                if self.by_overrides:
+                    pool = self.pools.take_by_override(timeout, as_block)
+                else:
+                    pool = self.pools.take(timeout, GROUP, as_block)
                 if pool is None:
                     raise StateError("the manager has no pools; call populate() before acquire()")
                 table = planned_table(<void*>pool, <void*>self._lifetimes)
@@ -82,13 +100,13 @@ cdef class PoolHold:
                 pool.asked_queue = self.queue
         except BaseException:
             with cython.critical_section(self.pools):
-                self.state = IDLE
-                if pool is not None:
-                    self.pools.give_back(pool)
+                self.pool = NULL if pool is None else <void*>pool
+            self.leave()
             raise
         with cython.critical_section(self.pools):
             if pool is not None:
                 self.pool, self.table = <void*>pool, table
+                (<ViewTable>table).turn += 1
             self.state = HELD
         return 0
 
@@ -112,24 +130,34 @@ cdef class PoolHold:
             )
         return 0
 
-    cdef void leave(self) noexcept:
+    cdef int leave(self) except -1:
+        cdef PlannedPool pool = None
         with cython.critical_section(self.pools):
             if self.pool != NULL:
-                self.pools.give_back(<PlannedPool>self.pool)
+                pool = <PlannedPool>self.pool
+                if not self.by_overrides:
+                    self.pools.give_back(pool)
             self.pool = self.table = NULL
             self.state = IDLE
+        if pool is not None and self.by_overrides:
+            self.pools.give_back_by_override(pool)
+        return 0
 
-    cdef View view(self, Py_ssize_t index):
-        """A tensor's view, or None outside the group."""
-        cdef ViewTable table
+    def mark_as_block(self):
+        """Note that this thread's `with` block holds the pool, if there is one."""
         with cython.critical_section(self.pools):
-            if self.state != HELD or self.table == NULL:
-                return None
-            table = <ViewTable>self.table
-        if index >= len(table.views):
-            return None
-        view = table.views[index]
-        return table.make_view(index) if view is None else <View>view
+            if self.state == HELD and self.pool != NULL:
+                mark_block(self.pool)
+
+    def refuse_endless_wait(self):
+        if self.state == IDLE and self.lifetimes.lives:
+            with cython.critical_section(self.pools):
+                self.pools.refuse_endless_wait()
+
+    cdef ViewTable held_table(self):
+        """The group's views, or None outside the group."""
+        with cython.critical_section(self.pools):
+            return <ViewTable>self.table if self.state == HELD and self.table != NULL else None
 
     cdef object pool_queue(self):
         with cython.critical_section(self.pools):

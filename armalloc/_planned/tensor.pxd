@@ -12,6 +12,7 @@ cdef class Tensor:
     cdef Py_ssize_t index  # in the hold's lifetimes
     cdef View own_view
     cdef bint imported
+    cdef readonly PoolHold _joining  # the group's, while `manage` calls the lifetime manager
     cdef object __weakref__
 
     cdef PoolHold current_hold(self)

@@ -3,6 +3,7 @@
 cimport cython
 
 from armalloc._planned.pool_hold cimport PoolHold
+from armalloc._pool cimport ViewTable
 from armalloc.memory._view cimport View
 
 from armalloc._checks import checked_alignment, checked_instance
@@ -85,7 +86,12 @@ cdef class Tensor:
         with cython.critical_section(view):
             if view.queue is queue and view.cl_array is not None:
                 return view.cl_array
-        return view.bind(queue)
+        array = view.bind(queue)
+        cdef PoolHold hold = self.current_hold()
+        cdef ViewTable table = None if hold is None else hold.held_table()
+        if table is not None:
+            table.note_cl_array(self.index, array)
+        return array
 
     def mapped(self, mode="rw"):
         """A context that waits for the queue, and gives a NumPy array of the tensor.
@@ -149,6 +155,16 @@ cdef class Tensor:
     def _view(self):
         return self.view()
 
+    def _place(self):
+        """The hold of its group, or None, and its index in that group's lifetimes."""
+        with cython.critical_section(self):
+            return self.hold, self.index
+
+    def _begin_life(self, PoolHold hold not None):
+        self.require_unbound("manage")
+        hold.require_recording(f"add {self!r}")
+        self.bind(hold, hold.lifetimes.begin(self.info, self.alignment, self.name), None)
+
     def _chosen_allocator(self):
         for allocator in (self.allocator, get_global_allocator()):
             if allocator is not None:
@@ -166,10 +182,11 @@ cdef class Tensor:
         with cython.critical_section(self):
             view, hold, index = self.own_view, self.hold, self.index
         if hold is not None:
-            view = hold.view(index)
-            if view is None:
+            table = hold.held_table()
+            if table is None or index >= len(table.entries):
                 raise StateError(f"{self!r} has memory only inside `with group:`")
-        elif view is None:
+            return table.view(index)
+        if view is None:
             raise StateError(f"{self!r} has no memory; call allocate() or import_memory()")
         return view
 

@@ -1,5 +1,6 @@
 """Waiting for a pool."""
 
+import contextlib
 import signal
 import threading
 import time
@@ -36,7 +37,7 @@ def test_a_wait_times_out_and_leaves_the_line():
     manager.clear()
 
 
-def test_waiters_are_served_in_turn_and_never_overtaken():
+def test_waiters_are_served_in_order_and_not_overtaken_for_long():
     manager, group, _ = populated()
     served = []
 
@@ -49,9 +50,49 @@ def test_waiters_are_served_in_turn_and_never_overtaken():
         for number in range(4):
             threads.submit(wait, number)
             assert eventually(lambda count=number + 1: manager.pool_manager._waiting == count)
+        time.sleep(0.005)
         group.release()
         with group:
-            assert served == [0, 1, 2, 3]
+            assert served[:1] == [0]
+    assert served == [0, 1, 2, 3]
+
+
+def test_threads_that_never_pause_starve_nobody():
+    _, group, _ = populated()
+    turns = [0] * 4
+
+    def work(number):
+        mine = group.clone()
+        while min(turns) < 20:
+            mine.acquire(timeout=30)
+            time.sleep(0)
+            turns[number] += 1
+            mine.release()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+
+
+@pytest.mark.parametrize("turns", [1, 2, 50])
+def test_a_waiter_gets_the_pool_when_those_who_overtook_it_stop(turns):
+    manager, group, _ = populated()
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(20):
+            twin = group.clone()
+            group.acquire()
+            waiting = thread.submit(lambda twin=twin: (twin.acquire(timeout=30), twin.release()))
+            while not manager.pool_manager._waiting:
+                time.sleep(0)
+            for _ in range(turns):
+                group.release()
+                group.acquire()
+            group.release()
+            if manager.pool_manager._waiting:
+                with contextlib.suppress(am.StateError):  # it would strand the waiter
+                    manager.clear()
+                    assert waiting.exception() is None
+                    manager.populate(am.HostAllocator())
+            waiting.result()
 
 
 def test_a_block_that_could_only_wait_for_itself_raises():
