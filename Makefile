@@ -50,19 +50,22 @@ setup: $(VENV)/.built $(VENV)/.developing
 # The demo needs no more than this. The editable install builds every module, into build/.
 $(VENV)/.installed: pyproject.toml setup.py
 	@tools/ensure_toolchain.sh $(PYTHON)
-	@echo "Setting up $(VENV), and building armalloc. It takes about a minute, once."
+	@echo "Setting up $(VENV), and building armalloc. The first time takes a minute."
 	@$(PYTHON) -m venv $(VENV)
 	@$(INSTALL) "pip>=25.1"
 	@$(INSTALL) --group build
 	@$(INSTALL) --no-build-isolation -e .
-	@touch $@ $(VENV)/.built
+	@touch $@
 
 $(VENV)/.developing: pyproject.toml | $(VENV)/.installed
 	@echo "Installing the extras, and the tools for tests and checks."
 	@$(INSTALL) --no-build-isolation --group dev -e ".[onnx,plot]"
 	@touch $@
 
+# A module whose source is gone is deleted, since it would hide a Python file of its name.
 $(VENV)/.built: $(VENV)/.installed $(CYTHON)
+	@for module in $$(find armalloc -name '*.so' ! -name 'cython_shared.*'); do \
+		[ -e $${module%%.*}.pyx ] || rm $$module; done
 	@tools/quietly.sh $(BIN)/python setup.py build_ext --inplace
 	@touch $@
 

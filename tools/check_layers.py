@@ -26,7 +26,7 @@ def check(root: Path) -> int:
             with source.with_suffix(".py").open("a") as module:
                 module.write(as_python(source.read_text()))
         linter = Path(sys.executable).with_name("lint-imports")
-        options = ["--config", str(root / "pyproject.toml"), "--no-cache", "--no-logo"]
+        options = ["--no-cache", "--no-logo", str(root / "pyproject.toml")]
         return subprocess.call([linter, *options], cwd=folder)
 
 
