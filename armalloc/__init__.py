@@ -40,6 +40,7 @@ try:
         plan,
         plan_blobs,
         plan_graph,
+        read_graph,
         read_trace,
         validate,
     )
@@ -109,6 +110,7 @@ __all__ = [
     "plan",
     "plan_blobs",
     "plan_graph",
+    "read_graph",
     "read_trace",
     "set_global_allocator",
     "validate",

@@ -11,13 +11,21 @@ MAX_BYTES = 1 << 60
 T = TypeVar("T")
 
 
-def checked_count(value: Any, what: str) -> int:
-    """Return `value` as an int from 0 to MAX_BYTES."""
+def checked_integer(value: Any, what: str, least: int = 0) -> int:
+    """Return `value` as an int of `least` or more."""
     try:
-        count = operator.index(value)
+        number = operator.index(value)
     except TypeError:
         raise TraceError(f"{what} must be an integer, not {value!r}") from None
-    if not 0 <= count <= MAX_BYTES:
+    if number < least:
+        raise TraceError(f"{what} must be {least} or more, not {number}")
+    return number
+
+
+def checked_count(value: Any, what: str) -> int:
+    """Return `value` as an int from 0 to MAX_BYTES."""
+    count = checked_integer(value, what)
+    if count > MAX_BYTES:
         raise TraceError(f"{what} must be from 0 to 2**60, not {count}")
     return count
 

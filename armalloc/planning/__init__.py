@@ -9,7 +9,7 @@ from armalloc.planning._planner import plan
 from armalloc.planning._plans import BlobPlan, Plan, Progress
 from armalloc.planning._trace import Trace
 from armalloc.planning._validate import validate
-from armalloc.planning.files import read_trace
+from armalloc.planning.files import read_graph, read_trace
 
 __all__ = [
     "BlobPlan",
@@ -22,6 +22,7 @@ __all__ = [
     "plan",
     "plan_blobs",
     "plan_graph",
+    "read_graph",
     "read_trace",
     "validate",
 ]

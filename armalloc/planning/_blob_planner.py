@@ -6,10 +6,11 @@ from itertools import islice
 
 import numpy as np
 
+from armalloc._checks import checked_instance
 from armalloc.errors import TraceError
 from armalloc.planning._plans import BlobPlan
 from armalloc.planning._solvers.blobs import assign, deepening
-from armalloc.planning._trace import MAX_PLAN_BYTES, Column, Trace, require_trace
+from armalloc.planning._trace import MAX_PLAN_BYTES, Column, Trace
 
 MAX_PASSES = 16
 PASS_BUFFERS = 100_000  # passes beyond the second stop when they have placed this many in all
@@ -20,7 +21,7 @@ def plan_blobs(trace: Trace) -> BlobPlan:
 
     The same trace gives the same plan on any machine.
     """
-    require_trace(trace)
+    checked_instance(trace, Trace, "trace")
     if len(pinned := np.flatnonzero(trace.fixed >= 0)):
         raise TraceError(
             f"buffer {trace.ids[pinned[0]]!r} has a fixed offset, but blobs have no offsets;"

@@ -4,12 +4,15 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from armalloc.errors import TraceError
 
 FilePath = str | os.PathLike[str]
+
+_MOST_LINKS = 40  # as many as Linux follows
 
 
 @contextmanager
@@ -36,9 +39,23 @@ def read_limited(path: str, limit: int, remedy: str) -> bytes:
     raise TraceError(f"the file is larger than the limit of {limit >> 20:,} MiB; {remedy}")
 
 
+def descriptor_of(path: FilePath) -> int | None:
+    """The open descriptor that `path` names, as /dev/stdout and /proc/self/fd/1 name 1."""
+    name = os.path.abspath(os.fsdecode(path))
+    for _ in range(_MOST_LINKS):
+        folder, last = os.path.split(name)
+        folder = os.path.realpath(folder)
+        if last.isdecimal() and folder == os.path.realpath("/dev/fd"):
+            return int(last)
+        if not os.path.islink(name):
+            break
+        name = os.path.join(folder, os.readlink(name))
+    return None
+
+
 def is_stream(path: FilePath) -> bool:
     """Whether `path` is a device, a pipe or an open descriptor, which no file may replace."""
-    if os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/")):
+    if descriptor_of(path) is not None:
         return True
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
@@ -64,8 +81,7 @@ def write_whole(path: FilePath, data: bytes) -> None:
     """Write `data` beside `path` and then rename it, so that a failure leaves the old file."""
     require_writable(path)
     if is_stream(path):
-        with open(path, "ab") as stream:
-            stream.write(data)
+        _write_stream(path, data)
         return
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".armalloc-{secrets.token_hex(8)}")
@@ -82,3 +98,13 @@ def write_whole(path: FilePath, data: bytes) -> None:
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def _write_stream(path: FilePath, data: bytes) -> None:
+    # Opened anew, a descriptor's file would have a position of its own, and what the program
+    # printed next would land on top of `data`.
+    descriptor = descriptor_of(path)
+    if printed := {1: sys.stdout, 2: sys.stderr}.get(descriptor or 0):
+        printed.flush()
+    with open(path if descriptor is None else os.dup(descriptor), "ab") as stream:
+        stream.write(data)

@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from armalloc._checks import checked_instance, checked_integer
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning._plans import Plan, Progress
 from armalloc.planning._solvers.parts import gather, split
 from armalloc.planning._solvers.quick import quick_plan
 from armalloc.planning._solvers.workers import Workers
-from armalloc.planning._trace import Trace, require_trace
-from armalloc.planning._validate import validate, whole_number
+from armalloc.planning._trace import Trace
+from armalloc.planning._validate import validate
 
 DEFAULT_TIME_LIMIT = 10.0
 MAX_THREADS = 1024
@@ -40,15 +41,15 @@ def plan(
     The search runs on `threads` threads, by default one for each core. `progress` is called on the
     calling thread, many times a second; an exception from it ends the search and is passed on.
     """
-    require_trace(trace)
+    checked_instance(trace, Trace, "trace")
     if capacity is not None:
-        capacity = whole_number("capacity", capacity, 0)
+        capacity = checked_integer(capacity, "capacity")
         time_limit = DEFAULT_TIME_LIMIT if time_limit is None else time_limit
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and time_limit >= 0):
         raise TraceError(f"time_limit is {time_limit!r}; give a number of seconds, 0 or more")
     if threads is not None:
-        threads = min(whole_number("threads", threads, 1), MAX_THREADS)
-    seed = whole_number("seed", seed, 0)
+        threads = min(checked_integer(threads, "threads", 1), MAX_THREADS)
+    seed = checked_integer(seed, "seed")
     if progress is not None and not callable(progress):
         raise TraceError(f"progress is {progress!r}; give a function that takes a Progress")
     started = time.monotonic()

@@ -4,7 +4,11 @@ import os
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from armalloc.planning._trace import Column, Trace, frozen
+import numpy as np
+
+from armalloc._checks import checked_instance, round_up
+from armalloc.planning import _exports
+from armalloc.planning._trace import Column, Trace, integer_column, length_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,8 +28,11 @@ class Progress:
 class _Result:
     trace: Trace
 
-    def _freeze(self, *columns: str) -> None:
-        vars(self).update({name: frozen(getattr(self, name)) for name in columns})
+    def _freeze(self, name: str, count: int | None = None) -> None:
+        """Check a column of `count` integers, by default one for each buffer, and keep a copy."""
+        trace = checked_instance(self.trace, Trace, "trace")
+        count = len(trace) if count is None else count
+        vars(self)[name] = integer_column(name, getattr(self, name), count, str)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -55,18 +62,14 @@ class Plan(_Result):
         return self.trace.lower_bound
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace and its offsets as CSV."""
-        from armalloc.planning._formats import csv_writer
-
-        csv_writer.write_plan(self, path)
+        """Write the trace and its offsets: as a C header, a picture or CSV, by the suffix."""
+        _exports.save(self, path)
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, ax: "Axes | None" = None
     ) -> "Figure":
         """Draw time against address, on ``ax`` if given, and save it if given a ``path``."""
-        from armalloc.planning._display import plot
-
-        return plot.plot_plan(self, path, ax)
+        return _exports.plot(self, path, ax)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +86,9 @@ class BlobPlan(_Result):
     lower_bound: int
 
     def __post_init__(self) -> None:
-        self._freeze("blob_of", "sizes", "alignments")
+        self._freeze("blob_of")
+        self._freeze("sizes", length_of("sizes", self.sizes))
+        self._freeze("alignments", len(self.sizes))
 
     def __repr__(self) -> str:
         return f"<BlobPlan of {len(self.sizes):,} blobs, {self.size:,} bytes in all>"
@@ -99,7 +104,14 @@ class BlobPlan(_Result):
         return self.size == self.lower_bound and not self.trace.has_gaps
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace and its blobs as CSV."""
-        from armalloc.planning._formats import csv_writer
+        """Write the trace and its blobs: as a C header or CSV, by the suffix."""
+        _exports.save(self, path)
 
-        csv_writer.write_blob_plan(self, path)
+
+def end_to_end(blobs: BlobPlan) -> Plan:
+    """The offsets of the buffers when the blobs lie one after another in one arena."""
+    starts, end = [], 0
+    for size, alignment in zip(blobs.sizes.tolist(), blobs.alignments.tolist(), strict=True):
+        starts.append(round_up(end, alignment))
+        end = starts[-1] + size
+    return Plan(blobs.trace, np.array(starts, np.int64)[blobs.blob_of], optimal=False)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from armalloc.errors import TraceError
+from armalloc.planning import _exports
 
 Column = NDArray[np.int64]
 
@@ -19,17 +20,17 @@ MAX_PLAN_BYTES = 2**62
 _INT64 = range(-(2**63), 2**63)
 
 
-def frozen(column: Column) -> Column:
+def _frozen(column: Column) -> Column:
     """A copy whose storage is immutable, so that no flag can make it writable again."""
     return np.frombuffer(column.tobytes(), np.int64)
 
 
 def integer_column(name: str, values: Any, count: int, label: Callable[[int], str]) -> Column:
     """Return `count` values as a read-only column, or name the first that is no int64."""
-    if _length(name, values) != count:
+    if length_of(name, values) != count:
         raise _refusal(f"{name} has {len(values)} values for {count} buffers; give one for each")
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind == "i":
-        return frozen(values.astype(np.int64, copy=False))
+        return _frozen(values.astype(np.int64, copy=False))
     integers = []
     for index, value in enumerate(values):
         try:
@@ -38,10 +39,10 @@ def integer_column(name: str, values: Any, count: int, label: Callable[[int], st
             raise _bad_row(index, label, f"{name} is {value!r}; give an integer") from None
         if integers[-1] not in _INT64:
             raise _bad_row(index, label, f"{name} does not fit in 64 bits; check its unit")
-    return frozen(np.array(integers, np.int64))
+    return _frozen(np.array(integers, np.int64))
 
 
-def _length(name: str, values: Any) -> int:
+def length_of(name: str, values: Any) -> int:
     try:
         return len(values)
     except TypeError:
@@ -62,7 +63,7 @@ def _bad_row(index: int, label: Callable[[int], str], fault: str) -> TraceError:
 
 
 def _unique_ids(ids: Sequence[object], count: int) -> tuple[str, ...]:
-    if isinstance(ids, str) or _length("ids", ids) != count:
+    if isinstance(ids, str) or length_of("ids", ids) != count:
         raise _refusal(f"ids must be a sequence of {count} names, one for each buffer")
     names = tuple(map(str, ids))
     if len(set(names)) < count:
@@ -103,7 +104,7 @@ class Trace:
         hint: ArrayLike | None = None,
         has_gaps: bool = False,
     ) -> None:
-        count = _length("lower", lower)
+        count = length_of("lower", lower)
         if count > MAX_BUFFERS:
             raise _refusal(
                 f"{count:,} buffers are more than the limit of {MAX_BUFFERS:,}; split the trace"
@@ -163,9 +164,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as CSV."""
-        from armalloc.planning._formats import csv_writer
-
-        csv_writer.write_trace(self, path)
+        _exports.save(self, path)
 
     @cached_property
     def _peak(self) -> tuple[int, int]:
@@ -203,10 +202,3 @@ def _check_rows(columns: dict[str, Column], label: Callable[[int], str]) -> None
     refuse((size | alignment | fixed.clip(0)) >= MAX_PLAN_BYTES, too_large)
     stacked = (size + (alignment - 1)).view(np.uint64).cumsum()
     refuse(stacked >= MAX_PLAN_BYTES - int(fixed.max(initial=0)), too_large)
-
-
-def require_trace(trace: object) -> None:
-    if not isinstance(trace, Trace):
-        raise _refusal(
-            f"expected a Trace, not {type(trace).__name__}; make one with Trace or read_trace"
-        )

@@ -1,28 +1,17 @@
 """The check of a plan. It shares no code with the solvers, so that they cannot share a fault."""
 
-import operator
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from armalloc.errors import PlanError, TraceError
+from armalloc._checks import checked_instance, checked_integer
+from armalloc.errors import PlanError
 from armalloc.planning._collisions import first_collision
-from armalloc.planning._trace import Trace, integer_column, require_trace
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    try:
-        number = operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        number = least - 1
-    if number < least:
-        raise TraceError(f"{name} is {value!r}; give an integer of {least} or more")
-    return number
+from armalloc.planning._trace import Trace, integer_column
 
 
 def validate(trace: Trace, offsets: ArrayLike, capacity: int | None = None) -> None:
     """Raise `PlanError` unless `offsets` is a sound plan for `trace`, within any `capacity`."""
-    require_trace(trace)
+    checked_instance(trace, Trace, "trace")
     start = integer_column("offsets", offsets, len(trace), lambda index: trace.ids[index])
     end = start + trace.size
 
@@ -37,7 +26,7 @@ def validate(trace: Trace, offsets: ArrayLike, capacity: int | None = None) -> N
     refuse(start % trace.alignment != 0, "is not at a multiple of its alignment, {alignment}")
     refuse((trace.fixed >= 0) & (start != trace.fixed), "is fixed at offset {fixed}")
     if capacity is not None:
-        capacity = whole_number("capacity", capacity, 0)
+        capacity = checked_integer(capacity, "capacity")
         refuse(end > capacity, f"ends at {{end}}, beyond the capacity of {capacity}")
 
     births, deaths = np.argsort(trace.lower, kind="stable"), np.argsort(trace.upper)

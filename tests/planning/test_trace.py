@@ -116,7 +116,7 @@ def test_traces_and_plans_can_be_copied(clone):
 
 @pytest.mark.parametrize("function", [plan, plan_blobs, lambda trace: validate(trace, [])])
 def test_only_whole_traces_are_taken(function):
-    with pytest.raises(TraceError, match="expected a Trace"):
+    with pytest.raises(TraceError, match="must be of type Trace"):
         function("trace.csv")
     with pytest.raises(AttributeError):
         function(Trace.__new__(Trace))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from armalloc.errors import TraceError
 from armalloc.planning._disk import FilePath, require_writable, write_whole
 from armalloc.planning._extras import require
+from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import Plan
 from armalloc.planning._text import rounded_bytes, unit_of
 from armalloc.planning._trace import Trace
@@ -39,7 +40,9 @@ def picture_format(path: FilePath) -> str:
     return suffix
 
 
-def plot_plan(plan: Plan, path: FilePath | None, ax: "Axes | None") -> "Figure":
+def plot_plan(
+    result: Plan | GraphPlan, path: FilePath | None, ax: "Axes | None" = None
+) -> "Figure":
     _require_matplotlib()
     from matplotlib.figure import Figure
 
@@ -49,6 +52,7 @@ def plot_plan(plan: Plan, path: FilePath | None, ax: "Axes | None") -> "Figure":
     if ax is None:
         # Not through pyplot, which would keep the figure alive and may need a display.
         ax = Figure(_INCHES, _DPI).add_axes((0.07, 0.095, 0.91, 0.775))
+    plan = result.buffer_plan if isinstance(result, GraphPlan) else result
     unit, scale = unit_of(plan.size)
     fills = _fills(plan)
     _draw_buffers(ax, plan, scale, fills)

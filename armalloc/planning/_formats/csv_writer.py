@@ -6,30 +6,25 @@ import numpy as np
 
 from armalloc.planning._disk import FilePath, write_whole
 from armalloc.planning._formats.csv_cells import write_id
-from armalloc.planning._plans import BlobPlan, Plan
+from armalloc.planning._graphs.plan import GraphPlan
+from armalloc.planning._plans import BlobPlan, Plan, end_to_end
 from armalloc.planning._trace import Trace
 
 
-def write_trace(trace: Trace, path: FilePath) -> None:
-    if np.any(trace.fixed >= 0):
+def write(subject: Trace | Plan | BlobPlan | GraphPlan, path: FilePath) -> None:
+    if isinstance(subject, GraphPlan):
+        write(subject.buffer_plan, path)
+    elif isinstance(subject, Plan):
+        _write(subject.trace, path, offset=subject.offsets.tolist())
+    elif isinstance(subject, BlobPlan):
+        # With offsets, the file is also a plan like any other.
+        offsets = end_to_end(subject).offsets.tolist()
+        _write(subject.trace, path, blob=subject.blob_of.tolist(), offset=offsets)
+    elif np.any(subject.fixed >= 0):
         # MiniMalloc would take -1 for an offset; an empty cell it refuses.
-        _write(trace, path, offset=("" if at < 0 else at for at in trace.fixed.tolist()))
+        _write(subject, path, offset=("" if at < 0 else at for at in subject.fixed.tolist()))
     else:
-        _write(trace, path)
-
-
-def write_plan(plan: Plan, path: FilePath) -> None:
-    _write(plan.trace, path, offset=plan.offsets.tolist())
-
-
-def write_blob_plan(blobs: BlobPlan, path: FilePath) -> None:
-    """The offsets lay the blobs end to end, so that the file is also a plan like any other."""
-    starts, end = [], 0
-    for size, alignment in zip(blobs.sizes.tolist(), blobs.alignments.tolist(), strict=True):
-        starts.append(end + -end % alignment)
-        end = starts[-1] + size
-    blob_of = blobs.blob_of.tolist()
-    _write(blobs.trace, path, blob=blob_of, offset=(starts[blob] for blob in blob_of))
+        _write(subject, path)
 
 
 def _write(trace: Trace, path: FilePath, **placement: Iterable[object]) -> None:

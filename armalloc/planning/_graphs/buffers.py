@@ -16,7 +16,7 @@ happens where views are off, where the view would be misaligned, and where it is
 The step at position k of the order runs at time k. A buffer lives from the step that writes its
 owner to the last step that touches any value in it. Inputs are born at 0, and outputs last to the
 end. Rows are the inputs and then, step by step, the writes and the scratch. A row's id is the
-names of its values, joined by " = ", so reports and pictures show them all.
+names of its values, joined by " = ", so reports and pictures show the aliases.
 """
 
 import math
@@ -25,10 +25,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from armalloc.planning._graphs.step import Step
+from armalloc.planning._text import made_unique
 from armalloc.planning._trace import Trace
 
 if TYPE_CHECKING:
     from armalloc.planning._graphs.graph import Graph
+
+_MOST_NAMES = 8  # in the id of a row
 
 
 class Place(NamedTuple):
@@ -178,17 +181,12 @@ def _tabulate(
             scratch_rows[index] = range(len(names), len(names) + len(scratch))
             for size in scratch:
                 add_row(f"{step.name} scratch", time, time, size, graph.common_alignment)
-    trace = Trace(lower, upper, sizes, alignments, _ids(names, rows))
-    return Buffers(trace, places, rows, scratch_rows)
+    alone = (row for row in rows.values() if len(names[row]) == 1)
+    ids = made_unique([_row_id(each) for each in names], alone)
+    return Buffers(Trace(lower, upper, sizes, alignments, ids), places, rows, scratch_rows)
 
 
-def _ids(names: list[list[str]], rows: dict[str, int]) -> list[str]:
-    """Unique ids. A value that has a row to itself keeps its name, and others give way to it."""
-    ids = [" = ".join(each) for each in names]
-    holder = {name: row for name, row in rows.items() if len(names[row]) == 1}
-    repeats: dict[str, int] = {}
-    for row, wanted in enumerate(ids):
-        while holder.setdefault(ids[row], row) != row:
-            repeats[wanted] = repeats.get(wanted, 1) + 1
-            ids[row] = f"{wanted} #{repeats[wanted]}"
-    return ids
+def _row_id(names: list[str]) -> str:
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 2], "...", names[-1]]
+    return " = ".join(names)

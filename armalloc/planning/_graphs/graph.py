@@ -7,12 +7,11 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from armalloc._checks import checked_count, checked_instance
+from armalloc._checks import checked_count, checked_instance, checked_integer
 from armalloc.errors import TraceError
 from armalloc.planning._graphs.buffers import assign_buffers
 from armalloc.planning._graphs.step import Step, checked_names
 from armalloc.planning._trace import Trace
-from armalloc.planning._validate import whole_number
 
 _LONGEST_CYCLE_SHOWN = 8
 
@@ -99,9 +98,12 @@ class Graph:
 
 def _checked_alignment(alignment: object) -> int | Mapping[str, int]:
     if not isinstance(alignment, Mapping):
-        return whole_number("alignment", alignment, 1)
+        return checked_integer(alignment, "alignment", 1)
     return MappingProxyType(
-        {name: whole_number(f"the alignment of {name!r}", alignment[name], 1) for name in alignment}
+        {
+            name: checked_integer(alignment[name], f"the alignment of {name!r}", 1)
+            for name in alignment
+        }
     )
 
 

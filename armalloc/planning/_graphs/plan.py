@@ -7,6 +7,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from armalloc.planning import _exports
 from armalloc.planning._graphs.buffers import Buffers
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.step import Step
@@ -71,11 +72,11 @@ class GraphPlan:
         return tuple(tuple(starts[rows[index].start : rows[index].stop]) for index in self.order)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan."""
-        self.buffer_plan.save(path)
+        """Write the plan, by the suffix: into its TFLite model, as a C header, a picture or CSV."""
+        _exports.save(self, path)
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, ax: "Axes | None" = None
     ) -> "Figure":
         """Draw time against address, on ``ax`` if given, and save it if given a ``path``."""
-        return self.buffer_plan.plot(path, ax)
+        return _exports.plot(self, path, ax)

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 
+from armalloc._checks import checked_integer
 from armalloc.errors import TraceError
 from armalloc.planning._extras import require
 from armalloc.planning._trace import Trace
-from armalloc.planning._validate import whole_number
 
 
 def read_model(path: str, dims: Mapping[str, int]) -> tuple[Trace, list[str]]:
     """The trace, and what its reader should be told."""
     if not isinstance(dims, Mapping) or not all(isinstance(name, str) for name in dims):
         raise TraceError("dims must map names to values, such as {'batch': 1}")
-    values = {name: whole_number(f"dimension {name!r}", dims[name], 0) for name in dims}
+    values = {name: checked_integer(dims[name], f"dimension {name!r}") for name in dims}
     for name, value in values.items():
         if value >= 2**63:
             raise TraceError(f"dimension {name!r} does not fit in 64 bits; check its value")

@@ -1,0 +1,77 @@
+"""The table from a file's suffix to its reader and its writer."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from armalloc.errors import TraceError
+from armalloc.planning._disk import FilePath
+from armalloc.planning._display import plot
+from armalloc.planning._formats import c_header, csv_reader, csv_writer, onnx
+from armalloc.planning._graphs.graph import Graph
+from armalloc.planning._graphs.plan import GraphPlan
+from armalloc.planning._plans import BlobPlan, Plan
+from armalloc.planning._trace import Trace
+
+Subject = Trace | Plan | BlobPlan | GraphPlan
+Reader = Callable[[str, Mapping[str, int]], tuple[Trace | Graph, list[str]]]
+Writer = Callable[[Any, FilePath], object]
+
+
+def _read_csv(path: str, dims: Mapping[str, int]) -> tuple[Trace, list[str]]:
+    trace, notes = csv_reader.read_table(path)
+    if dims:
+        notes.append("a CSV trace has no symbolic dimensions, so those given are ignored")
+    return trace, notes
+
+
+@dataclass(frozen=True)
+class Format:
+    """A reader returns what it read, and notes on what its caller should be told."""
+
+    name: str
+    read: Reader = _read_csv  # release 0.1 saved CSV under any name
+    write: Writer | None = None
+    holds: tuple[type, ...] = ()
+    # Raises whatever is sure to stop `write`, before the time for a plan is spent.
+    foresee: Callable[[Trace | Graph, FilePath], object] = lambda source, path: None
+
+
+_CSV = Format("CSV", write=csv_writer.write, holds=(Trace, Plan, BlobPlan, GraphPlan))
+_HEADER = Format("a C header", write=c_header.write, holds=(Plan, BlobPlan, GraphPlan))
+_PICTURE = Format(
+    "a picture",
+    write=plot.plot_plan,
+    holds=(Plan, GraphPlan),
+    foresee=lambda source, path: plot.picture_format(path),
+)
+_FORMATS = {
+    suffix: each
+    for suffixes, each in {
+        "onnx": Format("an ONNX model", onnx.read_model),
+        "h hh hpp": _HEADER,
+        "png svg svgz pdf eps ps jpg jpeg gif tif tiff webp avif": _PICTURE,
+        # Listed only so that no slip of the hand replaces one with CSV.
+        "tflite armnn ort pb pt pth pte h5 keras safetensors gguf mlmodel": Format("a model"),
+    }.items()
+    for suffix in suffixes.split()
+}
+
+
+def format_of(path: FilePath) -> Format:
+    """The format that the suffix names. Any other suffix, or none, means CSV."""
+    _, dot, suffix = os.path.basename(os.fsdecode(path)).rpartition(".")
+    return _FORMATS.get(suffix.lower(), _CSV) if dot else _CSV
+
+
+def writer_for(path: FilePath, kind: type, source: Trace | Graph) -> Writer:
+    """What saves a `kind` of thing, made from `source`, at `path`; or a `TraceError`."""
+    chosen = format_of(path)
+    if chosen.write is None or not issubclass(kind, chosen.holds):
+        raise TraceError(
+            f"{os.fsdecode(path)}: a {kind.__name__} cannot be saved as {chosen.name};"
+            " end the name in .csv"
+        )
+    chosen.foresee(source, path)
+    return chosen.write
