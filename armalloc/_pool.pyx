@@ -217,7 +217,7 @@ cdef class PoolManager:
 
     def clear_pools(self):
         """Remove all pools. They must be free."""
-        # The pools die on return, outside the critical section, since that calls allocators.
+        # The pools die outside the critical section, since that calls allocators.
         removed = []
         with cython.critical_section(self):
             self.require_all_free("clear the pools")
@@ -225,6 +225,10 @@ cdef class PoolManager:
                 (<PlannedPool>pop_free(self, NOBODY)).registered = False
             removed.extend(self.pools)
             del self.pools[:]
+        departures = [region._whole.await_departure for pool in removed for region in pool.regions]
+        del removed[:]
+        for await_departure in filter(None, departures):
+            await_departure()
 
     def _register(self, list pools not None, bint as_first=False):
         """Add all of `pools`, or none."""

@@ -147,10 +147,11 @@ cdef class Tensor:
         with cython.critical_section(self):
             view, self.own_view = self.own_view, view
             imported, self.imported = self.imported, False
-        if imported and view is not None:
-            await_departure = view.dismiss()
+        if view is not None:
+            await_departure = view.dismiss() if imported else view.await_departure
             view = None
-            await_departure()
+            if await_departure is not None:
+                await_departure()
 
     def _view(self):
         return self.view()

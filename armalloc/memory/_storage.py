@@ -37,6 +37,10 @@ class QueueOrder(Protocol):
 class MappableView(View, ABC):
     """A view that the host can map."""
 
+    # To call after the last reference to the view has gone: waits until a user's allocator has its
+    # block back, if no queue is busy. None where that needs no wait.
+    await_departure: Callable[[], None] | None = None
+
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
 

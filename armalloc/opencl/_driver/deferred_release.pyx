@@ -1,7 +1,11 @@
-"""Keeps the memory behind an OpenCL buffer until the driver has destroyed the buffer.
+"""Keeps the memory behind an OpenCL buffer for as long as a command may touch it.
 
-The destructor callback comes on any thread, perhaps under the driver's locks or after the
-interpreter has gone. So it only links its keeper into a list, and `reap` runs the Python side.
+That takes two steps. The driver's destructor callback says that no new command can name the buffer.
+It should also mean that the old ones have ended, but Rusticl calls it as soon as it has submitted
+them. So a fence on every queue that is known to use the buffer must then pass.
+
+The callback comes on any thread, perhaps under the driver's locks or after the interpreter has
+gone. So it only links its keeper into a list, and `reap` does the rest.
 """
 
 cimport cython
@@ -9,20 +13,17 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int32_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport check, cl
-from armalloc.opencl._driver.fence cimport Fence
+from armalloc.opencl._driver.fence cimport Fence, sem_init, sem_post, sem_t, sem_wait, sleep_on
 
 import threading
 import time
 from collections import deque
 from sys import is_finalizing
 
+import pyopencl
 
-cdef extern from "<semaphore.h>" nogil:
-    ctypedef struct sem_t:
-        pass
-    int sem_init(sem_t*, int, unsigned)
-    int sem_post(sem_t*)
-    int sem_wait(sem_t*)
+from armalloc.errors import ArmallocError
+
 
 cdef extern from *:
     """
@@ -33,6 +34,14 @@ cdef extern from *:
     bint swap_if_unchanged(Link** place, Link** expected, Link* value) nogil
     Link* take_all(Link** place) nogil
 
+# Only time tells an idle queue from a busy one: on either, a marker takes a moment.
+IDLE_SECONDS = 0.1
+# Drivers destroy a buffer a moment after its last command ends, unless something still holds it.
+DESTRUCTION_SECONDS = 0.25
+MAX_KNOWN_QUEUES = 64  # of one buffer, which keeps them alive
+
+cdef double RETRY_SECONDS = 0.1  # a marker that fails may call no callback
+
 cdef struct Link:
     Link* next
     void* keeper  # owns one reference
@@ -41,7 +50,8 @@ cdef Link* destroyed = NULL  # a lock-free stack, so that neither fork nor exit 
 cdef sem_t wake_reaper
 sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
-cdef object fenced = deque()  # of (fence, owners)
+cdef dict keepers = {}  # by cl_mem, until the buffer is destroyed
+cdef object fenced = deque()  # of Deferrals. A thread pops one before it touches it.
 cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
@@ -57,92 +67,185 @@ cdef void on_marker(void* _event, int32_t _status, void* _user_data) noexcept no
     sem_post(&wake_reaper)
 
 
+@cython.no_gc
+cdef class Deferral:
+    """Owners that are dropped once a fence on some queues has passed."""
+
+    cdef list owners
+    cdef dict queues  # by handle
+    cdef object context  # on Intel's driver, a queue does not keep its context alive
+    cdef Fence fence
+    cdef bint started, done
+
+    cdef int start(self) except -1:
+        self.started = True
+        if not self.queues:
+            return self.end()
+        fenced.append(self)
+        return sem_post(&wake_reaper)
+
+    cdef bint has_passed(self) except -1:
+        """After a failure of the driver, the next call tries again."""
+        cdef Py_ssize_t index
+        try:
+            if self.fence is None:
+                self.fence = Fence.__new__(Fence, list(self.queues.values()))
+                for index in range(self.fence.count):  # where this fails, the reaper looks anyway
+                    cl.clSetEventCallback(self.fence.markers[index], 0, on_marker, NULL)
+            return self.fence.has_passed()
+        except (ArmallocError, MemoryError, RuntimeError):  # the last: no thread could be started
+            return False
+
+    cdef int end(self) except -1:
+        self.fence = None
+        self.queues.clear()
+        self.owners.clear()
+        self.context, self.done = None, True
+        return 0
+
+
 @cython.final
 @cython.no_gc
-cdef class Keeper:
-    """Holds `owner` until the driver has destroyed `buffer`.
+cdef class Keeper(Deferral):
+    """Holds `owner` until the driver has destroyed `buffer`, and its known queues have caught up.
 
     Memory must be kept by a parent: PoCL may report a sub-buffer destroyed while a kernel uses it.
     """
 
     cdef Link link
-    cdef object owner
-    cdef bint done
+    cdef object handle
 
     def __cinit__(self, buffer, owner):
-        cdef void* mem = <void*><uintptr_t>buffer.int_ptr
-        if not reapers:
-            start_reaper()
-        self.owner = owner
+        start_reaper()
+        self.owners, self.queues = [owner], {}
+        self.handle, self.context = buffer.int_ptr, buffer.context
         self.link.keeper = <void*>self
+        cdef void* mem = <void*><uintptr_t>self.handle
         check(
             cl.clSetMemObjectDestructorCallback(mem, on_destroyed, &self.link),
             "clSetMemObjectDestructorCallback",
         )
         Py_INCREF(self)
+        with cython.critical_section(keepers):
+            keepers[self.handle] = self
 
-    def wait(self, double seconds):
-        """Wait until the owner has been dropped, for at most `seconds`."""
-        deadline = time.monotonic() + seconds
+    cdef int start(self) except -1:
+        with cython.critical_section(keepers):
+            if keepers.get(self.handle) is self:  # else a new buffer has the handle already
+                del keepers[self.handle]
+        return Deferral.start(self)
+
+    def wait(self):
+        """Drop the owner before returning, if the queues are idle and nothing holds the buffer."""
         reap()
+        if self.done or not are_idle(self.queues.copy()):
+            return
+        deadline = time.monotonic() + DESTRUCTION_SECONDS
         while not self.done and time.monotonic() < deadline:
             time.sleep(1e-5)
             reap()
 
 
+def note_queue(buffer, queue):
+    """Make the keeper of `buffer`, if it has one, wait for `queue` too."""
+    cdef Keeper keeper = keepers.get(buffer.int_ptr)
+    handle = queue.int_ptr
+    if keeper is None or keeper.started or handle in keeper.queues:
+        return
+    # A handle of our own, as the end of a `with` block finalizes the caller's.
+    keeper.queues[handle] = pyopencl.CommandQueue.from_int_ptr(handle)
+    known = list(keeper.queues.items())
+    if len(known) > MAX_KNOWN_QUEUES:
+        oldest, its_queue = known[1]  # the first is the allocator's
+        keep_until_idle([its_queue], list(keeper.owners))
+        keeper.queues.pop(oldest, None)
+
+
 def keep_until_idle(list queues not None, list owners not None):
     """Empty `owners` once the work now on `queues` is done; at exit, or on an error, never."""
-    cdef Py_ssize_t index
     Py_INCREF(owners)
     if interpreter_is_exiting():
         return
-    cdef Fence fence = Fence(queues)
-    fenced.append((fence, owners))
+    start_reaper()
+    cdef Deferral deferral = Deferral.__new__(Deferral)
+    deferral.owners, deferral.queues = owners, {queue.int_ptr: queue for queue in queues}
+    deferral.context = queues[0].context if queues else None
+    deferral.start()
     Py_DECREF(owners)
-    for index in range(fence.count):
-        check(cl.clSetEventCallback(fence.markers[index], 0, on_marker, NULL), "clSetEventCallback")
     reap()
 
 
+cdef bint are_idle(dict queues) except -1:
+    """Queues that prove busy are remembered until they catch up, and so are waited for once."""
+    cdef Deferral busy
+    for busy in fenced.copy():
+        if not busy.owners and busy.queues and busy.queues.keys() <= queues.keys():
+            return False
+    busy = Deferral.__new__(Deferral)
+    busy.owners, busy.queues = [], queues
+    if busy.has_passed() or busy.fence is not None and busy.fence.wait(IDLE_SECONDS):
+        return True
+    busy.context = next(iter(queues.values())).context
+    busy.start()
+    return False
+
+
 cdef int pass_fences() except -1:
-    cdef Fence fence
+    cdef Deferral deferral
+    cdef bint passed
     for _ in range(len(fenced)):
         try:
-            fence, owners = fenced.popleft()
+            deferral = fenced.popleft()
         except IndexError:  # another thread was quicker
             break
-        if not fence.has_passed():
-            fenced.append((fence, owners))
-            if not fence.has_passed():  # else the reaper may have looked just too early
-                continue
-        owners.clear()
+        passed = False
+        try:
+            passed = deferral.has_passed()
+        finally:
+            if not passed:
+                fenced.append(deferral)
+        if passed:
+            deferral.end()
     return 0
 
 
-cpdef reap():
-    """Drop the owners that have been kept long enough."""
-    if fenced and not interpreter_is_exiting():
-        pass_fences()
+cdef int start_destroyed() except -1:
     cdef Link* link = take_all(&destroyed)
     cdef Keeper keeper
     while link != NULL:
         keeper = <Keeper>link.keeper
         link = link.next
-        keeper.owner = None
-        keeper.done = True
+        keeper.start()
         Py_DECREF(keeper)
         if link == NULL:  # an owner may have been a buffer with a keeper of its own
             link = take_all(&destroyed)
+    return 0
+
+
+cpdef reap():
+    """Drop the owners that have been kept long enough. A dying interpreter keeps them all."""
+    if interpreter_is_exiting():
+        return
+    start_destroyed()
+    if fenced:
+        pass_fences()
 
 
 def reap_forever():
+    cdef bint has_fences
     while True:
+        has_fences = len(fenced)
         with nogil:
-            sem_wait(&wake_reaper)
+            if has_fences:
+                sleep_on(&wake_reaper, RETRY_SECONDS)
+            else:
+                sem_wait(&wake_reaper)
         reap()
 
 
-cdef start_reaper():
-    thread = threading.Thread(target=reap_forever, name="armalloc-reaper", daemon=True)
-    if reapers.setdefault("only", thread) is thread:
-        thread.start()
+cdef int start_reaper() except -1:
+    if not reapers:
+        thread = threading.Thread(target=reap_forever, name="armalloc-reaper", daemon=True)
+        if reapers.setdefault("only", thread) is thread:
+            thread.start()
+    return 0

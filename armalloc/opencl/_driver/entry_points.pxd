@@ -31,6 +31,7 @@ cdef struct EntryPoints:
     HandleCall clRetainMemObject
     HandleCall clReleaseMemObject
     WaitCall clWaitForEvents
+    InfoCall clGetCommandQueueInfo
     InfoCall clGetEventInfo
     InfoCall clGetMemObjectInfo
     WaitListCall clEnqueueMarkerWithWaitList

@@ -1,7 +1,7 @@
 """Every wait for a queue, and every look at an event.
 
 The driver's own waits can neither time out nor hear Ctrl-C, so these put a marker on the queue and
-poll it. A marker that fails proves nothing: it may fail with one command while others have yet to
+watch it. A marker that fails proves nothing: it may fail with one command while others have yet to
 run, and on PoCL a later marker then overtakes those. Only `clFinish` still waits for them all.
 """
 
@@ -11,18 +11,21 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, nanosleep, timespec
 
 from armalloc.opencl._driver.entry_points cimport check, cl
 
 import os
 import threading
 
+from armalloc.opencl._driver.quirks import prefers_sleeping_waits
+
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
+    QUEUE_DEVICE = 0x1091
     EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
 
 # A wait spins at first, then sleeps for a small share of the time that it has waited.
@@ -32,6 +35,11 @@ cdef double LONGEST_SLEEP_SECONDS = 0.005
 cdef double SIGNAL_SECONDS = 0.02  # between two looks for Ctrl-C
 
 cdef unsigned long main_thread  # the only one that hears signals
+# Only the main thread uses these three.
+cdef sem_t marker_ended
+cdef void* last_device = NULL
+cdef bint last_device_sleeps
+sem_init(&marker_ended, 0, 0)
 
 
 def _note_main_thread():
@@ -82,6 +90,30 @@ cdef int32_t poll(void* event, double start, double until) noexcept nogil:
             nanosleep(&pause, NULL)
         state = state_of(event)
     return state
+
+
+cdef void sleep_on(sem_t* semaphore, double seconds) noexcept nogil:
+    """Until it is posted, a signal comes, or `seconds` (under 1) have gone by."""
+    cdef timespec until
+    clock_gettime(CLOCK_REALTIME, &until)
+    until.tv_nsec += <long>(seconds * 1e9)
+    until.tv_sec += until.tv_nsec >= 1_000_000_000
+    until.tv_nsec %= 1_000_000_000
+    sem_timedwait(semaphore, &until)
+
+
+cdef void ring(void* _event, int32_t _status, void* _user_data) noexcept nogil:
+    sem_post(&marker_ended)
+
+
+cdef bint sleeps_for(queue) except -1:
+    global last_device, last_device_sleeps
+    cdef void* device = NULL
+    cl.clGetCommandQueueInfo(handle_of(queue), QUEUE_DEVICE, sizeof(device), &device, NULL)
+    if device != last_device:
+        last_device_sleeps = prefers_sleeping_waits(queue.device)
+        last_device = device
+    return last_device_sleeps
 
 
 cdef int32_t finish_in_driver(queue) except? -1:
@@ -159,6 +191,9 @@ cdef class Fence:
                 self.drain.join(until - time)
                 if not (self.drain.is_alive() or self.drain.succeeded):
                     return False  # the queues are beyond waiting for
+            elif self.rings:  # a post that is left from an earlier wait only costs a turn
+                with nogil:
+                    sleep_on(&marker_ended, until - time)
             else:
                 with nogil:
                     state = poll(self.markers[self.reached], start, until)
@@ -177,6 +212,8 @@ cpdef finish(queue):
     if <unsigned long>PyThread_get_thread_ident() != main_thread:
         check(finish_in_driver(queue), "clFinish")
         return
+    cdef bint sleeps = sleeps_for(queue)
     cdef Fence fence = Fence.__new__(Fence, (queue,))
+    fence.rings = sleeps and cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
     fence.wait(INFINITY)
     check(fence.failure, "a command on the queue")

@@ -12,17 +12,11 @@ from collections.abc import Callable, Iterable
 
 import pyopencl as cl
 
-from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle
+from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, note_queue
 from armalloc.opencl._driver.extensions import wrap_buffer
-
-_NVIDIA = 0x10DE
+from armalloc.opencl._driver.quirks import tracks_overlaps
 
 _shared: "weakref.WeakValueDictionary[int, Cutter]" = weakref.WeakValueDictionary()
-
-
-def tracks_overlaps(context: cl.Context) -> bool:
-    """Whether the driver has that fault. Its launches also slow down as overlaps pile up."""
-    return context.devices[0].vendor_id == _NVIDIA
 
 
 class Cutter:
@@ -31,7 +25,8 @@ class Cutter:
         cutter = Cutter(parent, tracks_overlaps(parent.context))
         if cutter._chained:
             cutter = _shared.setdefault(parent.int_ptr, cutter)
-            cutter.queues.update({queue.int_ptr: queue for queue in queues})
+        for queue in queues:
+            cutter.use_on(queue, queue.int_ptr)
         return cutter
 
     def __init__(self, parent: cl.Buffer, chained: bool) -> None:
@@ -48,6 +43,11 @@ class Cutter:
             self._windows.clear()
             last, self._youngest = [self._youngest], None
             retire(list(self.queues.values()), last)
+
+    def use_on(self, queue: cl.CommandQueue, role: int) -> None:
+        """Learn of a queue. It must wait for the one that had the same `role` before it."""
+        self.queues[role] = queue
+        note_queue(self._parent, queue)
 
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""

@@ -12,12 +12,13 @@ from armalloc.memory._allocators import MemorySource, reporting_exhaustion
 from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator, source_of
 from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, Lease, lease_of, owner_of
+from armalloc.opencl._driver.deferred_release import DESTRUCTION_SECONDS
 from armalloc.opencl._driver.device import READ_WRITE
 from armalloc.opencl._driver.extensions import ARM_DMA_BUF, ARM_HOST
 from armalloc.opencl._memory.allocator import ClAllocator
 from armalloc.opencl._memory.dma_bufs import dma_buf_extension, dma_buf_storage
 from armalloc.opencl._memory.imports import host_storage
-from armalloc.opencl._memory.storages import DESTRUCTION_SECONDS, ClStorage
+from armalloc.opencl._memory.storages import ClStorage
 
 _SOURCES = (MemorySource.MALLOC, MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED)
 
@@ -91,6 +92,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
             storage.claim()
         else:
             storage = self._committed(host_storage(self._queue, host_bytes))
+        storage.is_custom = True
         self._departures[weakref.ref(lease_of(host_bytes), self._departures.pop)] = (
             storage.departure()
         )

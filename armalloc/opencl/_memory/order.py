@@ -49,5 +49,5 @@ class ClQueueOrder:
             wait_on(queue, self._last)
         self._last = own_handle(queue)
         for cutter in self._cutters:
-            cutter.queues[id(self)] = self._last  # which waits for all before it
+            cutter.use_on(self._last, role=id(self))
         return self._last

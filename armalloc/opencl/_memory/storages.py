@@ -16,7 +16,7 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over
-from armalloc.opencl._driver.deferred_release import Keeper, reap
+from armalloc.opencl._driver.deferred_release import Keeper, note_queue, reap
 from armalloc.opencl._driver.device import READ_WRITE, Device
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
@@ -24,8 +24,6 @@ from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._memory.maps import Maps
 from armalloc.opencl._memory.order import ClQueueOrder
-
-DESTRUCTION_SECONDS = 2.0
 
 
 def _refuse_release() -> NoReturn:
@@ -43,6 +41,7 @@ class ClStorage(Storage):
 
     release: Callable[[], object] | None = None
     owner: object = None  # a caller's object, kept as long as this one
+    is_custom = False  # whether its backing is a block of a user's allocator
     excludes_owner = False  # whether imported memory is out of its owner's reach until given back
 
     def __init__(
@@ -67,6 +66,7 @@ class ClStorage(Storage):
         except BaseException:
             buffer.release()  # before the backing can go
             raise
+        note_queue(buffer, queue)
 
     def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
         # Released first: once the buffer is gone, the driver may give its handle to another thread.
@@ -84,16 +84,15 @@ class ClStorage(Storage):
         return Cutter.of(self.buffer, [self.queue])
 
     def departure(self) -> Callable[[], None]:
-        """Return a function to call once the queues are idle and all references dropped.
+        """Return a function to call once all references have been dropped.
 
-        It waits until the backing has been let go, unless someone still holds a view. Drivers
-        destroy a buffer a moment after they report its last command done.
+        It waits until the backing has been let go, unless a view is held or a queue is busy.
         """
         storage, keeper = weakref.ref(self), self._keeper
 
         def await_departure() -> None:
             if keeper and storage() is None:
-                keeper.wait(DESTRUCTION_SECONDS)
+                keeper.wait()
 
         return await_departure
 
@@ -151,6 +150,7 @@ class ClView(MappableView):
         self._close_failed = False
         self.storage = storage
         self.offset = offset
+        self.await_departure = storage.departure() if storage.is_custom else None
         self._arrays: dict[int, pyopencl.array.Array] = {}
         if not info.nbytes:
             return
@@ -175,6 +175,7 @@ class ClView(MappableView):
             self._close(queue, written=False)
         array = self._arrays.get(queue.int_ptr)
         if array is None:
+            note_queue(self.storage.buffer, queue)
             array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
             if len(self._arrays) >= 64:  # each keeps its queue alive
                 self._arrays.clear()
@@ -209,6 +210,7 @@ class ClView(MappableView):
             return self.storage.queue
         if not isinstance(queue, cl.CommandQueue) or queue.context != self.storage.device.context:
             raise StateError(f"{queue!r} is no queue of the context that this memory belongs to")
+        note_queue(self.storage.buffer, queue)
         return queue
 
 
