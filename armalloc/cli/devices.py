@@ -40,7 +40,8 @@ def _facts(device: "cl.Device") -> dict[str, str]:
     from armalloc.opencl import ClAllocator
     from armalloc.opencl._driver import extensions
 
-    queue = cl.CommandQueue(cl.Context([device]))
+    context = cl.Context([device])
+    queue = cl.CommandQueue(context)
     host = ClAllocator(queue, "host")
     probed = host._device
     if extensions.ARM_HOST in probed.extensions:

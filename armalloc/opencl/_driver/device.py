@@ -19,6 +19,7 @@ from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.deferred_release import Keeper
 from armalloc.opencl._driver.driver_map import DriverMap
 from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.status import device_allocation, driver_resources
 
 DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
@@ -54,10 +55,32 @@ def build_quietly(context: cl.Context, source: str) -> cl.Program:
     return program
 
 
+def _keeping(queue: cl.CommandQueue, context: cl.Context) -> cl.CommandQueue:
+    """Intel's CPU driver ends a context with its last handle, though a queue in it lives."""
+    cast(Any, queue)._armalloc_context = context
+    return queue
+
+
+def new_queue(
+    context: cl.Context, device: cl.Device | None = None, properties: Any = 0
+) -> cl.CommandQueue:
+    """A queue that keeps its context alive. Every queue that armalloc makes is made here."""
+    return _keeping(cl.CommandQueue(context, device, properties), context)
+
+
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
-    """The same queue, through an object that the end of the user's `with` block leaves usable."""
+    """The same queue, through an object that keeps its context alive, and that the end of the
+    user's `with` block leaves usable.
+    """
     checked_instance(queue, cl.CommandQueue, "queue")
-    return cl.CommandQueue.from_int_ptr(queue.int_ptr)
+    try:
+        context = queue.context
+    except cl.LogicError:
+        raise StateError(
+            "the queue's context is gone: this driver ends it with its last reference, "
+            "so keep the Context in a variable"
+        ) from None
+    return _keeping(cl.CommandQueue.from_int_ptr(queue.int_ptr), context)
 
 
 def is_out_of_order(queue: cl.CommandQueue) -> bool:
@@ -65,8 +88,8 @@ def is_out_of_order(queue: cl.CommandQueue) -> bool:
 
 
 def in_order_queue_like(queue: cl.CommandQueue) -> cl.CommandQueue:
-    profiling: Any = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
-    return cl.CommandQueue(queue.context, queue.device, profiling)
+    profiling = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+    return new_queue(queue.context, queue.device, profiling)
 
 
 def in_order_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
@@ -78,7 +101,7 @@ def in_order_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
 def default_queue() -> cl.CommandQueue:
     """A queue on the device that PYOPENCL_CTX picks, or else on the first."""
     try:
-        return cl.CommandQueue(cl.create_some_context(interactive=False))
+        return new_queue(cl.create_some_context(interactive=False))
     except (cl.Error, RuntimeError) as error:
         cause = str(error).partition(". ")[0]
         raise StateError(f"no OpenCL device works ({cause}); {DRIVER_ADVICE}") from error
@@ -93,8 +116,6 @@ def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
 
 
 _devices: "weakref.WeakValueDictionary[tuple[int, int], Device]" = weakref.WeakValueDictionary()
-# What the probes found outlives a context, as it describes the driver.
-_findings: dict[tuple[cl.Device, str], object] = {}
 
 
 class Device:
@@ -121,7 +142,7 @@ class Device:
     @cached_property
     def queue(self) -> cl.CommandQueue:
         """For set-up work, which must not wait behind the user's kernels."""
-        return cl.CommandQueue(self.context, self._device)
+        return new_queue(self.context, self._device)
 
     @property
     def claims_host_memory(self) -> bool:
@@ -219,10 +240,7 @@ class Device:
         return extensions.NV_CREATE_BUFFER in self.extensions and self._found(self._probe_located)
 
     def _found(self, probe: Callable[[], T]) -> T:
-        key = (self._device, probe.__name__)
-        if key not in _findings:
-            _findings[key] = probe()
-        return cast(T, _findings[key])
+        return found(self._device, probe.__name__, probe)
 
     def _probe_host_pointers(self) -> int | None:
         for alignment in sorted({self.alignment, max(self.alignment, PAGE_SIZE)}):

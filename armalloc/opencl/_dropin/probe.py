@@ -3,7 +3,7 @@
 import numpy as np
 import pyopencl as cl
 
-_answers: dict[cl.Device, bool] = {}
+from armalloc.opencl._driver.findings import found
 
 
 def needs_map_count(device: cl.Device) -> bool:
@@ -11,9 +11,7 @@ def needs_map_count(device: cl.Device) -> bool:
 
     A raised reference count alone would then keep every block from reuse until its queue is idle.
     """
-    if device not in _answers:
-        _answers[device] = _probe(device)
-    return _answers[device]
+    return found(device, "needs a map count", lambda: _probe(device))
 
 
 def _probe(device: cl.Device) -> bool:

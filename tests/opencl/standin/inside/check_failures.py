@@ -8,7 +8,7 @@ import pytest
 
 import armalloc as am
 from armalloc.opencl import ClAllocator, Pool
-from armalloc.opencl._driver import device
+from armalloc.opencl._driver import findings
 from tests.opencl.standin.inside.kit import (
     INFO,
     RAMP,
@@ -53,7 +53,7 @@ def each_failure(driver, expected=am.OutOfMemoryError):
 def test_a_failed_probe_is_not_remembered(mode, queue, driver):
     allocator = ClAllocator(queue, "host")
     for failure in each_failure(driver):
-        device._findings.clear()
+        findings._findings.clear()
         with failure:
             assert ClAllocator(queue, "host").zero_copy
         assert allocator.zero_copy

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pyopencl as cl
 import pytest
 
-from armalloc.opencl._driver import device
+from armalloc.opencl._driver import device, findings
 from tests.opencl.standin.inside.kit import Driver, Kernels
 from tests.opencl.standin.modes import MODES
 
@@ -28,7 +28,7 @@ def mode():
 def driver(mode, queue, kernels, monkeypatch):
     # To armalloc, each mode is a device that it has not met.
     monkeypatch.setattr(device, "_devices", weakref.WeakValueDictionary())
-    monkeypatch.setattr(device, "_findings", _findings_by_mode[mode])
+    monkeypatch.setattr(findings, "_findings", _findings_by_mode[mode])
     gc.freeze()  # collections are many here, and need not visit the modules
     driver = Driver(MODES[mode])
     yield driver
