@@ -22,7 +22,15 @@ RAMP = np.arange(COUNT, dtype=np.int32)
 ARM = ("arm_1_0", "arm_1_1")
 DMA_BUF = (*ARM, "khr")
 
-_SETTINGS = {"largest_buffer", "capacity", "fail_from", "fail_to"}.union(*MODES.values())
+_LIMITS = {"largest_buffer", "capacity", "copies_above", "refuses_imports", "fail_from", "fail_to"}
+    "largest_buffer",
+    "capacity",
+    "fail_from",
+    "fail_to",
+    "copies_above",
+    "refuses_imports",
+}
+_SETTINGS = _LIMITS.union(*MODES.values())
 _SOURCE = """
 __kernel void add(__global const int *from, __global int *to, int amount) {
     to[get_global_id(0)] = from[get_global_id(0)] + amount;

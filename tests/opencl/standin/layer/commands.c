@@ -59,6 +59,16 @@ static bool collides(const Mapping *wanted) {
     return false;
 }
 
+static cl_int skip_transfer(cl_command_queue queue, cl_bool blocking, WAITS) {
+    cl_int status = driver->clEnqueueMarkerWithWaitList(queue, PASS_WAITS);
+    return status || !blocking ? status : driver->clFinish(queue);
+}
+
+/* Keeping a cache in step moves no bytes. */
+static bool maps_copy(const Memory *root) {
+    return has_two_copies(root) && root->kind != NON_COHERENT;
+}
+
 static void *map(cl_command_queue queue, cl_mem buffer, cl_bool blocking, cl_map_flags flags,
                  size_t offset, size_t size, WAITS, cl_int *status_ret) {
     Use use = {buffer, flags != CL_MAP_READ};
@@ -67,14 +77,18 @@ static void *map(cl_command_queue queue, cl_mem buffer, cl_bool blocking, cl_map
     lock();
     Memory *memory = find_memory(buffer), *root = memory->root;
     Mapping made = {NULL, memory, NULL, memory->origin + offset, size, use.writes};
-    bool refused = collides(&made);
+    bool refused = collides(&made), is_first = !root->mappings;
     unlock();
     if (refused) return refuse(broken("overlapping maps", CL_INVALID_OPERATION), status_ret);
 
-    if (root->kind == COPIED_HOST_POINTER) {
+    if (has_two_copies(root)) {
+        if (is_first) show_pages(root);
         made.pointer = root->host + made.start;
-        status = driver->clEnqueueReadBuffer(queue, buffer, blocking, offset, size, made.pointer,
-                                             PASS_WAITS);
+        bool keeps = root->kind == NON_COHERENT && flags == CL_MAP_WRITE_INVALIDATE_REGION &&
+                     !values.maps_always_discard;
+        status = keeps ? skip_transfer(queue, blocking, PASS_WAITS)
+                       : driver->clEnqueueReadBuffer(queue, buffer, blocking, offset, size,
+                                                     made.pointer, PASS_WAITS);
     } else {
         made.pointer = driver->clEnqueueMapBuffer(queue, buffer, blocking, flags, offset, size,
                                                   PASS_WAITS, &status);
@@ -82,7 +96,7 @@ static void *map(cl_command_queue queue, cl_mem buffer, cl_bool blocking, cl_map
     if (status_ret) *status_ret = status;
     if (after_enqueue(status, queue, blocking, event)) return NULL;
     /* NVIDIA's driver copies to map a sub-buffer, even of memory that is on the host. */
-    if (root->kind == COPIED_HOST_POINTER || (root->kind == HOST_LOCATED && memory != root))
+    if (maps_copy(root) || (root->kind == HOST_LOCATED && memory != root))
         values.bytes_moved += size;
     lock();
     made.next = root->mappings;
@@ -108,18 +122,25 @@ static cl_int unmap(cl_command_queue queue, cl_mem buffer, void *pointer, WAITS)
     lock();
     const Memory *memory = find_memory(buffer);
     Mapping *open = memory ? take_mapping(memory, pointer) : NULL;
+    bool is_last = open && !memory->root->mappings;
     unlock();
     if (!open) return broken("unmap without map", CL_INVALID_VALUE);
-    if (memory->root->kind != COPIED_HOST_POINTER) {
+    Memory *root = memory->root;
+    size_t published = open->writes ? open->size : 0;
+    /* Whatever the host wrote and its cache could not hold has reached the memory by itself. */
+    if (!open->writes && root->kind == NON_COHERENT && open->size > HOST_CACHE)
+        published = open->size - HOST_CACHE;
+    if (!has_two_copies(root)) {
         status = driver->clEnqueueUnmapMemObject(queue, buffer, pointer, PASS_WAITS);
-    } else if (open->writes) {
-        size_t offset = open->start - memory->origin;
-        values.bytes_moved += open->size;
-        status = driver->clEnqueueWriteBuffer(queue, buffer, false, offset, open->size, pointer,
+    } else if (published) {
+        if (maps_copy(root)) values.bytes_moved += published;
+        status = driver->clEnqueueWriteBuffer(queue, buffer, root->pages && values.mappings_vanish,
+                                              open->start - memory->origin, published, pointer,
                                               PASS_WAITS);
     } else {
         status = driver->clEnqueueMarkerWithWaitList(queue, PASS_WAITS);
     }
+    if (is_last) hide_pages(root);
     free(open);
     return after_enqueue(status, queue, false, event);
 }

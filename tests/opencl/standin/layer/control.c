@@ -92,6 +92,7 @@ EXPORTED cl_int clInitLayer(cl_uint entries, const cl_icd_dispatch *target, cl_u
     pthread_atfork(lock, unlock, unlock);
     install_device(&layer);
     install_memory(&layer);
+    install_sharing(&layer);
     install_imports(&layer);
     install_queues(&layer);
     install_commands(&layer);

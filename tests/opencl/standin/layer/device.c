@@ -19,6 +19,7 @@ static size_t list_extensions(cl_device_id device, cl_name_version *list) {
         {values.khr_dma_buf, {first, "cl_khr_external_memory"}},
         {values.khr_dma_buf, {first, "cl_khr_external_memory_dma_buf"}},
         {values.nv_create_buffer, {first, "cl_nv_create_buffer"}},
+        {values.intel_force_host, {first, "cl_intel_mem_force_host_memory"}},
     };
     size_t size = 0, room = MOST_EXTENSIONS * sizeof *list - sizeof added;
     driver->clGetDeviceInfo(device, CL_DEVICE_EXTENSIONS_WITH_VERSION, room, list, &size);
@@ -42,6 +43,11 @@ static cl_int get_device_info(cl_device_id device, cl_device_info name, size_t r
     }
     if (name == CL_DEVICE_MAX_MEM_ALLOC_SIZE && values.largest_buffer)
         return answer(&(cl_ulong){values.largest_buffer}, sizeof(cl_ulong), room, out, size_ret);
+    if (name == CL_DEVICE_SVM_CAPABILITIES &&
+        (values.no_svm || values.non_coherent || values.discrete)) {
+        cl_device_svm_capabilities offered = values.no_svm ? 0 : CL_DEVICE_SVM_COARSE_GRAIN_BUFFER;
+        return answer(&offered, sizeof offered, room, out, size_ret);
+    }
     if (name == CL_DEVICE_TYPE && values.gpu)
         return answer(&(cl_device_type){CL_DEVICE_TYPE_GPU}, sizeof(cl_ulong), room, out, size_ret);
     if (name == CL_DEVICE_HOST_UNIFIED_MEMORY && values.discrete)

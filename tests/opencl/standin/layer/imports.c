@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, MEM_LOCATION_HOST_NV = 1 };
+enum { MEM_LOCATION_HOST_NV = 1 };
 #define HOST_POINTER_FLAGS (CL_MEM_USE_HOST_PTR | CL_MEM_ALLOC_HOST_PTR | CL_MEM_COPY_HOST_PTR)
 
 static Memory *pinned; /* the Arm host imports that do not start a page */
@@ -68,6 +68,9 @@ static cl_mem import_dma_buf(cl_context context, Memory model, cl_int *status_re
 static cl_mem import_host(cl_context context, Memory model, cl_int *status_ret) {
     if ((uintptr_t)model.host % CACHE_LINE)
         return refuse(broken("import off a cache line", CL_INVALID_OPERATION), status_ret);
+    /* Mali's kernel driver says ENOMEM. Only a try can tell, so it breaks no rule. */
+    if (values.non_coherent && model.size % CACHE_LINE)
+        return refuse(CL_OUT_OF_HOST_MEMORY, status_ret);
     bool unaligned = (uintptr_t)model.host % getpagesize();
     lock();
     bool refused = unaligned && shares_a_page(&model);
@@ -88,7 +91,7 @@ static cl_mem import_host(cl_context context, Memory model, cl_int *status_ret) 
 
 static cl_mem import_memory_arm(cl_context context, cl_mem_flags flags, const intptr_t *properties,
                                 void *memory, size_t size, cl_int *status_ret) {
-    cl_int status = check_new_buffer(size);
+    cl_int status = check_new_buffer(size) ?: values.refuses_imports;
     if (status) return refuse(status, status_ret);
     if (!memory || flags & (CL_MEM_ALLOC_HOST_PTR | CL_MEM_COPY_HOST_PTR))
         return refuse(broken("import arguments", CL_INVALID_VALUE), status_ret);
@@ -122,7 +125,7 @@ static cl_mem import_memory_arm(cl_context context, cl_mem_flags flags, const in
 static cl_mem create_with_properties(cl_context context, const cl_mem_properties *properties,
                                      cl_mem_flags flags, size_t size, void *host,
                                      cl_int *status_ret) {
-    cl_int status = check_new_buffer(size);
+    cl_int status = check_new_buffer(size) ?: values.refuses_imports;
     if (status) return refuse(status, status_ret);
     if (!values.khr_dma_buf || !properties ||
         properties[0] != CL_EXTERNAL_MEMORY_HANDLE_DMA_BUF_KHR || properties[2])

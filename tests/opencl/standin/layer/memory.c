@@ -32,6 +32,7 @@ static void on_destroyed(cl_mem handle, void *record) {
         broken("host memory freed before its buffer", 0);
     if (memory->committed) values.bytes_committed -= memory->size;
     end_import(memory);
+    end_sharing(memory);
     unlock();
     values.live_buffers--;
     for (Destructor *next, *each = memory->destructors; each; each = next) {
@@ -73,13 +74,17 @@ static cl_mem create_buffer(cl_context context, cl_mem_flags flags, size_t size,
                             cl_int *status_ret) {
     cl_int status = check_new_buffer(size);
     if (status) return refuse(status, status_ret);
+    if (flags & CL_MEM_USE_HOST_PTR && values.refuses_imports)
+        return refuse(values.refuses_imports, status_ret);
+    if (flags & FORCE_HOST_MEMORY_INTEL && !values.intel_force_host)
+        return refuse(broken("unknown flag", CL_INVALID_VALUE), status_ret);
     Memory model = {.size = size, .flags = flags};
-    if (flags & CL_MEM_USE_HOST_PTR) {
-        model.host = host;
-        model.kind = values.copies_host_pointers ? COPIED_HOST_POINTER : HOST_POINTER;
-    }
-    if (model.kind == COPIED_HOST_POINTER) flags ^= CL_MEM_USE_HOST_PTR | CL_MEM_COPY_HOST_PTR;
-    return create_root(context, flags, host, model, status_ret);
+    flags = decide_sharing(&model, host);
+    cl_mem made = create_root(context, flags, host, model, status_ret);
+    lock();
+    if (!made) end_sharing(&model);
+    unlock();
+    return made;
 }
 
 static cl_mem create_sub_buffer(cl_mem parent, cl_mem_flags flags, cl_buffer_create_type type,

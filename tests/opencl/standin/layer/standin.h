@@ -21,6 +21,16 @@
     X(arm_minor_version)    /* 0 is 1.0.0, and 1 is 1.1.0 */                                      \
     X(khr_dma_buf) X(nv_create_buffer)                                                            \
     X(copies_host_pointers) /* USE_HOST_PTR works on a copy, which only maps synchronise */       \
+    X(picky_host_pointers)  /* likewise, unless page-aligned and a multiple of 64 bytes long */   \
+    X(copies_above)         /* likewise, if it is longer than this; 0 is no limit */              \
+    X(intel_force_host)     /* a flag with which USE_HOST_PTR shares all the same */              \
+    X(copies_own_memory)    /* ALLOC_HOST_PTR and a buffer over SVM work on a copy too */         \
+    X(non_coherent)         /* those two share, behind a cache that only maps keep in step */     \
+    X(maps_always_discard)  /* a map for overwriting, too, drops what the host wrote before */    \
+    X(mappings_move)        /* ALLOC_HOST_PTR gives another address at every other map */         \
+    X(mappings_vanish)      /* its pages cannot be touched while nothing is mapped */             \
+    X(no_svm)                                                                                     \
+    X(refuses_imports)      /* the status with which host pointers and imports are refused */     \
     X(discrete)             /* no unified memory, and sub-buffers at multiples of 512 bytes */    \
     X(gpu)                  /* the device's type */                                               \
     X(largest_buffer)       /* 0 leaves the driver's own */                                       \
@@ -64,6 +74,8 @@ typedef enum {
     PLAIN,
     HOST_POINTER,
     COPIED_HOST_POINTER, /* from here on, the layer pretends */
+    COPIED_OWN_MEMORY,
+    NON_COHERENT, /* `host` stands for the host's cache, and PoCL's buffer for the memory */
     HOST_LOCATED,
     ARM_HOST, /* from here on, imports */
     ARM_DMA_BUF,
@@ -89,6 +101,7 @@ typedef struct Memory {
     Kind kind;
     cl_mem_flags flags;
     char *host;
+    char *pages; /* the layer's own, behind `host`: twice `size`, so that `host` can move */
     Mapping *mappings;
     bool committed, is_protected, consistent_with_host, acquired, written;
     bool used; /* by any command. Until then, its last release is as good as its destruction */
@@ -103,6 +116,21 @@ Memory *find_memory(cl_mem handle);
 cl_int check_new_buffer(size_t size);
 /* Make a buffer with the driver's `flags` and `host`, and a record like `model`. */
 cl_mem create_root(cl_context, cl_mem_flags flags, void *host, Memory model, cl_int *status_ret);
+
+/* sharing.c */
+
+#define FORCE_HOST_MEMORY_INTEL (1 << 20)
+enum { CACHE_LINE = 64, HOST_CACHE = 4 << 20 };
+
+void install_sharing(cl_icd_dispatch *layer);
+/* Set the kind and host memory of a new buffer's record. Return the flags that PoCL is to get. */
+cl_mem_flags decide_sharing(Memory *model, void *host);
+void end_sharing(Memory *root); /* Hold the lock. */
+/* Whether the host has bytes of its own, which only maps bring in step with the device's. */
+bool has_two_copies(const Memory *root);
+/* Before the first of a root's mappings, and after the last. */
+void show_pages(Memory *root);
+void hide_pages(Memory *root);
 
 /* imports.c */
 
