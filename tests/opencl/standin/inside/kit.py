@@ -23,13 +23,6 @@ ARM = ("arm_1_0", "arm_1_1")
 DMA_BUF = (*ARM, "khr")
 
 _LIMITS = {"largest_buffer", "capacity", "copies_above", "refuses_imports", "fail_from", "fail_to"}
-    "largest_buffer",
-    "capacity",
-    "fail_from",
-    "fail_to",
-    "copies_above",
-    "refuses_imports",
-}
 _SETTINGS = _LIMITS.union(*MODES.values())
 _SOURCE = """
 __kernel void add(__global const int *from, __global int *to, int amount) {
