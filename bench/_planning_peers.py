@@ -7,7 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from armalloc.planning import Trace
+from armalloc.planning._trace import Column
 from bench.harness import Unavailable
 
 Result = TypeVar("Result")
@@ -24,8 +27,7 @@ def rows(trace: Trace) -> list[tuple[int, int, int]]:
     return list(zip(trace.lower.tolist(), trace.upper.tolist(), trace.size.tolist(), strict=True))
 
 
-def omnimalloc_plan(trace: Trace) -> tuple[int, float]:
-    """The bytes and seconds of omnimalloc's best allocator."""
+def _omnimalloc(trace: Trace, allocator: str) -> tuple[Column, float]:
     try:
         import omnimalloc
     except ImportError as error:
@@ -34,8 +36,19 @@ def omnimalloc_plan(trace: Trace) -> tuple[int, float]:
         omnimalloc.Allocation(index, size, lower, upper)
         for index, (lower, upper, size) in enumerate(rows(trace))
     ]
-    placed, seconds = timed(lambda: omnimalloc.allocate(buffers, "omni"))
-    return max(buffer.offset + buffer.size for buffer in placed), seconds
+    placed, seconds = timed(lambda: omnimalloc.allocate(buffers, allocator))
+    return np.array([each.offset for each in sorted(placed, key=lambda each: each.id)]), seconds
+
+
+def omnimalloc_plan(trace: Trace) -> tuple[int, float]:
+    """The bytes and seconds of omnimalloc's best allocator."""
+    offsets, seconds = _omnimalloc(trace, "omni")
+    return int((offsets + trace.size).max()), seconds
+
+
+def omnimalloc_offsets(trace: Trace) -> Column:
+    """First fit, largest first, as most runtimes plan."""
+    return _omnimalloc(trace, "greedy_by_size")[0]
 
 
 def minimalloc_seconds(program: Path, trace: Trace, capacity: int) -> float:

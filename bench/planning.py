@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from armalloc.planning import Trace, plan, plan_blobs, read_trace, validate
-from bench import _planning_scale
+from bench import _planning_fixed, _planning_scale
 from bench._planning_peers import minimalloc_seconds, omnimalloc_plan, timed
 from bench.harness import Figure, Options, Unavailable
 
@@ -23,8 +23,12 @@ Traces = dict[str, Trace]
 def figures(options: Options) -> Iterator[Figure]:
     yield from onnx_graphs()
     yield from _planning_scale.all_alive()
+    yield from _planning_fixed.small()
+    yield from _planning_fixed.growth()
+    yield from _planning_fixed.large(_planning_fixed.families())
     armnn, large, hard = (load(options, folder) for folder in ("armnn", "large", "minimalloc"))
     yield from _planning_scale.tenfold(max(large.values(), key=len))
+    yield from _planning_fixed.large(_planning_fixed.known_plans(large))
     for label, view in (("", dict), (", mirrored", mirrored)):
         yield from blobs(view(armnn), label)
         yield from quick(view(armnn | large), view(hard), label)

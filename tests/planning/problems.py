@@ -1,11 +1,11 @@
 """Seeded problems, and answers to them that owe nothing to the solvers."""
 
-import itertools
-
 import numpy as np
 from hypothesis import strategies as st
 
 from armalloc.planning import Trace
+from bench._planning_traces import random_trace as random_trace
+from bench._planning_traces import tiling as tiling
 
 
 @st.composite
@@ -47,32 +47,6 @@ def small_trace(seed, count):
     slot = random.integers(-30, 8, count) if seed % 3 == 0 else np.full(count, -1)
     upper = lower + random.integers(1, 5, count)
     return with_fixed(lower, upper, random.integers(1, 8, count), alignment, slot)
-
-
-def random_trace(count, depth, seed=0, alignment=1):
-    """About `depth` buffers are live at a time."""
-    random = np.random.default_rng(seed)
-    lower = random.integers(0, count, count)
-    upper = lower + random.integers(1, 2 * depth, count)
-    return Trace(lower, upper, random.integers(1, 1000, count), alignment)
-
-
-def tiling(count, capacity, seed):
-    """Buffers that fill `capacity` at every moment, and the offsets at which they do."""
-    random = np.random.default_rng(seed)
-    live, rows, now = [(0, capacity, 0)], [], 0
-    while len(rows) + len(live) < count:
-        now += 1
-        first = random.integers(len(live))
-        ended = live[first : first + random.integers(1, 4)]
-        rows += [(born, now, end - start, start) for start, end, born in ended]
-        bottom, top = ended[0][0], ended[-1][1]
-        cuts = random.integers(bottom, top, random.integers(0, 3) + (len(live) < 10))
-        edges = sorted({bottom, top, *cuts})
-        live[first : first + len(ended)] = [(a, b, now) for a, b in itertools.pairwise(edges)]
-    rows += [(born, now + 1, end - start, start) for start, end, born in live]
-    lower, upper, size, offsets = random.permutation(rows).T
-    return Trace(lower, upper, size), offsets
 
 
 def collisions(trace, offsets):

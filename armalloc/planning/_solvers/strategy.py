@@ -5,24 +5,24 @@ It reads no clock and draws only from its own `Random`, so alone it is the same 
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from random import Random
 
 from armalloc.planning._solvers.band import Band
-from armalloc.planning._solvers.first_fit import FirstFit
+from armalloc.planning._solvers.eviction import Eviction
 from armalloc.planning._solvers.priorities import RULE_COUNT
 from armalloc.planning._solvers.problem import Problem
 from armalloc.planning._solvers.search import Search
 from armalloc.planning._solvers.skyline import Skyline
 
-Steps = Iterator[int]
+Steps = Generator[int, None, None]
 
-FIRST_FIT_RULES = (1, 0, RULE_COUNT - 1, *range(2, RULE_COUNT - 1))  # by size comes early here
-SLICE = 500_000  # of a search, between two yields
-# For each buffer:
+SLICE = 500_000  # the work that a search does between two yields
+# Work for each buffer of the problem:
 PASS_WORK = 200  # a greedy pass
 SWEEP_WORK = 50  # sorting a plan, or letting it sink
 WINDOW_WORK = 4000  # the most that the search of a window may take
+EVICTION_WORK = 2000  # the most that the first attempt to evict may take
 
 
 def unsolved(problem: Problem, goal: int) -> bool:
@@ -98,16 +98,24 @@ def reorder(problem: Problem, goal: int, random: Random) -> Steps:
         yield PASS_WORK * len(problem)
 
 
-def first_fits(problem: Problem, goal: int, random: Random) -> Steps:
-    """Fill the room between fixed buffers by each rule, and then go on to reorder."""
-    for rule in FIRST_FIT_RULES:
-        first_fit = FirstFit(problem, rule)
+def evict(problem: Problem, goal: int, random: Random) -> Steps:
+    """Lower the top of the plan step by step, making room below for what stuck out.
+
+    After a failure the next step is smaller, and gets more work.
+    """
+    eviction = Eviction(problem, random.getrandbits(64))
+    patience, halvings = EVICTION_WORK * len(problem), 0
+    while (size := problem.size) > (lowest := max(goal, problem.bound)):
+        step = min(max((size - lowest) // 16, size // 64), size - lowest) >> halvings
+        capacity = size - max(step, 1)
+        eviction.aim(capacity)
         yield SWEEP_WORK * len(problem)
-        while work := first_fit.advance(SLICE):
+        left = patience
+        while left > 0 and problem.size > capacity and (work := eviction.advance(SLICE)):
+            left -= work
             yield work
-        if not unsolved(problem, goal):
-            return
-    yield from reorder(problem, goal, random)
+        if problem.size > capacity:
+            patience, halvings = patience + patience // 8 * (left <= 0), (halvings + 1) % 6
 
 
 def in_turns(*strategies: Steps) -> Steps:
@@ -118,23 +126,31 @@ def in_turns(*strategies: Steps) -> Steps:
         yield work
 
 
-def largest_first(problems: list[Problem], goal: int, start: Callable[[Problem], Steps]) -> Steps:
-    """Keep working on the problem that sets the plan's size, until that one is done."""
+def largest_first(
+    problems: list[Problem],
+    goal: int,
+    start: Callable[[Problem], Steps],
+    started: dict[Problem, Steps] | None = None,
+) -> Steps:
+    """Keep working on the problem that sets the plan's size, until that one is done.
+
+    Strategies wait in `started` for their next turn. One that is taken out is started anew.
+    """
     queue = [(-problem.size, index) for index, problem in enumerate(problems)]
     heapq.heapify(queue)
-    started: dict[int, Steps] = {}
+    started = {} if started is None else started
     while queue:
         negated_size, index = queue[0]
         problem = problems[index]
         work = None
         if problem.size == -negated_size and unsolved(problem, goal):
-            if index not in started:
-                started[index] = start(problem)
-            work = next(started[index], None)
+            if problem not in started:
+                started[problem] = start(problem)
+            work = next(started[problem], None)
         if problem.size < -negated_size:
             heapq.heapreplace(queue, (-problem.size, index))
-            if not unsolved(problem, goal):
-                started.pop(index, None)
+            if problem in started and not unsolved(problem, goal):
+                started.pop(problem).close()
         elif work is None:
             return
         yield work or 0

@@ -50,9 +50,10 @@ class Workers:
             raise self._errors[0]
 
     def _work(self, random: Random) -> None:
+        started: dict[Problem, strategy.Steps] = {}
         try:
             for _ in strategy.largest_first(
-                self._problems, self._goal, lambda problem: self._start(problem, random)
+                self._problems, self._goal, lambda each: self._solve(each, random, started), started
             ):
                 if self._stopped:
                     break
@@ -60,18 +61,35 @@ class Workers:
             self._errors.append(error)
         finally:
             self._stopped = True
+            started.clear()  # they refer to it, so their tables would wait for the collector
 
-    def _start(self, problem: Problem, random: Random) -> strategy.Steps:
-        strategies = [self._search] if self._claim_tables(problem) else []
-        if len(problem) > SMALL or not strategies:
-            greedy = strategy.first_fits if problem.fixed else strategy.reorder
-            strategies += [strategy.shrink_windows, greedy]
-        return strategy.in_turns(*(start(problem, self._goal, random) for start in strategies))
+    def _solve(
+        self, problem: Problem, random: Random, started: dict[Problem, strategy.Steps]
+    ) -> strategy.Steps:
+        """Run the strategies that suit a problem. Its tables are given back when this is closed."""
+        claimed = self._claim_tables(problem, started)
+        try:
+            strategies = [self._search] if claimed else []
+            if problem.fixed:
+                strategies.append(strategy.evict)
+            if len(problem) > SMALL or not claimed:
+                strategies += [strategy.shrink_windows, strategy.reorder]
+            yield from strategy.in_turns(*(run(problem, self._goal, random) for run in strategies))
+        finally:
+            with self._lock:
+                self._spare_bytes += claimed
 
-    def _claim_tables(self, problem: Problem) -> bool:
+    def _claim_tables(self, problem: Problem, started: dict[Problem, strategy.Steps]) -> int:
+        """Return the bytes claimed for a search, or 0. This thread's other problems make room."""
         needed = footprint(problem)
-        with self._lock:
-            if needed > min(self._spare_bytes, MAX_TABLE_BYTES):
-                return False
-            self._spare_bytes -= needed
-            return True
+        if needed > MAX_TABLE_BYTES:
+            return 0
+        while True:
+            with self._lock:
+                if needed <= self._spare_bytes:
+                    self._spare_bytes -= needed
+                    return needed
+            oldest = next(iter(started))
+            if oldest is problem:  # which was added last
+                return 0
+            started.pop(oldest).close()

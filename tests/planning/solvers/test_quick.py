@@ -6,6 +6,7 @@ from hypothesis import given
 
 from armalloc import PlanError
 from armalloc.planning import Trace, plan, validate
+from bench._planning_traces import heavy_tailed, pinned, small_pinned
 from tests.planning.problems import collisions, random_trace, traces
 
 
@@ -26,6 +27,17 @@ def test_one_trace_gives_one_plan_on_any_machine():
     result = plan(trace, seed=5, threads=3)
     assert not result.optimal
     assert zlib.crc32(result.offsets.astype("<i8").tobytes()) == 1421657540
+
+
+def test_plans_without_fixed_offsets_are_those_of_the_release():
+    checksum = 0
+    for count, depth in [(40, 9), (200, 30), (700, 60), (3000, 300), (20_000, 50)]:
+        row = np.arange(count)
+        lower = row * 7919 % (count // 2 + 1)
+        for size, alignment in [(1 + row**3 % 997, 1 << row % 3), (64 << row * row % 7, 64)]:
+            trace = Trace(lower, lower + 1 + row * row % (depth + 1), size, alignment)
+            checksum = zlib.crc32(plan(trace).offsets.astype("<i8").tobytes(), checksum)
+    assert checksum == 156967031
 
 
 def test_a_chain_takes_two_buffers_however_long():
@@ -67,6 +79,30 @@ def test_the_room_below_fixed_buffers_is_used():
     result = plan(trace)
     validate(trace, result.offsets)
     assert (result.size, result.optimal) == (lid + 8, True)
+
+
+@pytest.mark.parametrize("share", [0.0002, 0.1, 0.6])
+@pytest.mark.parametrize("free", [random_trace(8000, depth=40), heavy_tailed(8000)])
+@pytest.mark.parametrize("upside_down", [False, True])
+def test_pinning_buffers_where_a_plan_has_them_costs_little(free, share, upside_down):
+    known = plan(free)
+    offsets = known.size - known.offsets - free.size if upside_down else known.offsets
+    trace = pinned(free, offsets, share)
+    assert trace.fixed.max() >= 0
+    validate(trace, plan(trace).offsets, int(known.size * 1.1))
+
+
+@pytest.mark.parametrize("seed", [14, 20, 29])
+def test_small_pinned_problems_are_fitted(seed):
+    trace, capacity = small_pinned(seed)
+    validate(trace, plan(trace, capacity=capacity, time_limit=120).offsets, capacity)
+
+
+def test_many_fixed_buffers_that_are_all_alive_at_once():
+    size = np.random.default_rng(0).integers(1, 1000, 12_000)
+    free = Trace(np.zeros_like(size), np.ones_like(size), size)
+    trace = pinned(free, size.cumsum() - size, 0.1)
+    validate(trace, plan(trace).offsets, int(size.sum() * 1.1))
 
 
 def test_fixed_buffers_that_collide_are_named():

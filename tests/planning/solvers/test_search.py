@@ -9,8 +9,9 @@ import pytest
 
 from armalloc import PlanError, TraceError
 from armalloc.planning import Trace, plan, validate
-from armalloc.planning._solvers import strategy
+from armalloc.planning._solvers import strategy, workers
 from armalloc.planning._solvers.parts import gather, split
+from armalloc.planning._solvers.search import footprint
 from armalloc.planning._solvers.skyline import Skyline
 from tests.planning.problems import optimum, random_trace, small_trace, tiling, with_fixed
 
@@ -68,9 +69,7 @@ def test_it_fits_what_the_quick_plan_cannot(threads):
         assert result.optimal
 
 
-@pytest.mark.parametrize(
-    "strategy", [strategy.shrink_windows, strategy.reorder, strategy.first_fits]
-)
+@pytest.mark.parametrize("strategy", [strategy.shrink_windows, strategy.reorder, strategy.evict])
 @pytest.mark.parametrize("seed", range(6))
 def test_the_strategies_for_large_traces_shrink_sound_plans(strategy, seed):
     free = random_trace(1200, depth=50, seed=seed)
@@ -81,6 +80,19 @@ def test_the_strategies_for_large_traces_shrink_sound_plans(strategy, seed):
     before, _ = solve(trace, strategy, 2**62)
     goal = int((before + trace.size).max() * 0.99)
     validate(trace, solve(trace, strategy, goal)[0], goal)
+
+
+@pytest.mark.parametrize("goal", [{"capacity": 1 << 20}, {}])
+def test_each_part_of_a_trace_gets_the_tables_in_turn(monkeypatch, goal):
+    part, _ = tiling(150, 1 << 20, seed=0)
+    assert plan(part).size > 1 << 20
+    shift = np.repeat(np.arange(2) * part.upper.max(), len(part))
+    lower, upper, size = (np.tile(column, 2) for column in (part.lower, part.upper, part.size))
+    trace = Trace(lower + shift, upper + shift, size)
+    _, problems = split(trace, np.zeros(len(trace), np.int64))
+    monkeypatch.setattr(workers, "TABLE_BYTES", max(map(footprint, problems)))
+    monkeypatch.setattr(strategy, "shrink_windows", None)  # what a part without tables would get
+    assert plan(trace, **goal, time_limit=120, threads=1).size == 1 << 20
 
 
 def test_a_capacity_that_the_quick_plan_meets_gives_the_quick_plan():
