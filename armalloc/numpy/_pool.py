@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from types import TracebackType
 from typing import TypeVar
 
 from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.errors import StateError
 from armalloc.numpy._handler import HostCore, set_handler
+from armalloc.numpy._threads import prepare_new_threads
 
 _P = TypeVar("_P", bound="Pool")
 
@@ -39,10 +41,12 @@ class Pool(DropInPool):
         self._replayer  # noqa: B018 - refuses a pool that is not set up
         return set_handler(self._handler)
 
-    def install(self) -> None:
-        """Serve the current thread from now on, as a thread pool's ``initializer`` would want."""
+    def install(self, *, all_threads: bool = False) -> None:
+        """Serve this thread from now on, and with ``all_threads`` every thread started later."""
         self._activate()
         _installed.set(self)
+        if all_threads:
+            prepare_new_threads(partial(Pool.install, self))
 
     def __enter__(self: _P) -> _P:
         _entered.set((*_entered.get(), (self, self._activate())))
