@@ -97,12 +97,13 @@ cdef class Tensor:
         """A context that waits for the queue, and gives a NumPy array of the tensor.
 
         Where mapping copies, "r" spares the copy back, and "w", for a block that writes every
-        element, spares the copy to the host.
+        element, spares a tensor above 1 MiB the copy to the host.
         """
         if mode not in ("r", "w", "rw"):
             raise TraceError(f"mode must be 'r', 'w' or 'rw', not {mode!r}")
         self.view()
-        return MappedTensor(self, "r" in mode, "w" in mode)
+        # What was not copied cannot be mapped for reading meanwhile, and a small copy is cheap.
+        return MappedTensor(self, "r" in mode or self._info.nbytes <= 1 << 20, "w" in mode)
 
     def allocate(self):
         """In a group, END the tensor's life, as Compute Library does. Otherwise take memory."""

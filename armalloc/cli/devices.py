@@ -39,24 +39,23 @@ def _facts(device: "cl.Device") -> dict[str, str]:
 
     from armalloc.opencl import ClAllocator
     from armalloc.opencl._driver import extensions
+    from armalloc.opencl._driver.device import Device, new_queue
+    from armalloc.opencl._memory import mechanisms
 
-    context = cl.Context([device])
-    queue = cl.CommandQueue(context)
-    host = ClAllocator(queue, "host")
-    probed = host._device
-    if extensions.ARM_HOST in probed.extensions:
-        own_arrays = f"shared, by {extensions.ARM_HOST}"
-    elif probed.host_pointer_alignment:
-        own_arrays = f"shared, if aligned to {probed.host_pointer_alignment} bytes"
-    else:
-        own_arrays = "copied"
+    queue = new_queue(cl.Context([device]))
+    probed = Device.of(queue)
+    regions, importer = mechanisms.for_regions(probed), mechanisms.for_imports(probed)
+    own_arrays = "copied"
+    if importer and (terms := importer.sharing(probed)):
+        own_arrays = f"shared, by {importer.name}, if aligned to {terms.alignment} bytes"
     dma_bufs = sorted(probed.extensions & {extensions.ARM_DMA_BUF, extensions.KHR_DMA_BUF})
     return {
         "driver": f"{device.platform.name} {device.driver_version}",
-        "alignment": f"{host.alignment} bytes",
-        "largest buffer": f"{host.max_region_size:,} bytes",
+        "alignment": f"{probed.alignment} bytes",
+        "largest buffer": f"{probed.max_buffer_size:,} bytes",
         "default placement": ClAllocator(queue).placement,
-        "host regions": "shared (zero-copy)" if host.zero_copy else "copied",
+        "mechanism": regions.name if regions else mechanisms.STAGING,
+        "host regions": "shared (zero-copy)" if regions else "copied",
         "your own arrays": own_arrays,
         "dma-bufs": f"shared, by {dma_bufs[0]}" if dma_bufs else "copied",
     }

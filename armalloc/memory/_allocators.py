@@ -16,7 +16,6 @@ from armalloc._checks import (
     checked_count,
     checked_instance,
 )
-from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 from armalloc.memory._foreign import borrow, import_on_host
 from armalloc.memory._host_bytes import CACHE_LINE, Allocation, HostBytes, Lease
@@ -48,7 +47,7 @@ class Region(Uncopyable):
         if not isinstance(memory, Storage):
             memory = HostStorage(borrow(memory, None, 1))
         self._storage: Storage = memory
-        self._whole: MappableView = self._storage.view(0, TensorInfo(memory.size, np.uint8))
+        self._whole: MappableView = self._storage.whole_view()
 
     @property
     def size(self) -> int:
@@ -61,7 +60,10 @@ class Region(Uncopyable):
 
     @property
     def buffer(self) -> "cl.Buffer":
-        """The OpenCL buffer. An empty region has None, as an empty pyopencl Array has."""
+        """The OpenCL buffer, which on the host is padded to whole cache lines.
+
+        An empty region has None, as an empty pyopencl Array has.
+        """
         if isinstance(self._storage, HostStorage):
             raise StateError("a host region has no OpenCL buffer; take one from a ClAllocator")
         buffer: cl.Buffer = self._whole.buffer

@@ -54,6 +54,9 @@ class MappableView(View, ABC):
     def _close(self, queue: Any, written: bool) -> None:
         """It may be repeated, and may follow an `_open` that Ctrl-C cut short."""
 
+    def _require_readable(self) -> None:
+        """Raise if it is open for writing only, and so holds garbage."""
+
     @abstractmethod
     def bind(self, queue: Any) -> Any:
         """Return the pyopencl Array on `queue`, and make it `cl_array`."""
@@ -89,6 +92,10 @@ class Storage(Uncopyable, ABC):
 
     @abstractmethod
     def view(self, offset: int, info: TensorInfo) -> MappableView: ...
+
+    def whole_view(self) -> MappableView:
+        """All its bytes, as a region offers them."""
+        return self.view(0, TensorInfo(self.size, np.uint8))
 
     def new_order(self) -> QueueOrder | None:
         return None

@@ -30,6 +30,8 @@ cdef class View:
                 except KeyboardInterrupt:
                     self._close(queue, False)
                     raise
+            elif read:
+                self._require_readable()
             self.maps += 1
             self.written |= write
             return self.host

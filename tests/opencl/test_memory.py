@@ -207,10 +207,12 @@ def test_buffers_and_arrays_are_imported(allocator, cl, queue):
 
 
 def test_host_memory_is_imported_only_where_it_is_shared(allocator, queue, add):
+    from armalloc.opencl._memory import mechanisms
+
     tensor = am.Tensor(8192, np.uint8, allocator=allocator)
     memory = am.HostAllocator().make_region(8192, 1 << 16).map()
     memory[:] = 1
-    if not allocator._device.imports_host_memory:
+    if not mechanisms.for_imports(allocator._device):
         with pytest.raises(am.MemoryImportError, match="would copy"):
             tensor.import_memory(memory)
         return

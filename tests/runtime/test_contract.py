@@ -130,9 +130,7 @@ def test_a_run_waits_for_the_events_of_an_array(load, queue, port, import_memory
 def test_the_next_run_is_right_wherever_ctrl_c_cut_the_last(load, import_memory, monkeypatch):
     with load(chain(), import_memory=import_memory) as loaded:
         if hands_over := import_memory and isinstance(loaded.memory_manager, am.ClMemoryManager):
-            monkeypatch.setattr(
-                "armalloc.runtime._backends.opencl._needs_no_handover", lambda _: False
-            )
+            monkeypatch.setattr("armalloc.opencl._driver.device.Device.is_host_cpu", False)
         x, y = loaded.empty("x"), loaded.empty("y")
         loaded.import_outputs({"y": y})
         for step, _ in enumerate(interruptions(lambda: loaded.run({"x": x}, {"y": y}))):

@@ -74,9 +74,7 @@ def test_imports_are_all_or_nothing_and_clear_once(load):
 
 
 def test_imports_that_are_handed_over_by_mapping(queue, monkeypatch):
-    monkeypatch.setattr(
-        "armalloc.runtime._backends.opencl._needs_no_handover", lambda storage: False
-    )
+    monkeypatch.setattr("armalloc.opencl._driver.device.Device.is_host_cpu", False)
     with am.Runtime(queue=queue).load(chain(), "GpuAcc") as loaded:
         x = loaded.empty("x")
         loaded.import_inputs({"x": x})

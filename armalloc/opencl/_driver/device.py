@@ -1,24 +1,21 @@
-"""What a device offers: by its own word, and by probes of what it really does."""
+"""Queues, and what a device says of itself."""
 
+import operator
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from functools import cached_property, reduce
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 
 from armalloc._checks import checked_instance
-from armalloc._tensor_info import TensorInfo
-from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
-from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, new_host_bytes, owner_of
-from armalloc.memory._storage import array_over
+from armalloc.errors import StateError
+from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.opencl._driver import extensions
-from armalloc.opencl._driver.deferred_release import Keeper
 from armalloc.opencl._driver.driver_map import DriverMap
-from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.status import device_allocation, driver_resources
 
@@ -26,24 +23,15 @@ DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)
 
 _COPY_SOURCE = """
-__kernel void copy_bytes(__global const uchar *from, ulong from_offset,
+__kernel void copy_bytes(__global const uchar *from, ulong from_offset, ulong from_step,
                          __global uchar *to, ulong to_offset) {
-    to[to_offset + get_global_id(0)] = from[from_offset + get_global_id(0)];
+    to[to_offset + get_global_id(0)] = from[from_offset + from_step * get_global_id(0)];
 }
 """
-# Small enough to stay in the host's cache, so that a device that cannot see that cache fails.
-_PROBE_BYTES = 16 << 10
 _ARM_VERSION_WITH_TRANSFERS = 1 << 22 | 1 << 12  # 1.1.0, as cl_version packs it
 
 T = TypeVar("T")
 Place = tuple[Any, int]  # a buffer, and an offset in it
-
-
-class HostLocated(NamedTuple):
-    """A buffer that the driver keeps in host memory, and its address there."""
-
-    buffer: cl.Buffer
-    address: int
 
 
 def build_quietly(context: cl.Context, source: str) -> cl.Program:
@@ -137,6 +125,9 @@ class Device:
         self.alignment = max(CACHE_LINE, *(d.mem_base_addr_align // 8 for d in context.devices))
         largest = min(d.max_mem_alloc_size for d in context.devices)
         self.max_buffer_size = largest - largest % CACHE_LINE  # sizes get rounded up to lines
+        self.claims_host_memory = bool(device.host_unified_memory)
+        self._company = tuple(d.int_ptr for d in context.devices)
+        self._copy_kernel: cl.Kernel | None = None
         self._kernel_lock = threading.Lock()
 
     @cached_property
@@ -145,8 +136,20 @@ class Device:
         return new_queue(self.context, self._device)
 
     @property
-    def claims_host_memory(self) -> bool:
-        return bool(self._device.host_unified_memory)
+    def is_host_cpu(self) -> bool:
+        return self._device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
+
+    @cached_property
+    def svm_capabilities(self) -> int:
+        """What all devices of the context have."""
+        try:
+            return reduce(operator.and_, (int(d.svm_capabilities) for d in self.context.devices))
+        except cl.Error:  # a driver from before OpenCL 2.0
+            return 0
+
+    def found(self, question: str, probe: Callable[[], T]) -> T:
+        """As `findings.found`. A driver may answer otherwise when a context has more devices."""
+        return found(self._device, (question, self._company), probe)
 
     @cached_property
     def transfers_arm_imports(self) -> bool:
@@ -157,9 +160,11 @@ class Device:
             return False
         return versions.get(extensions.ARM_IMPORT, 0) >= _ARM_VERSION_WITH_TRANSFERS
 
-    @cached_property
-    def _copy_kernel(self) -> cl.Kernel:
-        return cl.Kernel(build_quietly(self.context, _COPY_SOURCE), "copy_bytes")
+    def build_kernel(self) -> cl.Kernel:
+        """The kernel of `copy_by_kernel`, built at the first call."""
+        if self._copy_kernel is None:
+            self._copy_kernel = cl.Kernel(build_quietly(self.context, _COPY_SOURCE), "copy_bytes")
+        return self._copy_kernel
 
     def copy(self, queue: cl.CommandQueue, source: Place, target: Place, size: int) -> None:
         if not size:
@@ -179,11 +184,12 @@ class Device:
             )
 
     def copy_by_kernel(
-        self, queue: cl.CommandQueue, source: Place, target: Place, size: int
+        self, queue: cl.CommandQueue, source: Place, target: Place, size: int, step: int = 1
     ) -> None:
+        """Copy `size` bytes, which lie `step` apart in the source."""
         with self._kernel_lock, device_allocation(size):
-            arguments = (source[0], np.uint64(source[1]), target[0], np.uint64(target[1]))
-            self._copy_kernel(queue, (size,), None, *arguments)
+            reading = source[0], np.uint64(source[1]), np.uint64(step)
+            self.build_kernel()(queue, (size,), None, *reading, target[0], np.uint64(target[1]))
 
     def new_buffer(self, size: int) -> cl.Buffer:
         """Device memory, touched, so that a lazy driver reports exhaustion here."""
@@ -199,75 +205,9 @@ class Device:
             cl.enqueue_migrate_mem_objects(self.queue, [buffer])
             self.queue.finish()
 
-    def new_staging_bytes(self, size: int) -> HostBytes:
+    def new_pinned_bytes(self, size: int) -> HostBytes:
         """Host memory that the driver transfers at full speed: a buffer that stays mapped."""
         with device_allocation(size):
             buffer = cl.Buffer(self.context, READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
         mapping = DriverMap(self.queue, buffer, size)
         return HostBytes(mapping.address, size, mapping)
-
-    def new_host_located_bytes(self, size: int) -> HostBytes:
-        """NVIDIA's shared memory. The block's owner is a HostLocated."""
-        if size > self.max_buffer_size:
-            raise OutOfMemoryError(
-                f"{size:,} bytes exceed the device's largest buffer, {self.max_buffer_size:,} bytes"
-            )
-        buffer = extensions.nv_host_buffer(self.context, size)
-        mapping = DriverMap(self.queue, buffer, size)
-        address = mapping.address  # which stays valid
-        mapping.unmap()
-        self.queue.finish()
-        return HostBytes(address, size, HostLocated(buffer, address))
-
-    def new_host_pointer_buffer(self, host_bytes: HostBytes, flags: int = READ_WRITE) -> cl.Buffer:
-        with device_allocation(host_bytes.size):
-            return cl.Buffer(
-                self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=cast(Any, host_bytes)
-            )
-
-    @property
-    def host_pointer_alignment(self) -> int | None:
-        """The alignment from which USE_HOST_PTR shares memory; None where it always copies."""
-        return self._found(self._probe_host_pointers)
-
-    @property
-    def imports_host_memory(self) -> bool:
-        return extensions.ARM_HOST in self.extensions or self.host_pointer_alignment is not None
-
-    @property
-    def locates_on_host(self) -> bool:
-        """Whether `new_host_located_bytes` gives memory that kernels and the host share."""
-        return extensions.NV_CREATE_BUFFER in self.extensions and self._found(self._probe_located)
-
-    def _found(self, probe: Callable[[], T]) -> T:
-        return found(self._device, probe.__name__, probe)
-
-    def _probe_host_pointers(self) -> int | None:
-        for alignment in sorted({self.alignment, max(self.alignment, PAGE_SIZE)}):
-            # Aligned to this much and no more.
-            spare = new_host_bytes(_PROBE_BYTES + alignment, 2 * alignment)
-            host_bytes = HostBytes(spare.address + alignment, _PROBE_BYTES, spare)
-            buffer = self.new_host_pointer_buffer(host_bytes)
-            Keeper(buffer, host_bytes)
-            if self._is_coherent(buffer, host_bytes):
-                return alignment
-        return None
-
-    def _probe_located(self) -> bool:
-        try:
-            host_bytes = self.new_host_located_bytes(_PROBE_BYTES)
-        except MemoryImportError:
-            return False
-        return self._is_coherent(cast(HostLocated, owner_of(host_bytes)).buffer, host_bytes)
-
-    def _is_coherent(self, buffer: cl.Buffer, host_bytes: HostBytes) -> bool:
-        """Whether a kernel and the host see each other's writes, with no map between them."""
-        half = _PROBE_BYTES // 2
-        host = array_over(host_bytes, TensorInfo(_PROBE_BYTES, np.uint8))
-        for value in (1, 2):  # a driver that copies does so at the first use, and not again
-            host[:half], host[half:] = value, 0
-            self.copy_by_kernel(self.queue, (buffer, 0), (buffer, half), half)
-            finish(self.queue)
-            if (host != value).any():
-                return False
-        return True

@@ -1,7 +1,7 @@
 """One map of a buffer. It is in C, so that Ctrl-C cannot come between a call and its record."""
 
 cimport cython
-from libc.stdint cimport int32_t, uintptr_t
+from libc.stdint cimport int32_t, uint64_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport check, cl
 
@@ -24,14 +24,14 @@ cdef class DriverMap:
     cdef readonly uintptr_t address  # 0 while nothing is mapped
     cdef object queue, buffer
 
-    def __cinit__(self, queue, buffer, size_t size, size_t offset=0):
+    def __cinit__(self, queue, buffer, size_t size, size_t offset=0, uint64_t flags=READ_AND_WRITE):
         self.queue, self.buffer = queue, wrap_buffer(buffer.int_ptr)
         cdef void* handle = <void*><uintptr_t>queue.int_ptr
         cdef void* mem = <void*><uintptr_t>buffer.int_ptr
         cdef int32_t status = 0
         with nogil:
             self.address = <uintptr_t>cl.clEnqueueMapBuffer(
-                handle, mem, True, READ_AND_WRITE, offset, size, 0, NULL, NULL, &status
+                handle, mem, True, flags, offset, size, 0, NULL, NULL, &status
             )
         check(status, "clEnqueueMapBuffer")
 

@@ -17,6 +17,9 @@ ARM_DMA_BUF = "cl_arm_import_memory_dma_buf"
 ARM_PROTECTED = "cl_arm_import_memory_protected"
 KHR_DMA_BUF = "cl_khr_external_memory_dma_buf"
 NV_CREATE_BUFFER = "cl_nv_create_buffer"
+INTEL_FORCE_HOST = "cl_intel_mem_force_host_memory"
+
+MEM_FORCE_HOST_MEMORY_INTEL = 1 << 20
 
 _IMPORT_TYPE, _TYPE_HOST, _TYPE_DMA_BUF, _TYPE_PROTECTED = 0x40B2, 0x40B3, 0x40B4, 0x40B5
 _DATA_CONSISTENCY_WITH_HOST = 0x41E3

@@ -2,34 +2,38 @@
 
 import contextlib
 import gc
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import pyopencl as cl
 
 from armalloc._checks import round_up
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, TraceError
 from armalloc.memory._allocators import IAllocator, checked_address
-from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, Lease, new_host_bytes, owner_of
+from armalloc.memory._host_bytes import (
+    CACHE_LINE,
+    Lease,
+)
 from armalloc.memory._storage import Storage
 from armalloc.opencl._driver.deferred_release import reap
-from armalloc.opencl._driver.device import Device, HostLocated, own_handle
+from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._driver.extensions import wrap_buffer
+from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.imports import import_buffer, import_storage
 from armalloc.opencl._memory.storages import (
     ClStorage,
-    CoherentStorage,
     DeviceStorage,
-    HostPointerStorage,
 )
+from armalloc.opencl._memory.stretches import DriverStretch
 
 # By cl_mem. None once a region has taken the storage over.
 _allocations: dict[int, ClStorage | None] = {}
 
 
 class ClAllocator(IAllocator):
-    """OpenCL memory: behind a host pointer ("host"), or on the device ("device").
+    """OpenCL memory: on the host ("host"), or on the device ("device").
 
-    "auto" is "host" where the device shares the host's memory, and "device" elsewhere.
+    "auto" is "host" where the device's memory is the host's and the driver shares it, and "device"
+    elsewhere.
     """
 
     def __init__(
@@ -40,7 +44,7 @@ class ClAllocator(IAllocator):
         self._queue = own_handle(queue)
         self._device = Device.of(queue)
         if placement == "auto":
-            shares = self._device.claims_host_memory and self._device.host_pointer_alignment
+            shares = self._device.claims_host_memory and mechanisms.for_regions(self._device)
             placement = "host" if shares else "device"
         self._placement = placement
 
@@ -54,10 +58,11 @@ class ClAllocator(IAllocator):
 
     @property
     def zero_copy(self) -> bool:
-        """Whether its regions map without a copy, as a probe of the driver found."""
-        device = self._device
-        shares = self._placement == "host"
-        return shares and (device.locates_on_host or device.host_pointer_alignment is not None)
+        """Whether its regions map without a copy, as a probe of the driver found.
+
+        A driver may make exceptions, so each region has a `zero_copy` of its own.
+        """
+        return self._placement == "host" and mechanisms.for_regions(self._device) is not None
 
     @property
     def alignment(self) -> int:
@@ -88,30 +93,17 @@ class ClAllocator(IAllocator):
 
     def _new_placed(self, size: int, alignment: int) -> ClStorage:
         queue, device = self._queue, self._device
-        if self._placement == "device":
-            return DeviceStorage(queue, device.new_buffer(size), size)
-        if device.locates_on_host:
-            return self._new_host_located(size, alignment)
-        # Whole pages are what every driver that can share a host pointer accepts.
-        return self._committed(
-            HostPointerStorage(queue, new_host_bytes(size, max(alignment, PAGE_SIZE)))
-        )
-
-    def _committed(self, storage: ClStorage) -> ClStorage:
-        """Report exhaustion now, rather than at the first kernel."""
-        if not storage.zero_copy:
-            self._device.commit(storage.buffer)
-        return storage
-
-    def _new_host_located(self, size: int, alignment: int) -> ClStorage:
-        spare = alignment - self.alignment  # the driver picks the address
-        whole = self._device.new_host_located_bytes(size + spare)
-        origin = round_up(whole.address, alignment) - whole.address
-        if origin > spare:
-            raise MemoryImportError(f"the driver's host memory is not aligned to {self.alignment}")
-        host_bytes = HostBytes(whole.address + origin, size, whole)
-        buffer = cast(HostLocated, owner_of(whole)).buffer
-        return CoherentStorage(self._queue, buffer, size, origin=origin, host_bytes=host_bytes)
+        if self._placement == "host":
+            mechanism = mechanisms.for_regions(device) or mechanisms.HOST_POINTER
+            # Some drivers share only whole cache lines. Any may refuse one buffer among many.
+            with contextlib.suppress(MemoryImportError):
+                storage = mechanism.allocate(queue, round_up(size, CACHE_LINE), alignment)
+                if not isinstance(mechanism, mechanisms.Importer) and not storage.needs_handover:
+                    # So that an import finds the arrays that a map gives.
+                    stretch = DriverStretch(storage.part(queue, storage.origin, storage.size))
+                    storage.host_bytes = stretch.host_bytes(storage.size)
+                return storage
+        return DeviceStorage(queue, device.new_buffer(size), size)
 
     def _adopt(self, handle: int, lease: Lease, size: int, alignment: int) -> Storage:
         storage = _allocations.get(handle)

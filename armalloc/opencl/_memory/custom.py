@@ -14,10 +14,10 @@ from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, Lease, lease_of, owner_of
 from armalloc.opencl._driver.deferred_release import DESTRUCTION_SECONDS
 from armalloc.opencl._driver.device import READ_WRITE
-from armalloc.opencl._driver.extensions import ARM_DMA_BUF, ARM_HOST
+from armalloc.opencl._driver.extensions import ARM_DMA_BUF
+from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.allocator import ClAllocator
 from armalloc.opencl._memory.dma_bufs import dma_buf_extension, dma_buf_storage
-from armalloc.opencl._memory.imports import host_storage
 from armalloc.opencl._memory.storages import ClStorage
 
 _SOURCES = (MemorySource.MALLOC, MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED)
@@ -33,10 +33,11 @@ class ClCustomAllocatorWrapper(ClAllocator):
         # No WeakKeyDictionary: without the GIL, that hides a lease while it is still being ended.
         self._departures: dict[weakref.ref[Lease], Callable[[], None]] = {}
         if self._source is MemorySource.MALLOC:
-            self._by_arm = ARM_HOST in self._device.extensions
+            self._importer = mechanisms.for_imports(self._device) or mechanisms.HOST_POINTER
+            self._divisible = self._importer.divisible
             return
         try:
-            self._by_arm = dma_buf_extension(self._queue, self._protected) == ARM_DMA_BUF
+            self._divisible = dma_buf_extension(self._queue, self._protected) != ARM_DMA_BUF
         except MemoryImportError as error:
             raise MemoryImportError(
                 f"{type(custom).__name__} has the unsupported memory_source {self._source}: {error}"
@@ -44,9 +45,9 @@ class ClCustomAllocatorWrapper(ClAllocator):
 
     @property
     def zero_copy(self) -> bool:
-        if self._by_arm or self._source is not MemorySource.MALLOC:
-            return self._by_arm
-        return self._device.host_pointer_alignment is not None
+        if self._source is MemorySource.MALLOC:
+            return self._importer.sharing(self._device) is not None
+        return dma_buf_extension(self._queue, self._protected) == ARM_DMA_BUF
 
     @property
     def _protected(self) -> bool:
@@ -54,9 +55,10 @@ class ClCustomAllocatorWrapper(ClAllocator):
 
     def _new_storage(self, size: int, alignment: int) -> ClStorage:
         size = round_up(size, CACHE_LINE)
-        # Two Arm imports may not share a page.
-        sharing = PAGE_SIZE if self._by_arm else self._device.host_pointer_alignment
-        alignment = max(alignment, sharing or 1)
+        if self._source is not MemorySource.MALLOC:
+            alignment = max(alignment, PAGE_SIZE)
+        elif terms := self._importer.sharing(self._device):
+            alignment = max(alignment, terms.alignment, self._importer.block_alignment)
         try:
             return self._over(self._new_host_bytes(size, alignment), size)
         except (MemoryImportError, OutOfMemoryError) as error:
@@ -91,7 +93,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
             storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, host_bytes)
             storage.claim()
         else:
-            storage = self._committed(host_storage(self._queue, host_bytes))
+            storage = self._importer.over_own(self._queue, host_bytes)
         storage.is_custom = True
         self._departures[weakref.ref(lease_of(host_bytes), self._departures.pop)] = (
             storage.departure()

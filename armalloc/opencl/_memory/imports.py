@@ -1,33 +1,44 @@
-"""Chooses, by extension string and probe, how a caller's memory enters OpenCL."""
+"""How a caller's memory enters OpenCL."""
 
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+from numpy.typing import NDArray
 
-from armalloc.errors import MemoryImportError
+from armalloc._checks import round_up
+from armalloc.errors import MemoryImportError, OutOfMemoryError
 from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._foreign import borrow, host_array
-from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, owner_of
+from armalloc.memory._host_bytes import HostBytes
+from armalloc.memory._storage import address_of
 from armalloc.opencl._driver import extensions
-from armalloc.opencl._driver.device import READ_WRITE, Device, HostLocated
+from armalloc.opencl._driver.device import READ_WRITE, Device, Place
+from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.dma_bufs import dma_buf_storage
 from armalloc.opencl._memory.storages import (
-    ArmHostStorage,
     ClStorage,
-    CoherentStorage,
     DeviceStorage,
-    HostPointerStorage,
 )
+from armalloc.opencl._memory.stretches import DriverStretch, stretch_around
 
 
 def import_storage(
     queue: cl.CommandQueue, memory: Any, size: int, alignment: int, writable: bool
 ) -> ClStorage:
     """Return a storage that uses `memory` in place, or raise MemoryImportError with the reason."""
+    try:
+        return _import(queue, memory, size, alignment, writable)
+    except (OutOfMemoryError, cl.Error) as error:
+        # No status is reliable: Mali's driver refuses an unfit import as out of memory.
+        raise MemoryImportError(f"the driver refused it: {error}") from None
+
+
+def _import(
+    queue: cl.CommandQueue, memory: Any, size: int, alignment: int, writable: bool
+) -> ClStorage:
     device = Device.of(queue)
-    flags = READ_WRITE if writable else int(cl.mem_flags.READ_ONLY)
     alignment = max(alignment, device.alignment)
     if size > device.max_buffer_size:
         raise MemoryImportError(f"the device's largest buffer has {device.max_buffer_size:,} bytes")
@@ -39,57 +50,85 @@ def import_storage(
         if size:
             if memory.offset % alignment:
                 raise MemoryImportError(f"its offset is no multiple of {alignment} bytes")
-            return dma_buf_storage(queue, memory, size, flags)
+            return dma_buf_storage(queue, memory, size, _flags(writable))
     if not size:
         return DeviceStorage(queue, device.new_buffer(1), 0)
 
     array = host_array(memory, writable)
-    if located := host_located(array, device):
-        host_bytes = borrow(array, size, alignment, writable)
-        origin = host_bytes.address - located.address
-        return CoherentStorage(queue, located.buffer, size, origin=origin, host_bytes=host_bytes)
-    if extensions.ARM_HOST not in device.extensions:
-        if device.host_pointer_alignment is None:
-            borrow(array, size, 1, writable)  # a fault of the memory's own is the better reason
-            raise MemoryImportError(
-                "this driver would copy it behind the host pointer; "
-                "use memory from loaded.empty() or from a ClAllocator with placement='host'"
-            )
-        alignment = max(alignment, device.host_pointer_alignment)
-    return host_storage(queue, borrow(array, size, alignment, writable), flags)
+    return _import_array(queue, device, array, size, alignment, writable)
 
 
-def host_located(array: np.ndarray[Any, Any], device: Device) -> HostLocated | None:
-    """The driver's own shared buffer that `array` lies in, if there is one."""
-    base: object = array
-    while isinstance(base, (np.ndarray, HostBytes, memoryview)):
-        if isinstance(base, HostBytes):
-            base = owner_of(base)
-        else:
-            base = base.obj if isinstance(base, memoryview) else base.base
-    ours = isinstance(base, HostLocated) and base.buffer.context == device.context
-    return base if ours else None  # type: ignore[return-value]
-
-
-def host_storage(
-    queue: cl.CommandQueue, host_bytes: HostBytes, flags: int = READ_WRITE
+def _import_array(
+    queue: cl.CommandQueue,
+    device: Device,
+    array: NDArray[Any],
+    size: int,
+    alignment: int,
+    writable: bool,
 ) -> ClStorage:
-    """Put a buffer over `host_bytes`. It is right on every driver, though some will copy."""
-    device = Device.of(queue)
-    if extensions.ARM_HOST not in device.extensions:
-        return HostPointerStorage(queue, host_bytes, flags)
-    try:
-        buffer = extensions.arm_import_host(
-            device.context, flags, host_bytes.address, host_bytes.size
-        )
-    except MemoryImportError as error:
-        if not host_bytes.address % PAGE_SIZE:
-            raise
+    stretch = stretch_around(address_of(array), size)
+    if isinstance(stretch, DriverStretch) and stretch.storage.device.context == device.context:
+        return stretch.part(queue, borrow(array, size, alignment, writable))
+    importer = mechanisms.for_imports(device)
+    terms = importer and importer.sharing(device)
+    if importer is None or terms is None:
+        borrow(array, size, 1, writable)  # a fault of the memory's own is the better reason
         raise MemoryImportError(
-            f"{error}, as it does if memory shares a page with another import; "
-            f"align it to {PAGE_SIZE} bytes"
-        ) from None
-    return ArmHostStorage(queue, buffer, host_bytes.size, host_bytes=host_bytes, backing=host_bytes)
+            "this driver would copy it behind the host pointer; use memory from loaded.empty()"
+        )
+    host_bytes = borrow(array, size, max(alignment, terms.alignment), writable)
+    owner = _owner_of(array)
+    if size % terms.size_multiple:
+        # The upkeep of a cache line could undo a write to a neighbour in that line.
+        if stretch is None or _end_of(owner) != host_bytes.address + size:
+            raise MemoryImportError(
+                f"this driver shares only multiples of {terms.size_multiple} bytes; "
+                "use memory from loaded.empty()"
+            )
+        host_bytes = HostBytes(host_bytes.address, round_up(size, terms.size_multiple), host_bytes)
+    storage = importer.over(queue, host_bytes, _flags(writable))
+    if storage.needs_handover and not (writable or _is_writable(owner)):
+        # It would have to be mapped, and a map writes to memory that the driver has copied.
+        raise MemoryImportError("it is read-only, and this driver may write to what it imports")
+    storage.size = size
+    return storage
+
+
+def _flags(writable: bool) -> int:
+    return READ_WRITE if writable else int(cl.mem_flags.READ_ONLY)
+
+
+def _owner_of(array: NDArray[Any]) -> object:
+    """The array that owns the data, or else the object that lends it to NumPy."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if array.base is None else array.base
+
+
+def _end_of(owner: object) -> int | None:
+    if isinstance(owner, np.ndarray):
+        return address_of(owner) + owner.nbytes
+    return owner.address + owner.size if isinstance(owner, HostBytes) else None
+
+
+def _is_writable(owner: Any) -> bool:
+    """Whether its pages are, whatever the flag of an array over them says."""
+    if isinstance(owner, np.ndarray):
+        return bool(owner.flags.owndata)
+    try:
+        return not memoryview(owner).readonly
+    except TypeError:
+        return False
+
+
+def place_of(array: NDArray[Any], device: Device) -> Place | None:
+    """The buffer and offset from which `device` can copy `array` without the host, if any."""
+    address = address_of(array)
+    stretch = stretch_around(address, array.nbytes) if array.flags.c_contiguous else None
+    if not isinstance(stretch, DriverStretch) or stretch.storage.needs_handover:
+        return None
+    is_ours = stretch.storage.device.context == device.context
+    return (stretch.storage.buffer, stretch.origin_of(address)) if is_ours else None
 
 
 def root_of(buffer: Any) -> tuple[cl.MemoryObjectHolder, int]:

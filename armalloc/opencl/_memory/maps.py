@@ -5,7 +5,33 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
+from armalloc.errors import ArmallocError
 from armalloc.opencl._driver.driver_map import DriverMap
+
+
+def gaps(start: int, end: int, covered: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The parts of [start, end) that lie in none of the half-open ranges, which all touch it."""
+    missing = []
+    for low, high in [*sorted(covered), (end, end)]:
+        if start < low:
+            missing.append((start, low))
+        start = max(start, high)
+    return missing
+
+
+def announce_host_writes(queue: cl.CommandQueue, part: cl.Buffer) -> None:
+    """Have the driver flush what the host wrote to shared memory that was not mapped.
+
+    OpenCL does not promise that those writes survive the map, so a probe must have shown it.
+    """
+    DriverMap(queue, part, part.size, 0, cl.map_flags.WRITE_INVALIDATE_REGION).unmap()
+    queue.finish()
+
+
+def fetch_device_writes(queue: cl.CommandQueue, part: cl.Buffer) -> None:
+    """Have the driver bring the host's side of shared memory up to date, and leave it unmapped."""
+    DriverMap(queue, part, part.size, 0, cl.map_flags.READ).unmap()
+    queue.finish()
 
 
 @dataclass(eq=False)
@@ -19,9 +45,13 @@ class Span:
 
 
 class Maps:
-    """`queue` must be one on which nothing waits for long, as the lock is held over its waits."""
+    """The maps of one buffer, which starts at `address` on the host.
 
-    def __init__(self, queue: cl.CommandQueue) -> None:
+    `queue` must be one on which nothing waits for long, as the lock is held over its waits.
+    """
+
+    def __init__(self, queue: cl.CommandQueue, address: int) -> None:
+        self._address = address
         self._queue = queue
         self._spans: list[Span] = []  # disjoint
         self._lock = threading.RLock()  # a view may die, and leave, under it
@@ -34,16 +64,18 @@ class Maps:
         end, held, mapping = start + part.size, [], None
         with self._lock:
             try:
-                for span in sorted(self._spans, key=lambda span: span.start):
+                for span in list(self._spans):
                     if span.start < end and start < span.end and span.mapping.address:
                         span.users.add(user)
-                        held.append(span)
-                gap_starts = [start, *(span.end for span in held)]
-                gap_ends = [*(span.start for span in held), end]
-                for low, high in zip(gap_starts, gap_ends, strict=True):
-                    if low < high:
-                        mapping = DriverMap(self._queue, part, high - low, low - start)
-                        self._spans.append(Span(low, high, mapping, {user}))
+                        held.append((span.start, span.end))
+                for low, high in gaps(start, end, held):
+                    mapping = DriverMap(self._queue, part, high - low, low - start)
+                    if mapping.address != self._address + low:
+                        raise ArmallocError(
+                            "the driver has moved memory that it kept in one place until now; "
+                            "use placement='device', and report it with `armalloc devices --check`"
+                        )
+                    self._spans.append(Span(low, high, mapping, {user}))
             except BaseException:
                 if mapping is not None and not any(s.mapping is mapping for s in self._spans):
                     mapping.unmap()  # a traceback would keep it

@@ -12,18 +12,20 @@ import pyopencl as cl
 import pyopencl.array
 from numpy.typing import NDArray
 
+from armalloc._checks import round_up
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
-from armalloc.memory._host_bytes import HostBytes
+from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over
 from armalloc.opencl._driver.deferred_release import Keeper, note_queue, reap
-from armalloc.opencl._driver.device import READ_WRITE, Device
+from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._memory.maps import Maps
 from armalloc.opencl._memory.order import ClQueueOrder
+from armalloc.opencl._memory.staging import Staging
 
 
 def _refuse_release() -> NoReturn:
@@ -42,6 +44,8 @@ class ClStorage(Storage):
     release: Callable[[], object] | None = None
     owner: object = None  # a caller's object, kept as long as this one
     is_custom = False  # whether its backing is a block of a user's allocator
+    # Whether kernels and the owner of imported memory need `take_from_owner` and `give_to_owner`.
+    needs_handover = True
     excludes_owner = False  # whether imported memory is out of its owner's reach until given back
 
     def __init__(
@@ -99,9 +103,18 @@ class ClStorage(Storage):
     def view(self, offset: int, info: TensorInfo) -> "ClView":
         return ClView(self, offset, info)
 
+    def whole_view(self) -> "ClView":
+        """Its buffer is no sub-buffer, where padding alone would make it one: users cut it."""
+        is_all = self.origin == 0 and self.buffer.size == round_up(self.size, CACHE_LINE)
+        return ClView(self, 0, TensorInfo(self.size, np.uint8), is_all)
+
+    @abstractmethod
     def part(self, queue: cl.CommandQueue, origin: int, size: int) -> "ClStorage":
         """Another storage, at `origin` of the same buffer. The caller keeps this one alive."""
-        return DeviceStorage(queue, self.buffer, size, origin=origin)
+
+    def _host_part(self, origin: int, size: int) -> HostBytes:
+        assert self.host_bytes is not None
+        return HostBytes(self.host_bytes.address + origin - self.origin, size, self.host_bytes)
 
     def new_order(self) -> ClQueueOrder:
         return ClQueueOrder(self.queue)
@@ -118,6 +131,12 @@ class ClStorage(Storage):
     @abstractmethod
     def close(self, view: "ClView", queue: cl.CommandQueue, written: bool) -> None:
         """Publish `view.host` to every queue."""
+
+    def require_readable(self, view: "ClView") -> None:
+        """Raise if `view`, which is open and was not read, holds garbage."""
+
+    def forget(self, view: "ClView") -> None:
+        """`view` dies while it is open. This must not wait for a queue."""
 
     def claim(self) -> None:
         """Make new memory ready for kernels. Only memory that `excludes_owner` needs it."""
@@ -145,7 +164,9 @@ class ClStorage(Storage):
 
 
 class ClView(MappableView):
-    def __init__(self, storage: ClStorage, offset: int, info: TensorInfo) -> None:
+    def __init__(
+        self, storage: ClStorage, offset: int, info: TensorInfo, is_all: bool = False
+    ) -> None:
         super().__init__(info)
         self._close_failed = False
         self.storage = storage
@@ -154,7 +175,7 @@ class ClView(MappableView):
         self._arrays: dict[int, pyopencl.array.Array] = {}
         if not info.nbytes:
             return
-        if info.nbytes == storage.buffer.size:
+        if is_all or info.nbytes == storage.buffer.size:
             self.buffer = wrap_buffer(storage.buffer.int_ptr)
         else:
             with device_allocation(info.nbytes):
@@ -164,10 +185,8 @@ class ClView(MappableView):
         self.buffer.release = _refuse_release
 
     def __del__(self) -> None:
-        is_mapped = self.buffer is not None and (self.maps or self._close_failed)
-        if is_mapped and isinstance(self.storage, HostPointerStorage):
-            with contextlib.suppress(OutOfMemoryError):  # it is tried again
-                self.storage.maps.leave(id(self), wait=False)
+        if self.buffer is not None and (self.maps or self._close_failed):
+            self.storage.forget(self)
 
     def bind(self, queue: cl.CommandQueue | None) -> pyopencl.array.Array:
         queue = queue or self.storage.queue
@@ -205,6 +224,10 @@ class ClView(MappableView):
                 self.storage.close(self, self._checked(queue), written)
             self._close_failed = False
 
+    def _require_readable(self) -> None:
+        if self.info.nbytes:
+            self.storage.require_readable(self)
+
     def _checked(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
         if queue is None:
             return self.storage.queue
@@ -215,48 +238,65 @@ class ClView(MappableView):
 
 
 class DeviceStorage(ClStorage):
-    """Device memory. The host works on a copy, in pinned memory that the view keeps."""
+    """Device memory. The host works on a copy, which all views of the buffer share."""
 
     @property
     def zero_copy(self) -> bool:
         return False
 
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging.of(self.device, self.buffer)
+
+    def __del__(self, reap: Callable[[], None] = reap) -> None:
+        self.__dict__.pop("staging", None)  # before the driver can give the handle out again
+        super().__del__(reap)
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> ClStorage:
+        return DeviceStorage(queue, self.buffer, size, origin=origin)
+
     def host_array(self, view: ClView) -> NDArray[Any]:
-        return array_over(self.device.new_staging_bytes(view.info.nbytes), view.info)
+        start, size = self.origin + view.offset, view.info.nbytes
+        with device_allocation(size):
+            return array_over(self.staging.host_bytes(start, size), view.info)
 
     def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
         finish(queue)
-        if read:
-            cl.enqueue_copy(queue, self._staged_bytes(view), view.buffer)
+        self.staging.enter(queue, view.buffer, self.origin + view.offset, id(view), read)
+
+    def require_readable(self, view: ClView) -> None:
+        start = self.origin + view.offset
+        self.staging.require_fetched(start, start + view.info.nbytes)
 
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
-        if written:
-            cl.enqueue_copy(queue, view.buffer, self._staged_bytes(view))
-            finish(queue)  # a blocking write may return before other queues can see it
+        if staging := self.__dict__.get("staging"):  # the collector may have finalized this first
+            staging.leave(queue, view.buffer, self.origin + view.offset, id(view), written)
 
-    @staticmethod
-    def _staged_bytes(view: ClView) -> NDArray[np.uint8]:
-        assert view.host is not None
-        return np.frombuffer(view.host.base, np.uint8)  # type: ignore[arg-type]
+    def forget(self, view: ClView) -> None:
+        if staging := self.__dict__.get("staging"):
+            staging.forget(id(view))
 
 
-class HostPointerStorage(ClStorage):
-    """USE_HOST_PTR. The driver may work on a copy, so the host's access goes through a map."""
+class MappedStorage(ClStorage):
+    """Host memory that the host reaches through the driver's maps, which may copy."""
 
     host_bytes: HostBytes
+    is_shared = False
 
-    def __init__(
-        self, queue: cl.CommandQueue, host_bytes: HostBytes, flags: int = READ_WRITE
-    ) -> None:
-        device = Device.of(queue)
-        buffer = device.new_host_pointer_buffer(host_bytes, flags)
-        super().__init__(queue, buffer, host_bytes.size, host_bytes=host_bytes, backing=host_bytes)
-        self.maps = Maps(device.queue)
+    def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, size: int, **where: Any) -> None:
+        super().__init__(queue, buffer, size, **where)
+        self.maps = Maps(self.device.queue, self.host_bytes.address - self.origin)
 
     @property
     def zero_copy(self) -> bool:
-        alignment = self.device.host_pointer_alignment
-        return alignment is not None and self.host_bytes.address % alignment == 0
+        return self.is_shared
+
+    def part(self, queue: cl.CommandQueue, origin: int, size: int) -> ClStorage:
+        host_bytes = self._host_part(origin, size)
+        part = MappedStorage(queue, self.buffer, size, origin=origin, host_bytes=host_bytes)
+        part.maps, part.is_shared = self.maps, self.is_shared
+        part.needs_handover = self.needs_handover
+        return part
 
     def open(self, view: ClView, queue: cl.CommandQueue, read: bool) -> None:
         finish(queue)
@@ -264,6 +304,10 @@ class HostPointerStorage(ClStorage):
 
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
         self.maps.leave(id(view))
+
+    def forget(self, view: ClView) -> None:
+        with contextlib.suppress(OutOfMemoryError):  # it is tried again
+            self.maps.leave(id(view), wait=False)
 
     def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
         view.map(queue)
@@ -274,11 +318,10 @@ class CoherentStorage(ClStorage):
     """Host memory that kernels use directly, and on which a map would copy or fail."""
 
     host_bytes: HostBytes
+    needs_handover = False
 
     def part(self, queue: cl.CommandQueue, origin: int, size: int) -> ClStorage:
-        host_bytes = HostBytes(
-            self.host_bytes.address + origin - self.origin, size, self.host_bytes
-        )
+        host_bytes = self._host_part(origin, size)
         return type(self)(queue, self.buffer, size, origin=origin, host_bytes=host_bytes)
 
     @property

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
-from armalloc.memory._storage import MappableView, address_of, array_over
+from armalloc.memory._storage import MappableView
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
 from armalloc.opencl._driver.fence import finish
-from armalloc.opencl._memory.imports import host_located, import_storage
-from armalloc.opencl._memory.storages import ClStorage, CoherentStorage, HostPointerStorage
+from armalloc.opencl._memory.imports import import_storage, place_of
+from armalloc.opencl._memory.shared_host import new_result_array, new_shared_array
+from armalloc.opencl._memory.storages import ClStorage
 from armalloc.runtime._backends.host import Engine, Import, memory_of
 from armalloc.runtime._execution.arguments import Argument
 from armalloc.runtime._execution.cl_carrier import ClArrayCarrier
@@ -88,16 +89,6 @@ class DeviceArrayImport(Import):
         self._kept = carrier
 
 
-def _needs_no_handover(storage: ClStorage) -> bool:
-    """A probe has shown that host pointers are shared. Even so a GPU's driver may copy some, by
-    their size, or keep caches; only where kernels run on the host's own cores is a map needless.
-    """
-    on_host_cores = storage.queue.device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
-    return isinstance(storage, CoherentStorage) or (
-        isinstance(storage, HostPointerStorage) and on_host_cores
-    )
-
-
 def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any) -> None:
     device.copy(queue, (source.base_data, 0), (target.base_data, 0), source.nbytes)
 
@@ -115,7 +106,7 @@ class ClEngine(Engine):
     ) -> None:
         self._custom = allocator if isinstance(allocator, ClCustomAllocatorWrapper) else None
         self.protected = self._custom is not None and self._custom._protected
-        if self._custom is not None and self._custom._by_arm:
+        if self._custom is not None and not self._custom._divisible:
             if affinity is MemoryAffinity.OFFSET:
                 raise MemoryImportError(
                     "no part of an Arm import may be read while another is written, "
@@ -136,14 +127,10 @@ class ClEngine(Engine):
         return self._queues[workspace]
 
     def empty(self, info: TensorInfo) -> NDArray[Any]:
-        if info.nbytes and self._device.locates_on_host:
-            return array_over(self._device.new_host_located_bytes(info.nbytes), info)
-        return super().empty(info)
+        return new_shared_array(self._device, info)
 
     def new_output(self, info: TensorInfo) -> NDArray[Any]:
-        if self._device.imports_host_memory:
-            return Engine.empty(self, info)
-        return super().new_output(info)
+        return new_result_array(self._device, info)
 
     def fill_constant(self, view: MappableView, data: NDArray[Any]) -> None:
         if not self.protected:
@@ -165,7 +152,7 @@ class ClEngine(Engine):
             return DeviceArrayImport(argument.carrier)
         (memory, writable), info = memory_of(argument), argument.port.info
         storage = import_storage(self._queues[0], memory, info.nbytes, 1, writable)
-        return (SharedImport if _needs_no_handover(storage) else HandedImport)(storage, info)
+        return (HandedImport if storage.needs_handover else SharedImport)(storage, info)
 
     def copy_in(self, argument: Argument, view: MappableView, queue: cl.CommandQueue) -> None:
         if place := self._place_on_device(argument, queue):
@@ -188,10 +175,7 @@ class ClEngine(Engine):
         if isinstance(carrier, ClArrayCarrier) and carrier.is_dense_in(self.context):
             carrier.hold_back(queue)
             return carrier.array.base_data, carrier.array.offset
-        dense = array is not None and array.flags.c_contiguous
-        if array is not None and dense and (located := host_located(array, self._device)):
-            return located.buffer, address_of(array) - located.address
-        return None
+        return None if array is None else place_of(array, self._device)
 
     def copy_layer(self) -> Callable[..., object]:
         return partial(_copy_array, self._device)

@@ -135,7 +135,8 @@ cdef class ClArrayCarrier:
 
     @property
     def layout(self):
-        return self.mem, self.low, self.dense
+        # An empty Array has no buffer to tell it from one of another context.
+        return self.mem or self.array.context.int_ptr, self.low, self.dense
 
     cpdef bint is_dense_in(self, uintptr_t context) noexcept:
         """Whether a queue of `context` can copy it as one run of bytes."""

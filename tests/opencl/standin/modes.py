@@ -10,6 +10,7 @@ PLATFORM = "Portable Computing Language"
 _COPYING_GPU = {"gpu": 1, "copies_host_pointers": 1}
 _ARM = _COPYING_GPU | {"arm_host": 1, "arm_dma_buf": 1, "arm_protected": 1}
 _CARD = _COPYING_GPU | {"discrete": 1}
+_NON_COHERENT = _COPYING_GPU | {"non_coherent": 1, "no_svm": 1}
 # The settings are explained in layer/standin.h.
 MODES = {
     "strict": {},
@@ -18,6 +19,16 @@ MODES = {
     "khr": {"gpu": 1, "khr_dma_buf": 1},
     "card": _CARD,
     "nvidia": _CARD | {"nv_create_buffer": 1},
+    # Unified memory that is shared only through map and unmap.
+    "mali": _ARM | {"arm_minor_version": 1, "non_coherent": 1},
+    "adreno": _NON_COHERENT,
+    "discarding": _NON_COHERENT | {"maps_always_discard": 1},
+    "moving": _NON_COHERENT | {"mappings_move": 1},
+    "vanishing": _NON_COHERENT | {"mappings_vanish": 1},
+    # Unified memory that is never shared.
+    "panfrost": _COPYING_GPU | {"copies_own_memory": 1, "no_svm": 1},
+    "intel_gpu": {"gpu": 1, "picky_host_pointers": 1},
+    "intel_arc": _CARD | {"intel_force_host": 1, "picky_host_pointers": 1},
 }
 
 

@@ -15,6 +15,7 @@ from tests.opencl.standin.inside.kit import (
     DMA_BUF,
     INFO,
     RAMP,
+    UNSHARED,
     Custom,
     dma_buf,
     eventually,
@@ -38,9 +39,9 @@ def assert_round_trip(region, queue, kernels):
 @pytest.mark.parametrize("placement", ["auto", "host", "device"])
 def test_zero_copy_tells_the_truth(mode, placement, queue, kernels, driver):
     allocator = ClAllocator(queue, placement)
-    shares = {"auto": ("strict", "khr"), "host": ("strict", "khr", "nvidia"), "device": ()}
+    on_host = queue.device.host_unified_memory if placement == "auto" else placement == "host"
     region = allocator.make_region(SIZE)
-    assert allocator.zero_copy == region.zero_copy == (mode in shares[placement])
+    assert allocator.zero_copy == region.zero_copy == (on_host and mode not in UNSHARED)
     moved = driver["bytes_moved"]
     assert_round_trip(region, queue, kernels)
     assert (driver["bytes_moved"] == moved) == region.zero_copy

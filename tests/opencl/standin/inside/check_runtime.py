@@ -14,6 +14,7 @@ from tests.opencl.standin.inside.kit import (
     IMPORTABLE,
     INFO,
     RAMP,
+    UNSHARED,
     Custom,
     contents,
     dma_buf,
@@ -50,8 +51,9 @@ def test_runs_in_place(new_memory, ahead, queue, kernels, driver):
 def test_empty_arrays_and_fresh_outputs(mode, queue, kernels, driver):
     with load(kernels.chain(), queue) as loaded:
         x, y = loaded.empty("x"), loaded.empty("y")
+        loaded.run({"x": x}, {"y": y})  # which sets up the staging
         x[:] = RAMP
-        with driver.growing("bytes_moved", 2 * INFO.nbytes if mode == "card" else 0):
+        with driver.growing("bytes_moved", 2 * INFO.nbytes if mode in UNSHARED else 0):
             loaded.run({"x": x}, {"y": y})
         assert (y == RAMP + 4).all()
         assert (loaded.run({"x": x})["y"] == RAMP + 4).all()

@@ -20,6 +20,7 @@ COUNT = 1000  # its bytes are no multiple of a cache line
 INFO = am.TensorInfo((COUNT,), np.int32)
 RAMP = np.arange(COUNT, dtype=np.int32)
 ARM = ("arm_1_0", "arm_1_1")
+UNSHARED = ("card", "moving", "vanishing", "panfrost")  # the modes in which every map copies
 DMA_BUF = (*ARM, "khr")
 
 _LIMITS = {"largest_buffer", "capacity", "copies_above", "refuses_imports", "fail_from", "fail_to"}
@@ -180,8 +181,8 @@ IMPORTABLE = pytest.mark.parametrize(
     [(mode, host_array) for mode in ("strict", "khr", *ARM)]
     + [(mode, dma_buf) for mode in DMA_BUF],
 )
-# Each mode with each source of custom memory that it supports.
+# Modes, with each source of custom memory that they support.
 CUSTOM_SOURCES = [
-    *[(mode, am.MemorySource.MALLOC) for mode in MODES],
+    *[(mode, am.MemorySource.MALLOC) for mode in ("strict", *DMA_BUF, "card", "nvidia")],
     *[(mode, am.MemorySource.DMA_BUF) for mode in DMA_BUF],
 ]

@@ -1,0 +1,114 @@
+"""Host memory that is born shared with a device: single arrays, and stretches for a pool."""
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from armalloc._checks import round_up
+from armalloc._tensor_info import TensorInfo
+from armalloc.errors import MemoryImportError
+from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, new_host_bytes
+from armalloc.memory._storage import array_over
+from armalloc.opencl._driver.device import Device, own_handle
+from armalloc.opencl._memory import mechanisms, probes
+from armalloc.opencl._memory.mechanisms import Importer, Mechanism
+from armalloc.opencl._memory.storages import MappedStorage
+from armalloc.opencl._memory.stretches import DriverStretch, HandedStretch, HeldStretch, Stretch
+
+
+def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
+    """An array that imports, if `device` can share at all."""
+    mechanism = mechanisms.for_arrays(device) if info.nbytes else None
+    if mechanism is None:
+        return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
+    if isinstance(mechanism, Importer):
+        terms = mechanism.sharing(device)
+        assert terms is not None
+        size = round_up(info.nbytes, terms.size_multiple)
+        pages = new_host_bytes(size, max(terms.alignment, PAGE_SIZE))
+        if size != info.nbytes:
+            pages = Stretch(pages.address, size, pages).host_bytes(info.nbytes)
+        return array_over(pages, info)
+    try:
+        storage = mechanism.allocate(device.queue, info.nbytes, device.alignment)
+    except MemoryImportError:
+        storage = None
+    if storage is None or not storage.zero_copy:
+        return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
+    if isinstance(storage, MappedStorage) and storage.needs_handover:
+        return array_over(HeldStretch(storage, info.nbytes).host_bytes(info.nbytes), info)
+    return array_over(DriverStretch(storage).host_bytes(info.nbytes), info)
+
+
+def new_result_array(device: Device, info: TensorInfo) -> NDArray[Any]:
+    """An array for one use. It is shared, unless to make it so costs more than a copy."""
+    if device.claims_host_memory or mechanisms.for_imports(device):
+        return new_shared_array(device, info)
+    return np.empty(info.shape, info.dtype)  # a card's driver takes long to pin pages
+
+
+class SharedHost:
+    """Memory for a pool of NumPy arrays that the device of `queue` uses in place.
+
+    It raises MemoryImportError, with the reason, if the device shares no such memory.
+
+    The pool must start each array at a multiple of `alignment`, and put nothing else before the
+    next multiple after its end. An import then finds the array by its address, and keeps it alive
+    for as long as kernels may use it.
+
+    If `takes_ordinary_pages`, any anonymous memory will do, once `declare` has been told of it.
+    A fork copies that as usual. Otherwise only `new_stretch` gives such memory. It is the driver's,
+    is slow to make, and must not be remapped, advised or given back in parts. In a forked child it
+    is either absent or still shared with the parent, so the child must neither touch nor drop it.
+    """
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._device = device = Device.of(own_handle(queue))
+        mechanism = mechanisms.for_arrays(device)
+        if mechanism is None:
+            reasons = "; ".join(f"{m.name}: {m.finding(device)}" for m in mechanisms.MECHANISMS)
+            raise MemoryImportError(f"this device shares no memory with the host ({reasons})")
+        self._mechanism = mechanism
+        self.mechanism = mechanism.name
+        self.takes_ordinary_pages = isinstance(mechanism, Importer)
+        self.alignment = max(device.alignment, CACHE_LINE)
+        self.largest_stretch = device.max_buffer_size  # and the largest array that imports
+        if isinstance(mechanism, Importer):
+            terms = mechanism.sharing(device)
+            assert terms is not None
+            self.alignment = max(self.alignment, terms.alignment, mechanism.block_alignment)
+        elif not device.found("brief maps", lambda: _serves_a_pool(device, mechanism)):
+            raise MemoryImportError(
+                "this driver shares memory only while it is mapped, as the arrays of a pool "
+                "cannot be; use loaded.empty()"
+            )
+
+    def declare(self, address: int, size: int) -> object:
+        """Make a range of the pool's own pages known, for as long as the result is kept.
+
+        The range may be a mere reservation. Ranges must not overlap.
+        """
+        return Stretch(address, size)
+
+    def new_stretch(self, size: int) -> HostBytes:
+        """`size` bytes that start at a multiple of `alignment`, and need not be zero.
+
+        They are valid and known for as long as the result is kept. Raises OutOfMemoryError, or
+        MemoryImportError if the driver will not share this one.
+        """
+        padded = round_up(max(size, 1), self.alignment)
+        if self.takes_ordinary_pages:
+            pages = new_host_bytes(padded, max(self.alignment, PAGE_SIZE))
+            return Stretch(pages.address, padded, pages).host_bytes(size)
+        storage = self._mechanism.allocate(self._device.queue, padded, self.alignment)
+        if not storage.zero_copy:
+            raise MemoryImportError(f"the driver does not share a stretch of {size:,} bytes")
+        kind = HandedStretch if storage.needs_handover else DriverStretch
+        return kind(storage, is_pooled=True).host_bytes(size)
+
+
+def _serves_a_pool(device: Device, mechanism: Mechanism) -> bool:
+    storage = mechanism.allocate(device.queue, probes.SMALL, device.alignment)
+    return not storage.needs_handover or probes.works_with_brief_maps(storage)
