@@ -343,12 +343,18 @@ MECHANISMS = (
 
 def for_regions(device: Device) -> Mechanism | None:
     """The mechanism behind a ClAllocator's host placement. Pools cut regions at offsets."""
-    return next((m for m in MECHANISMS if m.divisible and m.sharing(device)), None)
+    for mechanism in MECHANISMS:
+        if mechanism.divisible and mechanism.sharing(device):
+            return mechanism
+    return None
 
 
 def for_imports(device: Device) -> Importer | None:
     """The mechanism by which kernels use memory that is already there."""
-    return next((m for m in MECHANISMS if isinstance(m, Importer) and m.sharing(device)), None)
+    for mechanism in MECHANISMS:
+        if isinstance(mechanism, Importer) and mechanism.sharing(device):
+            return mechanism
+    return None
 
 
 def for_arrays(device: Device) -> Mechanism | None:
