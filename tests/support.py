@@ -26,7 +26,7 @@ def run_python(source, *, env=None, timeout=120):
 
 def new_memfd(size):
     """A stand-in for a dma-buf. conda-forge's Python has no `os.memfd_create`."""
-    fd = ctypes.CDLL(None).memfd_create(b"dma-buf", 0)
+    fd = ctypes.CDLL(None).memfd_create(b"dma-buf", 2)  # MFD_ALLOW_SEALING, for udmabuf
     os.ftruncate(fd, size)
     return fd
 

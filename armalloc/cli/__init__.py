@@ -19,7 +19,7 @@ from armalloc.errors import ArmallocError
 
 __all__ = ["main"]
 
-_COMMANDS = ("plan", "validate", "devices", "demo")
+_COMMANDS = ("plan", "validate", "run", "devices", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,6 +51,7 @@ def _run(argv: Sequence[str] | None) -> int:
         args = _parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
+    args.owns_process = argv is None
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")

@@ -1,9 +1,14 @@
 """The values that options take."""
 
 import math
+import os
 import re
 from argparse import ArgumentTypeError
 from fractions import Fraction
+
+from armalloc.errors import TraceError
+from armalloc.planning._disk import is_stream, require_writable
+from armalloc.planning._display.plot import picture_format
 
 _SCALES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -39,3 +44,25 @@ def dimension(text: str) -> tuple[str, int]:
     if not match:
         raise ArgumentTypeError(f"{text!r} is not a name and a whole number, such as batch=1")
     return match[1], int(match[2])
+
+
+def check_outputs(outputs: dict[str, str | None], inputs: dict[str, str]) -> None:
+    """Refuse the paths, given by option, that cannot be written or would destroy another file."""
+    taken = dict(inputs)
+    for option, path in outputs.items():
+        if path is None or is_stream(path):
+            continue
+        for owner, other in taken.items():
+            if _same_file(path, other):
+                raise TraceError(f"{option} {path} would overwrite {owner}; choose another name")
+        require_writable(path)
+        taken[f"the file of {option}"] = path
+    if (picture := outputs.get("--plot")) is not None:
+        picture_format(picture)
+
+
+def _same_file(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 from armalloc import planning
@@ -10,8 +9,6 @@ from armalloc.cli import _options
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning import BlobPlan, Plan, Progress, Trace
-from armalloc.planning._disk import is_stream, require_writable
-from armalloc.planning._display.plot import picture_format
 from armalloc.planning._text import label, rounded_bytes
 
 _PEAK_ROWS = 10
@@ -73,24 +70,7 @@ def _check_options(args: argparse.Namespace) -> None:
     for name, value in args.dim:
         if dims[name] != value:
             raise TraceError(f"--dim gives {name!r} both {value} and {dims[name]}; keep one")
-    taken = {"the input": args.file}
-    for option, path in (("--output", args.output), ("--plot", args.plot)):
-        if path is None or is_stream(path):
-            continue
-        for owner, other in taken.items():
-            if _same_file(path, other):
-                raise TraceError(f"{option} {path} would overwrite {owner}; choose another name")
-        require_writable(path)
-        taken[f"the file of {option}"] = path
-    if args.plot is not None:
-        picture_format(args.plot)
-
-
-def _same_file(one: str, other: str) -> bool:
-    try:
-        return os.path.samefile(one, other)
-    except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)
+    _options.check_outputs({"--output": args.output, "--plot": args.plot}, {"the input": args.file})
 
 
 def _plan_offsets(trace: Trace, args: argparse.Namespace) -> Plan:

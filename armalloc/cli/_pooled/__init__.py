@@ -1,0 +1,1 @@
+"""The part of ``armalloc run`` that lives in the program's own interpreter."""
