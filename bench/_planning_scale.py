@@ -4,6 +4,7 @@ import _thread
 import multiprocessing
 import re
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from armalloc.planning import Trace, plan, plan_blobs, validate
+from armalloc.errors import TraceError
+from armalloc.planning import Trace, plan, plan_blobs, read_trace, validate
 from bench.harness import Figure, in_turns, timer
 
 
@@ -38,14 +40,39 @@ def tenfold(trace: Trace) -> Iterator[Figure]:
     name = f"quick plan, {len(large):,} buffers"
     yield Figure(name, "s", ours, f"{len(trace):,} buffers", theirs, 25)
     with multiprocessing.get_context("spawn").Pool(1) as fresh:
-        resident = fresh.apply(peak_resident_bytes, (large,))
+        resident = fresh.apply(planning_peak, (large,))
     yield Figure(f"{name}, whole process", "B", [resident], "1 GiB", [1 << 30], 1)
     yield from stopping(trace)
 
 
-def peak_resident_bytes(trace: Trace) -> int:
+def planning_peak(trace: Trace) -> int:
     plan(trace)
+    return resident_peak()
+
+
+def resident_peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def one_long_line() -> Iterator[Figure]:
+    name = "refusing a CSV that is one line of 200 MiB"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "line.csv")
+        path.write_bytes(b"1," * (100 << 20))
+        ours, theirs = in_turns(timer(lambda: refuse(path), 1), timer(path.read_bytes, 1), rounds=3)
+        yield Figure(name, "s", ours, "reading its bytes", theirs, 0.1)
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            resident = fresh.apply(refuse, (path,))
+        yield Figure(f"{name}, whole process", "B", [resident], "300 MB", [300_000_000], 1)
+
+
+def refuse(path: Path) -> int:
+    """Have a file refused, and return the most memory that this process has held."""
+    try:
+        read_trace(path)
+    except TraceError:
+        return resident_peak()
+    raise AssertionError("the file was meant to be refused")
 
 
 def stopping(trace: Trace) -> Iterator[Figure]:

@@ -23,6 +23,7 @@ Traces = dict[str, Trace]
 def figures(options: Options) -> Iterator[Figure]:
     yield from onnx_graphs()
     yield from _planning_scale.all_alive()
+    yield from _planning_scale.one_long_line()
     yield from _planning_fixed.small()
     yield from _planning_fixed.growth()
     yield from _planning_fixed.large(_planning_fixed.families())

@@ -2,7 +2,6 @@
 
 import csv
 import difflib
-import io
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -13,12 +12,12 @@ from operator import itemgetter
 import numpy as np
 
 from armalloc.errors import TraceError
-from armalloc.planning._disk import blaming, read_limited
+from armalloc.planning._disk import blaming
 from armalloc.planning._formats.csv_cells import check_gaps, parse_integer, read_id
-from armalloc.planning._trace import MAX_BUFFERS, Column, Trace
+from armalloc.planning._formats.csv_text import open_text
+from armalloc.planning._trace import Column, Trace
 
-MAX_FILE_BYTES = 256 << 20
-MAX_LINE_LENGTH = 100_000
+MAX_ROW_LENGTH = 1_000_000  # characters; quoted cells let a row run over many lines
 MAX_TITLE_LINES = 100
 GAPS_NOTE = "gaps are treated as live, which is safe but may waste memory; no proof is claimed"
 
@@ -80,31 +79,6 @@ class _Header:
         ]
 
 
-def _lines(path: str) -> Iterator[str]:
-    data = read_limited(path, MAX_FILE_BYTES, "split the trace, or make a Trace from arrays")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise TraceError(
-            f"line {line} is not UTF-8 text; save the file as 'CSV UTF-8'"
-            " (or, if it is a model, end its name in .onnx)"
-        ) from None
-    if "\0" in text:
-        raise TraceError("it holds null characters, as UTF-16 does; save the file as 'CSV UTF-8'")
-    if max(text.count("\n"), text.count("\r")) > MAX_BUFFERS + 1:
-        raise TraceError(f"it has more rows than the limit of {MAX_BUFFERS:,}; split the trace")
-    stream = io.StringIO(text, newline="")
-    del data, text
-    for number, content in enumerate(stream, 1):
-        if len(content) > MAX_LINE_LENGTH:
-            raise TraceError(
-                f"line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters;"
-                " give each buffer a line of its own"
-            )
-        yield content
-
-
 def _find_header(lines: Iterator[str]) -> _Header:
     """The first line that names every required column, which also shows the delimiter."""
     nearest = _Header(0, ",", [])
@@ -132,7 +106,10 @@ class _Table:
     """A file's columns, with the line at which each row begins."""
 
     def __init__(self, path: str) -> None:
-        lines = _lines(path)
+        with open_text(path) as lines:
+            self._read(lines)
+
+    def _read(self, lines: Iterator[str]) -> None:
         self.header = _find_header(lines)
         self._positions = self.header.positions()
         self._ids: list[str] = []
@@ -186,25 +163,41 @@ class _Table:
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
         """The known cells of each row that is not empty."""
         header = self.header
-        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-        known_cells = itemgetter(*self._positions.values())
+        line, length = header.line + 1, 0  # of the row that is being read
+
+        def measured() -> Iterator[str]:
+            nonlocal length
+            for text in lines:
+                length += len(text)
+                if length > MAX_ROW_LENGTH:
+                    raise TraceError(
+                        f"the row at line {line} is longer than the limit of"
+                        f" {MAX_ROW_LENGTH:,} characters; check its quotes"
+                    )
+                yield text
+
+        reader = csv.reader(
+            measured(), delimiter=header.delimiter, skipinitialspace=True, strict=True
+        )
+        positions = self._positions.values()
+        known_cells = itemgetter(*positions)
         named = max(at for at, name in enumerate(header.names) if name) + 1
         needed = max(at for name, at in self._positions.items() if name != "gaps") + 1
         # A cell too many or too few shifts the rest, so empty cells past the header are let
         # through only where the first row has as many.
         widest = 0
-        line = header.line + 1
         try:
             for row in reader:
                 if "".join(row).strip():
                     widest = widest or max(len(row), len(header.names))
-                    if len(row) != named:
-                        if not needed <= len(row) <= widest or "".join(row[named:]).strip():
-                            raise self._ragged(line, row, named)
-                        row += [""] * (named - len(row))
                     self._lines.append(line)
-                    yield known_cells(row)
-                line = header.line + reader.line_num + 1
+                    if len(row) == named:
+                        yield known_cells(row)
+                    elif needed <= len(row) <= widest and not "".join(row[named:]).strip():
+                        yield tuple(row[at] if at < len(row) else "" for at in positions)
+                    else:
+                        raise self._ragged(line, row, named)
+                line, length = header.line + reader.line_num + 1, 0
         except csv.Error as error:
             raise TraceError(f"line {line} is not CSV ({error}); check its quotes") from None
 

@@ -1,8 +1,13 @@
+import os
+import threading
+import tracemalloc
+from contextlib import suppress
+
 import pytest
 
 from armalloc import TraceError
 from armalloc.planning import plan, read_trace
-from armalloc.planning._formats import csv_reader
+from armalloc.planning._formats import csv_text
 
 HEADER = "id,lower,upper,size\n"
 CLEAN = HEADER + "a,0,3,4096\nb,3,9,16\n"
@@ -127,7 +132,7 @@ def test_a_path_that_cannot_be_read(path):
         read_trace(path)
 
 
-@pytest.mark.parametrize(("name", "size"), [("big.csv", 257 << 20), ("big.onnx", 2049 << 20)])
+@pytest.mark.parametrize(("name", "size"), [("big.csv", 1025 << 20), ("big.onnx", 2049 << 20)])
 def test_a_file_past_the_limit_is_refused(tmp_path, name, size):
     with open(tmp_path / name, "wb") as sparse:
         sparse.truncate(size)
@@ -135,10 +140,81 @@ def test_a_file_past_the_limit_is_refused(tmp_path, name, size):
         read_trace(tmp_path / name)
 
 
+@pytest.fixture(params=["file", "pipe"])
+def source(request, tmp_path):
+    """Make a path from which these bytes can be read."""
+    path, writers = tmp_path / "trace.csv", []
+
+    def write(data):
+        with suppress(BrokenPipeError):
+            path.write_bytes(data)
+
+    def make(data):
+        if request.param == "pipe":
+            os.mkfifo(path)
+            writers.append(threading.Thread(target=write, args=(data,), daemon=True))
+            writers[0].start()
+        else:
+            write(data)
+        return path
+
+    yield make
+    for writer in writers:
+        writer.join()
+
+
+@pytest.mark.parametrize(
+    ("start", "unit", "message"),
+    [
+        ("", b"x", "line 1 is longer"),
+        ("", "\N{PACKAGE}".encode(), "line 1 is longer"),
+        (CLEAN, b"1,", "line 4 is longer"),
+        (CLEAN + '"', b"x" * 99 + b"\n", "line 4 is not CSV"),
+        (CLEAN, b'"ab\n",', "row at line 4 is longer"),
+        ("", "x".encode("utf-16-le"), "UTF-16"),
+        (CLEAN, b"\xff", "line 4 is not UTF-8"),
+        (CLEAN, b"\r", "more rows"),
+    ],
+    ids=["line", "wide characters", "columns", "cell", "row", "UTF-16", "binary", "rows"],
+)
+def test_a_huge_file_is_refused_without_being_held(source, monkeypatch, start, unit, message):
+    monkeypatch.setattr(csv_text, "SPOOL_BYTES", 1 << 20)
+    data = start.encode() + unit * ((24 << 20) // len(unit))
+    path = source(data)
+    tracemalloc.start()
+    try:
+        with pytest.raises(TraceError, match=message):
+            read_trace(path)
+        assert tracemalloc.get_traced_memory()[1] < len(data) * 2 // 3
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_line_may_be_as_long_as_the_limit(source, monkeypatch, ending, excess):
+    monkeypatch.setattr(csv_text, "SPOOL_BYTES", 1000)
+    names = [letter * (100_000 - len(",0,1,4")) for letter in "\xe9b"] + ["c"]
+    names[1] += "b" * excess
+    rows = ["\ufeffid,lower,upper,size", *(f"{name},0,1,4" for name in names)]
+    path = source(ending.join(rows).encode())
+    if excess:
+        with pytest.raises(TraceError, match="line 3 is longer than the limit of 100,000"):
+            read_trace(path)
+    else:
+        assert list(read_trace(path).ids) == names
+
+
+def test_a_pipe_is_held_to_the_limit_on_bytes(source, monkeypatch):
+    monkeypatch.setattr(csv_text, "MAX_FILE_BYTES", len(CLEAN) - 1)
+    with pytest.raises(TraceError, match="larger than the limit"):
+        read_trace(source(CLEAN.encode()))
+
+
 def test_limits_on_rows_and_lines(read_csv, monkeypatch):
     with pytest.raises(TraceError, match="line 2 is longer than the limit"):
         read_csv(HEADER + "," * 200_000)
-    monkeypatch.setattr(csv_reader, "MAX_BUFFERS", 2)
+    monkeypatch.setattr(csv_text, "MAX_BUFFERS", 2)
     assert len(read_csv(CLEAN)) == 2
     with pytest.raises(TraceError, match="more rows than the limit of 2"):
         read_csv(CLEAN + "c,0,1,4\n")
