@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 CYTHON := $(shell find armalloc -name '*.pyx' -o -name '*.pxd')
 INSTALL := tools/quietly.sh $(BIN)/pip install --no-compile
 DRIVERS ?= intel rusticl22 rusticl26 zink pocl7 basic
+NUMPYS ?= 2.0.2 2.1.3 2.2.4 2.2.6
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint bench soak sanitize coverage drivers upstream-tests setup clean
+.PHONY: demo test lint bench soak sanitize coverage drivers dmabuf interop upstream-tests setup clean
 
 demo: $(VENV)/.built
 	@tools/ensure_driver.sh $(BIN)/python
@@ -40,6 +41,12 @@ coverage: setup
 
 drivers: setup
 	ARGS="$(ARGS)" tools/test_drivers.sh $(DRIVERS)
+
+dmabuf: setup
+	tools/test_dma_bufs.sh $(ARGS)
+
+interop: setup
+	tools/test_interop.sh $(NUMPYS)
 
 upstream-tests: setup
 	$(BIN)/python tools/upstream_suites.py $(ARGS)

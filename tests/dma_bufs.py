@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
-import mmap
 import os
 import struct
+from mmap import PAGESIZE, mmap
 
 from tests.support import new_memfd
 
@@ -22,9 +22,9 @@ def _from_udmabuf(size):
         return fcntl.ioctl(device, _UDMABUF_CREATE, request)
 
 
-def _from_heap(size, mode=os.O_RDWR):
+def _from_heap(size):
     with open("/dev/dma_heap/system", "rb", 0) as device:
-        request = bytearray(struct.pack("QIIQ", size, 0, mode, 0))
+        request = bytearray(struct.pack("QIIQ", size, 0, os.O_RDWR, 0))
         fcntl.ioctl(device, _HEAP_ALLOC, request)
         return struct.unpack("QIIQ", request)[1]
 
@@ -34,7 +34,7 @@ def new_descriptor(size):
     if EXPORTER == "memfd":
         return new_memfd(size)
     export = {"udmabuf": _from_udmabuf, "heap": _from_heap}[EXPORTER]
-    return export(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
+    return export(-(-size // PAGESIZE) * PAGESIZE)
 
 
 @contextlib.contextmanager
@@ -45,15 +45,15 @@ def mapped(fd):
         if EXPORTER != "memfd":
             fcntl.ioctl(fd, _SYNC, struct.pack("Q", flags))
 
-    with mmap.mmap(fd, os.fstat(fd).st_size) as pages:
+    with mmap(fd, os.fstat(fd).st_size) as pages:
         sync(_SYNC_READ_WRITE)
         yield pages
         sync(_SYNC_READ_WRITE | _SYNC_END)
 
 
 class Frame:
-    def __init__(self, fd):
-        self.fd = fd
+    def __init__(self, fd, size):
+        self.fd, self.size = fd, size
 
     def read(self):
         with mapped(self.fd) as pages:
@@ -66,8 +66,7 @@ class Frame:
 
 @contextlib.contextmanager
 def new_dma_buf(size):
-    frame = Frame(new_descriptor(size))
-    frame.size = size
+    frame = Frame(new_descriptor(size), size)
     try:
         yield frame
     finally:

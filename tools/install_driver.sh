@@ -2,6 +2,7 @@
 # Installs an OpenCL driver into .drivers/NAME, and changes nothing else. It needs no root.
 # Usage: install_driver.sh intel|pocl7|rusticl22|rusticl26
 set -eu
+. "$(dirname "$0")/apt.sh"
 home=$(cd "$(dirname "$0")/.." && pwd)/.drivers/$1
 
 from_conda_forge() {
@@ -12,26 +13,10 @@ from_conda_forge() {
     "$conda" create --yes --quiet --prefix "$home" --override-channels --channel conda-forge "$@"
 }
 
-private_apt() {
-    apt-get -q -o Dir::State="$apt" -o Dir::State::status="$apt/status" -o Dir::Cache="$apt" \
-        -o Dir::Etc::SourceList="$apt/sources.list" -o Dir::Etc::SourceParts=- \
-        -o APT::Sandbox::User="$(id -un)" "$@"
-}
-
 # Unpacks Mesa with all that it needs, from the mirror that this system uses. Usage: SUITE...
 # The last suite is the one that Mesa comes from.
 from_debian() {
-    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') || {
-        echo "This driver comes from Debian, and apt knows no mirror of it." >&2
-        exit 1
-    }
-    apt=$home/apt
-    mkdir -p "$apt/lists/partial" "$apt/archives/partial"
-    : >"$apt/status"
-    for suite; do
-        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main"
-    done >"$apt/sources.list"
-    private_apt update
+    start_private_apt "$home/apt" "$@"
     private_apt install --yes --download-only --no-install-recommends --target-release "$suite" \
         mesa-opencl-icd mesa-vulkan-drivers
     for package in "$apt"/archives/*.deb; do

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import struct
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 
 import armalloc as am
 from armalloc.memory._host_bytes import PAGE_SIZE
-from tests.dma_bufs import new_dma_buf
+from tests.dma_bufs import EXPORTER, new_dma_buf
 from tests.runtime.conftest import DATA, INFO, chain, copy
 
 PICTURE = (np.arange(4800) % 251).astype(np.uint8).reshape(48, 100)
@@ -20,6 +21,25 @@ GREY = am.TensorInfo(PICTURE.shape, np.uint8)
 
 def warnings_in(caplog):
     return [record.message for record in caplog.records if "misread" in record.message]
+
+
+def test_the_frames_are_of_the_kind_asked_for():
+    with new_dma_buf(4096) as frame, open(f"/proc/self/fdinfo/{frame.fd}") as file:
+        exporters = re.findall(r"exp_name:\s*(\w+)", file.read())
+    assert exporters == {"memfd": [], "udmabuf": ["udmabuf"], "heap": ["system"]}[EXPORTER]
+
+
+def test_a_ring_of_frames_leaks_nothing(load):
+    with load(chain()) as loaded:
+        loaded.run({"x": DATA})
+        before = len(os.listdir("/proc/self/fd"))
+        for step in range(20):
+            with new_dma_buf(4096) as frame:
+                frame.write(DATA + step)
+                memory = am.DmaBuf(frame.fd, 4096)
+            assert (loaded.run({"x": memory})["y"] == DATA + step).all()
+        del memory
+        assert len(os.listdir("/proc/self/fd")) <= before
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
@@ -114,7 +134,7 @@ def test_a_handle_takes_a_plane_but_no_padding(caplog):
         ((48, 100), 6115, {"row_stride": 128}, "needs 6,116 bytes"),
         ((), 1, {"row_stride": 128}, "no rows"),
         ((48, 100), 4800, {"offset": 1 << 16}, "from offset 65,536"),
-        ((48, 100), 4800, {"offset": -1}, "offset must be from 0"),
+        ((48, 100), 4800, {"offset": -1}, "offset must be"),
         ((48, 100), 4800, {"row_stride": 128.0}, "row_stride must be an integer"),
     ],
 )

@@ -1,5 +1,4 @@
 import mmap
-import os
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import strategies as st
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, chain, copy
-from tests.support import new_memfd
 
 
 def subtract(*arguments):
@@ -43,14 +41,6 @@ def test_kinds_of_argument(load, dtype, shape, wrap):
     x = np.arange(info.nbytes + 1, dtype="u1")[1:].view(dtype).reshape(shape)  # misaligned
     with load(chain(info=info)) as loaded:
         assert loaded.run({"x": wrap(x)})["y"].tobytes() == x.tobytes()
-
-
-def test_dma_bufs(load):
-    with open(new_memfd(1024), "r+b", 0) as file, load(chain()) as loaded:
-        file.write(DATA.tobytes())
-        assert (loaded.run({"x": am.DmaBuf(file.fileno(), 1024)})["y"] == DATA).all()
-        loaded.run({"x": -DATA}, {"y": am.DmaBuf(file.fileno(), 1024)})
-        assert os.pread(file.fileno(), 1024, 0) == (-DATA).tobytes()
 
 
 @pytest.mark.parametrize("ahead", [False, True])

@@ -9,6 +9,7 @@ import pytest
 
 import armalloc as am
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
+from tests.dma_bufs import Frame
 from tests.opencl.standin.inside.kit import (
     ARM,
     CUSTOM_SOURCES,
@@ -184,7 +185,7 @@ def test_protected_regions_refuse_the_host(context, queue, kernels):
     custom = Custom(am.MemorySource.DMA_BUF_PROTECTED)
     region = ClCustomAllocatorWrapper(custom, queue).make_region(SIZE)
     kernels.ramp(queue, region.buffer).wait()
-    assert os.pread(*custom.live, SIZE, 0) == RAMP.tobytes()
+    assert Frame(*custom.live, SIZE).read() == RAMP.tobytes()
     with pytest.raises(am.StateError, match="protected"):
         region.map()
     profiling = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)

@@ -6,6 +6,7 @@ import gc
 import mmap
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyopencl as cl
 import pytest
 
 import armalloc as am
+from tests.dma_bufs import Frame, new_descriptor, new_dma_buf
 from tests.opencl.standin.modes import MODES
 from tests.support import new_memfd
 
@@ -132,23 +134,26 @@ def host_array(values=0, offset=0):
 
 
 def dma_buf(values=0, protected=False, writable=True):
-    with open(new_memfd(INFO.nbytes), "rb") as file:
-        fd = file.fileno()
-        os.pwrite(fd, np.full(COUNT, values, np.int32).tobytes(), 0)
-        with open(f"/proc/self/fd/{fd}", "r+b" if writable else "rb") as reopened:
-            return am.DmaBuf(reopened.fileno(), INFO.nbytes, protected)
+    if not writable:  # only a memfd can be filled, and then opened again for reading
+        with open(new_memfd(INFO.nbytes), "r+b", 0) as file:
+            file.write(np.full(COUNT, values, np.int32))
+            with open(f"/proc/self/fd/{file.fileno()}", "rb") as reopened:
+                return am.DmaBuf(reopened.fileno(), INFO.nbytes, protected)
+    with new_dma_buf(INFO.nbytes) as frame:
+        frame.write(np.full(COUNT, values, np.int32))
+        return am.DmaBuf(frame.fd, INFO.nbytes, protected)
 
 
 def contents(memory):
     """As its owner sees it, without OpenCL."""
     if isinstance(memory, am.DmaBuf):
-        return np.frombuffer(os.pread(memory.fd, INFO.nbytes, 0), np.int32)
+        return np.frombuffer(Frame(memory.fd, INFO.nbytes).read(), np.int32)
     return memory
 
 
 def overwrite(memory, values):
     if isinstance(memory, am.DmaBuf):
-        os.pwrite(memory.fd, values.tobytes(), 0)
+        Frame(memory.fd, INFO.nbytes).write(values)
     else:
         memory[:] = values
 
@@ -167,8 +172,8 @@ class Custom(am.ICustomAllocator):
             pages = mmap.mmap(-1, size)
             handle, close = np.frombuffer(pages, np.uint8).ctypes.data, pages.close
         else:
-            file = open(new_memfd(size), "rb")  # noqa: SIM115
-            handle, close = file.fileno(), file.close
+            handle = new_descriptor(size)
+            close = partial(os.close, handle)
         self.live[handle] = close
         return handle
 
