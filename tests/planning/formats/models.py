@@ -9,8 +9,17 @@ LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
 def model(text, opset=18):
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]>'
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1, "com.microsoft" : 1]>'
     return onnx.parser.parse_model(header + text)
+
+
+def sizes(trace):
+    return dict(zip(trace.ids, trace.size.tolist(), strict=True))
+
+
+def table(trace):
+    rows = zip(trace.lower.tolist(), trace.upper.tolist(), trace.size.tolist(), strict=True)
+    return dict(zip(trace.ids, rows, strict=True))
 
 
 # The shape arithmetic of an exported encoder: sliced positions, an expanded mask, split heads.

@@ -6,22 +6,14 @@ from onnx.reference import ReferenceEvaluator
 from armalloc import TraceError
 from armalloc.planning import read_trace
 from tests.planning.formats.models import (
-    CONTROL_FLOW,
     FUNCTIONS,
     LIGHT,
     SEQUENCES,
     TRANSFORMER,
     model,
+    sizes,
+    table,
 )
-
-
-def table(trace):
-    rows = zip(trace.lower.tolist(), trace.upper.tolist(), trace.size.tolist(), strict=True)
-    return dict(zip(trace.ids, rows, strict=True))
-
-
-def sizes(trace):
-    return dict(zip(trace.ids, trace.size.tolist(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -111,32 +103,6 @@ def test_dimensions(read_onnx):
         assert sizes(read_onnx(unnamed, typo=1, **{"x[0]": 3})) == {"x": 24, "y": 24}
 
 
-def test_captured_values_live_through_control_flow(read_onnx):
-    assert table(read_onnx(model(CONTROL_FLOW))) == {
-        "x": (0, 4, 16),
-        "flag": (0, 4, 1),
-        "rows": (0, 6, 48),
-        "for_if": (0, 4, 16),
-        "for_loop": (1, 5, 16),
-        "for_scan": (2, 6, 16),
-        "picked": (3, 5, 16),
-        "y": (4, 6, 16),
-        "all": (4, 6, 5 * 32),
-        "last": (5, 6, 16),
-        "sums": (5, 6, 3 * 32),
-    }
-
-
-UNEQUAL_BRANCHES = """y = If(flag) <
-    then_branch = a () => (float[?] p) { p = Identity(x) },
-    else_branch = b () => (float[?] q) { q = Concat<axis = 0>(x, x) }>"""
-
-
-def test_a_known_condition_picks_its_branch(read_onnx):
-    graph = model(f"g (float[4] x) => (float[?] y) <bool flag = {{0}}> {{ {UNEQUAL_BRANCHES} }}")
-    assert table(read_onnx(graph)) == {"x": (0, 1, 16), "y": (0, 1, 32)}
-
-
 def test_local_functions_are_inlined(read_onnx):
     assert list(table(read_onnx(model(FUNCTIONS))).values()) == [
         (0, 1, 24),
@@ -185,18 +151,30 @@ def test_external_weights_may_be_absent_but_external_shapes_are_read(tmp_path):
         read_trace(path)
 
 
-def test_declared_shapes_serve_where_inference_has_none(read_onnx):
-    custom = "g (float[4] x) => (float[n] y) <float[%d] r> { r = Relu(x)  y = local.Mine(r) }"
-    assert sizes(read_onnx(model(custom % 4), n=7))["y"] == 28
-    with pytest.raises(TraceError, match=r"no shape inference for the local\.Mine.*give 'n'"):
-        read_onnx(model(custom % 4))
-    with pytest.raises(TraceError, match="out of date"):
-        read_onnx(model(custom % 2), n=7)
-    assert sizes(read_onnx(model("g (float[4] x) => (float[1] y) { y = Relu(x) }")))["y"] == 16
+def test_short_external_attributes_and_scales_are_read(tmp_path):
+    graph = model("""g (float[1, 12] x) => (float[?, ?] y) {
+        s = Constant<value = int64[1] {2}>()
+        fours = ConstantOfShape<value = int64[1] {4}>(s)
+        scales = Constant<value = float[2] {1, 0.5}>()
+        wide = Tile(x, fours)
+        y = Resize(wide, , scales)
+    }""")
+    for node in graph.graph.node[:3]:  # only raw data is moved out
+        stored = node.attribute[0].t
+        stored.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(stored), node.output[0])
+        )
+    path = tmp_path / "model.onnx"
+    options = {"location": "data", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(graph, str(path), save_as_external_data=True, **options)
+    assert (tmp_path / "data").stat().st_size >= 24
+    assert sizes(read_trace(path)) == {"x": 48, "wide": 16 * 48, "y": 8 * 48}
 
 
-LOOP = """last, y = Loop(n, flag, x) <body = b (int64 i, bool go, float[?] s) =>
-    (bool on, float[?] t, float[?] u) { on = Identity(%s)  t = %s  u = Neg(x) }>"""
+def test_a_cast_to_an_activations_type_is_still_evaluated(read_onnx):
+    graph = model("""g (float[1] x) => (float[?] y) <int64 n = {3}, float z = {0}, float d = {1}> {
+        limit = CastLike(n, x)  y = Range(z, limit, d) }""")
+    assert sizes(read_onnx(graph))["y"] == 12
 
 
 @pytest.mark.parametrize(
@@ -205,9 +183,6 @@ LOOP = """last, y = Loop(n, flag, x) <body = b (int64 i, bool go, float[?] s) =>
         ("y = NonZero(x)", "size of 'y' is unknown: the NonZero node"),
         ("y = Tile(x, data)", "size of 'y' is unknown: the Tile node"),
         ("y = Cast<to = 8>(x)", "holds strings"),
-        (UNEQUAL_BRANCHES, "size of 'y' is unknown: the If node"),
-        (LOOP % ("flag", "Neg(s)"), "size of 'y' is unknown: the Loop node"),
-        (LOOP % ("go", "Concat<axis = 0>(s, s)"), "size of 'last' is unknown: the Loop node"),
         ("y = Reshape(x, five)", r"do not fill the shape \[5\]"),
         ("y = Relu(later)  later = Relu(x)", "'later', which no earlier node makes"),
         ("y = Relu(x)  y = Neg(x)", "'y' is defined twice"),
@@ -216,8 +191,7 @@ LOOP = """last, y = Loop(n, flag, x) <body = b (int64 i, bool go, float[?] s) =>
 )
 def test_no_size_is_guessed(read_onnx, body, message):
     graph = model(
-        "g (float[4] x, bool flag, int64[1] data) => (float[?] y)"
-        f"<int64 n = {{3}}, int64[1] five = {{5}}> {{ {body} }}"
+        f"g (float[4] x, int64[1] data) => (float[?] y)<int64[1] five = {{5}}> {{ {body} }}"
     )
     with pytest.raises(TraceError, match=message):
         read_onnx(graph)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from armalloc._checks import checked_integer
 from armalloc.errors import TraceError
 from armalloc.planning._extras import require
-from armalloc.planning._trace import Trace
+from armalloc.planning._graphs.graph import Graph
 
 
-def read_model(path: str, dims: Mapping[str, int]) -> tuple[Trace, list[str]]:
-    """The trace, and what its reader should be told."""
+def read_model(path: str, dims: Mapping[str, int]) -> tuple[Graph, list[str]]:
+    """The graph, and what its reader should be told."""
     if not isinstance(dims, Mapping) or not all(isinstance(name, str) for name in dims):
         raise TraceError("dims must map names to values, such as {'batch': 1}")
     values = {name: checked_integer(dims[name], f"dimension {name!r}") for name in dims}

@@ -1,6 +1,6 @@
 """The contents of small tensors, from which exporters compute shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx.reference import ReferenceEvaluator
 
-from armalloc.planning._formats.onnx.graphs import MAX_VALUE_ELEMENTS, attributes, operator
+from armalloc.planning._formats.onnx.protos import MAX_VALUE_ELEMENTS, attribute, operator
 from armalloc.planning._formats.onnx.values import Tensor, Value, contents_of
 
 # Operators whose results every runtime agrees on, and whose cost follows their sizes.
@@ -28,35 +28,46 @@ def known(integers: ArrayLike) -> Tensor:
 
 
 def weight(proto: onnx.TensorProto, folder: str) -> Tensor:
-    """An initializer. Of external data only short int64 lists, which are shapes, are read."""
+    """A stored tensor. Of external data only short lists, as shapes and scales are, are read."""
     tensor = Tensor(proto.data_type, tuple(proto.dims))
-    most = MAX_VALUE_ELEMENTS
-    if proto.data_location == onnx.TensorProto.EXTERNAL:
-        most = _MAX_EXTERNAL_ELEMENTS if tensor.element == onnx.TensorProto.INT64 else -1
-    if tensor.count <= most:
+    external = proto.data_location == onnx.TensorProto.EXTERNAL
+    if tensor.count <= (_MAX_EXTERNAL_ELEMENTS if external else MAX_VALUE_ELEMENTS):
         with suppress(Exception):  # absent or damaged, which matters only if a shape needs it
             return _filled(tensor, onnx.numpy_helper.to_array(proto, folder))
     return tensor
 
 
+def load_attributes(node: onnx.NodeProto, folder: str) -> None:
+    """Bring short external tensors into the node, where inference and evaluation look."""
+    for each in node.attribute:
+        if each.t.data_location == onnx.TensorProto.EXTERNAL:
+            contents = weight(each.t, folder).contents
+            if contents is not None:
+                each.t.CopyFrom(onnx.numpy_helper.from_array(contents))
+
+
 def fold(
     node: onnx.NodeProto,
     inputs: Mapping[str, Value],
-    outputs: list[Tensor | None],
+    outputs: Sequence[Value | None],
     opsets: Mapping[str, int],
-) -> list[Tensor | None]:
+) -> Sequence[Value | None]:
     """`outputs`, with their contents where those follow from what is known of `inputs`."""
     kind = operator(node)
     first = inputs.get(node.input[0]) if node.input else None
     if kind == "Shape" and isinstance(first, Tensor):
-        bounds = {name: attribute.i for name, attribute in attributes(node).items()}
-        return [known(first.shape[bounds.get("start") : bounds.get("end")])]
+        return [known(first.shape[attribute(node, "start") : attribute(node, "end")])]
     if kind == "Size" and isinstance(first, Tensor):
         return [known(first.count)]
     feeds = {name: contents_of(value) for name, value in inputs.items()}
+    if kind == "CastLike" and contents_of(first) is not None:
+        like = inputs[node.input[1]]
+        if isinstance(like, Tensor) and like.contents is None:  # only its type matters
+            feeds[node.input[1]] = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(like.element))
     if kind not in _EXACT or any(contents is None for contents in feeds.values()):
         return outputs
-    if kind != "NonZero" and not all(each and each.count <= MAX_VALUE_ELEMENTS for each in outputs):
+    small = [o for o in outputs if isinstance(o, Tensor) and o.count <= MAX_VALUE_ELEMENTS]
+    if kind != "NonZero" and len(small) < len(outputs):
         return outputs
     # Given a bare node, the evaluator would assume the newest operator set.
     graph = onnx.GraphProto(node=[node], output=[{"name": name} for name in node.output])
@@ -65,7 +76,7 @@ def fold(
             results = list(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))
         if kind == "NonZero":
             return [known(results[0])]
-        return [each and _filled(each, got) for each, got in zip(outputs, results, strict=True)]
+        return [_filled(each, got) for each, got in zip(small, results, strict=True)]
     except Exception:  # as with a weight, it matters only if a shape needs the result
         return outputs
 

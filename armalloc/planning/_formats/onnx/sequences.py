@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx
 
 from armalloc.planning._formats.onnx.folding import known
-from armalloc.planning._formats.onnx.graphs import MAX_VALUE_ELEMENTS, attributes
+from armalloc.planning._formats.onnx.protos import MAX_VALUE_ELEMENTS, attribute
 from armalloc.planning._formats.onnx.values import Tensor, TensorList, Value, contents_of
 
 # Each rule takes the node and its inputs, and gives None where the data decides the result.
@@ -47,7 +47,7 @@ def _erase(
 
 
 def _split(node: onnx.NodeProto, whole: Tensor, split: Tensor | None = None) -> Value | None:
-    axis = range(len(whole.shape))[_integer(node, "axis", 0)]
+    axis = range(len(whole.shape))[attribute(node, "axis", 0)]
     before, extent, after = whole.shape[:axis], whole.shape[axis], whole.shape[axis + 1 :]
     lengths = contents_of(split or known(1))
     if lengths is None:
@@ -61,24 +61,19 @@ def _split(node: onnx.NodeProto, whole: Tensor, split: Tensor | None = None) -> 
         parts = [lengths.item()] * full + [rest] * bool(rest)
     if sum(parts) != extent or min(parts, default=0) < 0:
         raise ValueError(f"the lengths do not add up to {extent}")
-    keep = bool(split or _integer(node, "keepdims", 1))
+    keep = bool(split or attribute(node, "keepdims", 1))
     return TensorList(tuple(Tensor(whole.element, before + (n,) * keep + after) for n in parts))
 
 
 def _concatenate(node: onnx.NodeProto, sequence: TensorList) -> Value:
-    first, stacking = sequence.items[0], _integer(node, "new_axis", 0)
-    axis = range(len(first.shape) + stacking)[attributes(node)["axis"].i]
+    first, stacking = sequence.items[0], attribute(node, "new_axis", 0)
+    axis = range(len(first.shape) + stacking)[attribute(node, "axis")]
     shapes = [item.shape[:axis] + (1,) * stacking + item.shape[axis:] for item in sequence.items]
     rest = {(shape[:axis], shape[axis + 1 :]) for shape in shapes}
     if len(rest) > 1:
         raise ValueError("the tensors' shapes differ")
     before, after = rest.pop()
     return Tensor(first.element, (*before, sum(shape[axis] for shape in shapes), *after))
-
-
-def _integer(node: onnx.NodeProto, name: str, default: int) -> int:
-    attribute = attributes(node).get(name)
-    return default if attribute is None else int(attribute.i)
 
 
 RULES: dict[str, Callable[..., Value | None]] = {

@@ -1,7 +1,7 @@
 """What is known of a value before the model runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,23 +47,66 @@ class TensorList:
 
 
 @dataclass(frozen=True)
+class Either:
+    """One of several values: the data decides which, or the runtime. Made by `either`."""
+
+    options: tuple[Tensor | TensorList, ...]
+
+
+@dataclass(frozen=True)
 class Unknown:
     """A value of unknown size. ``why`` names the first cause, and the remedy."""
 
     why: str
 
 
-Value = Tensor | TensorList | Unknown
+@dataclass(frozen=True)
+class Invalid(Unknown):
+    """The result of a node that seems unable to run. Unless ``certain``, some runtime may."""
+
+    certain: bool
+
+
+Value = Tensor | TensorList | Either | Unknown
 
 
 def contents_of(value: Value | None) -> NDArray[Any] | None:
     return value.contents if isinstance(value, Tensor) else None
 
 
+def options_of(value: Tensor | TensorList | Either) -> tuple[Tensor | TensorList, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def either(values: Iterable[Value]) -> Value:
+    """The value that may be any of `values`, of which there is at least one."""
+    distinct: dict[Hashable, Tensor | TensorList] = {}
+    for value in values:
+        if isinstance(value, Unknown):
+            return value
+        for option in options_of(value):
+            contents = map(contents_of, _tensors_in(option))
+            key = (option, *(None if each is None else each.tobytes() for each in contents))
+            distinct[key] = option
+    first, *others = distinct.values()
+    return Either((first, *others)) if others else first
+
+
+def mapped(value: Value, change: Callable[[Any], Value]) -> Value:
+    """`change` of each thing that `value` may be."""
+    return value if isinstance(value, Unknown) else either(map(change, options_of(value)))
+
+
 def without_contents(value: Value) -> Value:
+    if isinstance(value, Either):
+        return mapped(value, without_contents)
     if isinstance(value, TensorList):
         return TensorList(tuple(Tensor(item.element, item.shape) for item in value.items))
     return Tensor(value.element, value.shape) if isinstance(value, Tensor) else value
+
+
+def _tensors_in(value: Tensor | TensorList) -> tuple[Tensor, ...]:
+    return value.items if isinstance(value, TensorList) else (value,)
 
 
 def extents(kind: onnx.TypeProto, dims: Mapping[str, int]) -> list[int | str] | None:
@@ -87,11 +130,14 @@ def tensor_of(kind: onnx.TypeProto, dims: Mapping[str, int]) -> Tensor | None:
 
 
 def footprint(name: str, value: Value) -> tuple[int, int]:
-    """The bytes of a value, and the alignment of its elements."""
+    """The most bytes that a value may take, and the alignment of its elements."""
     if isinstance(value, Unknown):
         raise TraceError(f"the size of {name!r} is unknown: {value.why}")
+    if isinstance(value, Either):
+        sizes, alignments = zip(*(footprint(name, each) for each in value.options), strict=True)
+        return max(sizes), max(alignments)
     size, alignment = 0, 1
-    for tensor in value.items if isinstance(value, TensorList) else (value,):
+    for tensor in _tensors_in(value):
         bits = _element_bits(name, tensor.element)
         size += -(-tensor.count * bits // 8)
         alignment = max(alignment, bits // 8)

@@ -1,6 +1,7 @@
 """Parsing a model within limits, and walking its structure."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -94,7 +95,7 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         for node in nested_nodes(nodes):
-            given = {attribute.name for attribute in node.attribute}
+            given = {each.name for each in node.attribute}
             offered = defaults.get((node.domain, node.op_type, node.overload), ())
             node.attribute.extend(each for each in offered if each.name not in given)
 
@@ -116,15 +117,26 @@ def operator(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
-def attributes(node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
-    return {attribute.name: attribute for attribute in node.attribute}
+def describe(node: onnx.NodeProto) -> str:
+    return f"the {operator(node)} node {name_of(node)!r}"
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    for each in node.attribute:
+        if each.name == name:
+            return onnx.helper.get_attribute_value(each)
+    return default
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+    for each in node.attribute:
+        if each.HasField("g"):
+            yield each.g
+        yield from each.graphs
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

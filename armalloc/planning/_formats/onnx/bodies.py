@@ -1,0 +1,240 @@
+"""The operators that run a graph of their own: their results, and the passes over their bodies."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+
+from armalloc.planning._formats.onnx import protos
+from armalloc.planning._formats.onnx.folding import known
+from armalloc.planning._formats.onnx.rules import with_extent
+from armalloc.planning._formats.onnx.values import (
+    Invalid,
+    Tensor,
+    TensorList,
+    Unknown,
+    Value,
+    contents_of,
+    either,
+    mapped,
+    options_of,
+    without_contents,
+)
+
+if TYPE_CHECKING:
+    from armalloc.planning._formats.onnx.shapes import Shapes
+
+MAX_UNROLLED_NODES = 5_000  # in one model, over all loops that are followed trip by trip
+_ROUNDS_TO_SETTLE = 3
+_RUNNING = Tensor(onnx.TensorProto.BOOL, (), np.array(True))  # a loop's condition, to its body
+_SOME_TRIP = Tensor(onnx.TensorProto.INT64, ())
+
+Results = Sequence[Value | None]  # one for each output of a node; None where it is open
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run through a graph. ``inner`` has, for each node, the passes over its bodies."""
+
+    graph: onnx.GraphProto
+    inputs: list[str]
+    scope: ChainMap[str, Value]
+    inner: list[list["Pass"]]
+
+    @property
+    def results(self) -> list[Value]:
+        return [self.scope[value.name] for value in self.graph.output]
+
+    def values(self) -> Iterator[Value]:
+        """What is made in this pass, however deep."""
+        yield from self.scope.maps[0].values()
+        for inner in itertools.chain(*self.inner):
+            yield from inner.values()
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node where it stands. A rule adds to ``passes`` those that may really happen."""
+
+    node: onnx.NodeProto
+    scope: ChainMap[str, Value]
+    declared: Mapping[str, onnx.TypeProto]
+    shapes: "Shapes"
+    passes: list[Pass] = field(default_factory=list)
+
+    def enter(self, arguments: Sequence[Value], attribute: str = "body") -> Pass:
+        body = protos.attribute(self.node, attribute)
+        names = [value.name for value in body.input]
+        return self.shapes.walk(body, dict(zip(names, arguments, strict=True)), self.scope)
+
+    def possible(self, cases: Sequence[Iterable[Value | None]]) -> list[int]:
+        """Which cases can happen, given the values that each makes: all, if none seems to."""
+        faults = [next((v for v in case if isinstance(v, Invalid)), None) for case in cases]
+        if all(faults):
+            return list(range(len(cases)))
+        self.shapes.notes.extend(
+            f"no memory is planned for the case in which {fault.why}"
+            for fault in faults
+            if fault and not fault.certain
+        )
+        return [at for at, fault in enumerate(faults) if not fault]
+
+
+def merged(outcomes: Sequence[Results]) -> Results:
+    """The results of a node that has one of these outcomes."""
+    return [
+        either(filter(None, column)) if all(column) else None
+        for column in zip(*outcomes, strict=True)
+    ]
+
+
+def enter_as_declared(site: Site) -> None:
+    """For an operator that has no rule here, take each body's inputs as it declares them."""
+    for body in protos.subgraphs(site.node):
+        inputs = {
+            value.name: site.shapes.declarations.take(value.type)
+            or Unknown(
+                f"it is an input of a body of {protos.describe(site.node)}; declare its shape"
+            )
+            for value in body.input
+        }
+        site.passes.append(site.shapes.walk(body, inputs, site.scope))
+
+
+def _branch(site: Site) -> Results:
+    condition = _truth(site.scope[site.node.input[0]])
+    branches = {True: "then_branch", False: "else_branch"}
+    passes = [site.enter([], branches[each]) for each in branches if condition in (each, None)]
+    site.passes.extend(passes[at] for at in site.possible([each.values() for each in passes]))
+    return merged([each.results for each in site.passes])
+
+
+def _loop(site: Site) -> Results:
+    limit, condition = (site.scope.get(name) for name in site.node.input[:2])
+    initial = [site.scope[name] for name in site.node.input[2:]]
+    count = contents_of(limit)
+    trips = None if count is None else max(int(count.item()), 0)
+
+    # One pass stands for all trips, once the carried values leave it in shapes that it was given.
+    carried = first = [without_contents(value) for value in initial]
+    for _ in range(_ROUNDS_TO_SETTLE):
+        typical = site.enter([_SOME_TRIP, _RUNNING, *carried])
+        go_on, *results = typical.results
+        pairs = zip(carried, results[: len(carried)], strict=True)
+        widened = [without_contents(either(pair)) for pair in pairs]
+        steady, carried = widened == carried, widened
+        if steady:
+            break
+    exact = carried == first and not any(isinstance(v, Unknown) for v in typical.values())
+    runs_out = not condition or bool(_truth(condition) and _truth(go_on))
+    if not exact and (unrolled := _unroll(site, trips, condition, initial, runs_out)):
+        return unrolled
+
+    finals: Results = carried
+    if not steady or any(isinstance(value, Unknown) for value in carried):
+        # The declared results are the largest shapes, and so give the largest temporaries.
+        names = site.node.output[: len(carried)]
+        stated = [site.shapes.declarations.take(site.declared.get(name)) for name in names]
+        finals = [value if isinstance(value, Unknown) else None for value in carried]
+        if all(stated):
+            typical = site.enter([_SOME_TRIP, _RUNNING, *filter(None, stated)])
+        trips = None
+    site.passes.append(typical)
+    if trips is None or not (runs_out or trips <= protos.MAX_VALUE_ELEMENTS):
+        return [*finals, *(v if isinstance(v, Unknown) else None for v in results[len(finals) :])]
+    lengths = [trips] if runs_out else range(trips + 1)
+    return [*finals, *(_stacked(value, lengths) for value in results[len(finals) :])]
+
+
+def _unroll(
+    site: Site, trips: int | None, condition: Value | None, carried: list[Value], runs_out: bool
+) -> Results | None:
+    """Follow a loop trip by trip, unless it is too long. The data may end it at any trip."""
+    cost = max(len(list(protos.nested_nodes([site.node]))) - 1, 1)
+    bounded = trips is not None and trips * cost <= site.shapes.nodes_to_unroll
+    go_on = _truth(condition) if condition else True
+    rows: list[Value] = []  # of the stacked results, one each
+    passes: list[Pass] = []
+    endings: list[Results] = []
+    for trip in itertools.count():
+        if trip == trips or not go_on:
+            stacks = [_stacked(row, [trip]) for row in rows]
+            empty = [Tensor(onnx.TensorProto.BOOL, (0,))] * (len(site.node.output) - len(carried))
+            endings.append([*carried, *(stacks or empty)])
+            if trip == trips or go_on is False:
+                break
+        if site.shapes.nodes_to_unroll < cost or (not bounded and (runs_out or go_on is None)):
+            return None
+        site.shapes.nodes_to_unroll -= cost
+        passes.append(site.enter([known(trip), _RUNNING, *carried]))
+        again, *results = passes[-1].results
+        go_on = _truth(again) if condition else True
+        carried, rows = results[: len(carried)], results[len(carried) :]
+    site.passes.extend(passes)
+    return merged(endings)
+
+
+def _scan(site: Site) -> Results:
+    node = site.node
+    batched = site.shapes.opsets[""] < 9  # then all has a batch axis, and lengths come first
+    values = [site.scope[name] for name in node.input[batched:]]
+    scanned = protos.attribute(node, "num_scan_inputs")
+    states, axes = values[:-scanned], protos.attribute(node, "scan_input_axes") or [0] * scanned
+
+    def without(axis: int, value: Value) -> Value:
+        return mapped(value, lambda x: Tensor(x.element, with_extent(x.shape, axis)))
+
+    inputs = [without(0, value) if batched else without_contents(value) for value in values]
+    first = inputs[len(states)]
+    inputs[len(states) :] = map(without, axes, inputs[len(states) :])
+    site.passes.append(site.enter(inputs))
+    rows = site.passes[0].results[len(states) :]
+
+    def extents(value: Value, axis: int) -> list[int]:
+        options = () if isinstance(value, Unknown) else options_of(value)
+        return [each.shape[axis] for each in options if isinstance(each, Tensor)]
+
+    places = protos.attribute(node, "scan_output_axes") or [0] * len(rows)
+    lengths = extents(first, axes[0])
+    stacks = [_stacked(row, lengths, axis) for row, axis in zip(rows, places, strict=True)]
+    if batched:
+        stacks = [_stacked(stack, extents(values[-1], 0)) for stack in stacks]
+    return [*map(without_contents, states), *stacks]
+
+
+def _map_sequence(site: Site) -> Results:
+    values = [site.scope[name] for name in site.node.input]
+    if not isinstance(first := values[0], TensorList):
+        return [first if isinstance(first, Unknown) else None] * len(site.node.output)
+    site.passes.extend(
+        site.enter([each.items[at] if isinstance(each, TensorList) else each for each in values])
+        for at in range(len(first.items))
+    )
+    columns = [[each.results[at] for each in site.passes] for at in range(len(site.node.output))]
+    tensors = [tuple(each for each in column if isinstance(each, Tensor)) for column in columns]
+    return [TensorList(each) if len(each) == len(first.items) else None for each in tensors]
+
+
+def _stacked(row: Value, lengths: Sequence[int], axis: int = 0) -> Value:
+    def stack(x: Tensor) -> Value:
+        at = range(len(x.shape) + 1)[axis]
+        return either(Tensor(x.element, (*x.shape[:at], n, *x.shape[at:])) for n in lengths)
+
+    return mapped(row, stack)
+
+
+def _truth(value: Value) -> bool | None:
+    contents = contents_of(value)
+    return None if contents is None else bool(contents.item())
+
+
+RULES: dict[str, Callable[[Site], Results]] = {
+    "If": _branch,
+    "Loop": _loop,
+    "Scan": _scan,
+    "SequenceMap": _map_sequence,
+}
