@@ -4,6 +4,9 @@
 
 The buffers are taken in order of offset. Those before a band of them sink, and those after it rise
 to a target size, which gathers all the slack in the band. The band is then cut in time.
+
+Windows only suggest an order. `finish` drops every buffer on those before it, so its plan is valid
+whatever they did, and what a search proves about a window is never taken for the whole problem.
 """
 
 cimport cython
@@ -137,7 +140,7 @@ cdef class Band:
         """Move past one window, and collect its buffers if it is worth a search."""
         cdef size_t k, kept = 0, count = self.members.size()
         cdef int32_t lo = self.members[self.next_member].lo, hi = self.problem.load.size()
-        # Long strides where the band is deep keep the whole sweep linear.
+        # Each cut reads all of `crossing`, so it must pass about as many members to stay linear.
         cdef size_t stride = max(width, self.crossing.size() // 4)
         if self.next_member + stride < count:
             hi = max(self.members[self.next_member + stride].lo, lo + 1)

@@ -49,7 +49,11 @@ cdef void count(Count* tree, size_t node, int32_t change) noexcept nogil:
 
 
 def deepening(const int64_t[::1] lo, const int64_t[::1] hi):
-    """The buffers that raise the most that are live at once. Each needs a blob of its own size."""
+    """The buffers that, added in this order, raise the number that are ever live at once.
+
+    When the k-th is added, k buffers of at least its size are live together. So the k-th largest
+    blob of any plan is at least that large, and these buffers' sizes add up to a lower bound.
+    """
     cdef size_t i, leaves = leaves_for(lo, hi)
     cdef vector[Count] tree
     cdef vector[int32_t] found
@@ -80,6 +84,7 @@ cdef class Gaps:
 
     cdef Gap take(self, int64_t lo, int64_t hi) noexcept nogil:
         """Remove the gap around [lo, hi) that starts last, then ends first. Its blob may be -1."""
+        # Go left from `lo` to the first subtree with a gap that reaches `hi`, and down its right.
         cdef size_t node = self.leaves + lo
         while self.reach[node] < hi:
             while node % 2 == 0:
@@ -93,6 +98,7 @@ cdef class Gaps:
         cdef set[Gap].iterator found = self.gaps.lower_bound(Gap(start << 32 | hi, 0))
         cdef Gap gap = dereference(found)
         found = self.gaps.erase(found)
+        # If that was the longest gap from its start, the one before it now sets the reach.
         if found == self.gaps.end() or dereference(found).first >> 32 != start:
             if found != self.gaps.begin() and dereference(predecrement(found)).first >> 32 == start:
                 self.set_reach(start, <int32_t>dereference(found).first)

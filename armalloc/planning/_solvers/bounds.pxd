@@ -21,12 +21,14 @@ cdef struct Item:
 
 
 cdef enum:
-    EXCLUDED = -1
-    UNSUPPORTED = -2
+    # Why an item was lifted, if not by one that was placed.
+    EXCLUDED = -1     # its offset was tried and failed
+    UNSUPPORTED = -2  # it had nothing to rest on
 
 
 cdef struct Change:
-    int64_t low, base  # before it
+    # An entry of the trail: an item was placed or lifted.
+    int64_t low, base  # before the change
     int32_t item
     int32_t cause      # the item that was placed, or one of the above
 

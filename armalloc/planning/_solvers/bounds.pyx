@@ -2,9 +2,33 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """The state of a search: how low each waiting buffer can still go, with a trail to undo it.
 
-Any plan can be lowered until each buffer rests on its floor or on another buffer, so only such
-plans are tried (Moffitt, "MiniMalloc", ASPLOS 2023). They are built from the bottom up: whatever
-waits will lie above every placed buffer that it meets.
+When the search runs out of choices, the planner says that no plan exists. That is true only if
+nothing here loses the last plan, and this is why it does not.
+
+Of the plans that fit the capacity, call those with the least sum of offsets *lowest*. If any plan
+fits, a lowest one does, so all others may be ignored. In a lowest plan each buffer *rests*: it lies
+at the first aligned offset above its floor and the buffers beneath it, or else it could be moved
+down (Moffitt, "MiniMalloc", ASPLOS 2023). Two buffers are *neighbours* if they are ever live
+together. An *item* is a buffer with its state in the search.
+
+The invariant: in every lowest plan that has the placed items where they are, each waiting item
+lies above all its placed neighbours, and between its `low` and its `high`. Five rules keep it.
+
+1. `place`. The search places only an item with the least `low` of those that it is linked to. No
+   waiting neighbour can then fit below it, so each is lifted above it.
+2. `exclude`. Once no lowest plan has the item at its `low`, it lies at least one alignment higher.
+   So does each *twin*, an item with the same life, size, alignment and bounds: a plan with the twin
+   there would stay valid and as low with the two swapped.
+3. Supports. An item that is kept above its `base` cannot rest on its floor or on a placed item. So
+   it rests on a waiting neighbour, and lies no lower than the lowest top that one can have.
+4. Needless gaps. If such an item would fit at its `base` below all its waiting neighbours, any plan
+   could be lowered by moving it there. So none is lowest.
+5. Full sections. The items of a section that cannot go below some height must fit between that
+   height and the section's ceiling.
+
+Skipping rule 3, 4 or 5 somewhere loses no plan. But rule 3 also ensures that the item with the
+least `low` is at its `base`, which is where `place` puts it. conflict.pyx gives the reason for each
+rule's result, so a new rule needs its reason there.
 
 The methods that narrow the bounds return false when no plan is left. Then only `undo` and `reset`
 may follow.
@@ -42,7 +66,7 @@ cdef class Bounds:
             self.items.resize(count)
             self.neighbours.resize(count + 1)
             self.members.reserve(problem.cells)
-            self.trail.reserve(problem.pairs + 2 * count)  # a pause to grow it could be long
+            self.trail.reserve(problem.pairs + 2 * count)  # growing would delay a stop
             for section in range(<int32_t>problem.load.size() + 1):
                 self.first_item.push_back(i)
                 self.first_member.push_back(self.members.size())
@@ -129,7 +153,7 @@ cdef class Bounds:
         for section in range(self.dirty_lo, self.dirty_hi):
             if self.headroom[section] < self.dirty_height and not self.section_fits(section):
                 return False
-        self.undo(self.trail.size())
+        self.undo(self.trail.size())  # undoes nothing, but marks all sections as checked
         return True
 
     cdef void undo(self, size_t mark) noexcept nogil:
@@ -148,6 +172,7 @@ cdef class Bounds:
         self.dirty_lo, self.dirty_hi, self.dirty_height = self.ceiling.size(), 0, 0
 
     cdef inline int lift(self, int32_t i, int64_t height, int32_t cause) except -1 nogil:
+        """Record that an item lies at least this high. A placed cause also raises its base."""
         cdef Item* item = &self.items[i]
         self.trail.push_back(Change(item.low, item.base, i, cause))
         if cause >= 0:
@@ -166,6 +191,8 @@ cdef class Bounds:
         cdef const Item* items = self.items.data()
         cdef int32_t* found = self.neighbours.data()
         cdef int32_t j, k, count = 0, lo = items[i].lo, hi = items[i].hi
+        # Those live at its start, then those that start later. Each is written and only then
+        # counted or not, which spares a branch that the processor could not predict.
         for k in range(self.first_member[lo], self.first_member[lo + 1]):
             j = found[count] = self.members[k]
             count += (placed_too | (items[j].low != PLACED)) & (j != i)
@@ -179,8 +206,9 @@ cdef class Bounds:
     cdef int find_supports(self, int32_t first, int32_t end) except -1 nogil:
         """Lift each item that cannot lie at its base to the lowest top of a waiting neighbour.
 
-        Supports lead downwards, to an item at its base. Items that have lost theirs are settled
-        lowest first, as in Dijkstra's algorithm, so that they cannot climb on each other for ever.
+        Supports lead downwards, to an item at its base. Items that have lost theirs are *loose*.
+        The lowest loose item in any plan rests on one that is not, so they are settled lowest
+        first, as in Dijkstra's algorithm, and cannot climb on each other for ever.
         """
         cdef Item* items = self.items.data()
         cdef Item* item
@@ -198,9 +226,7 @@ cdef class Bounds:
                 lowest_neighbour = min(lowest_neighbour, other.low)
                 if other.low + other.size < entry.rest and not other.loose:
                     entry.rest, entry.support = other.low + other.size, self.neighbours[i]
-            # If it fits below all its neighbours, any plan from here would hold with it moved
-            # down to its base, which has been ruled out.
-            if lowest_neighbour >= items[entry.item].base + items[entry.item].size:
+            if lowest_neighbour >= items[entry.item].base + items[entry.item].size:  # rule 4
                 self.failure, self.culprit = NEEDLESS_GAP, entry.item
                 return False
 
@@ -256,7 +282,9 @@ cdef class Bounds:
         """Whether, for each height, the items that cannot go below it fit above it.
 
         Stacked against the ceiling, the lowest would start at the headroom. Any item that can go
-        that low may be that one, and then the next starts higher by its size.
+        that low may be that one, and then the next starts higher by its size. If that comes to a
+        halt at some height, the other items all lie above it and take all the room from it up: one
+        byte too much. Heights above `dirty_height` are as they were at the last check.
         """
         cdef const Item* items = self.items.data()
         cdef const int32_t* first = &self.members[self.first_member[section]]

@@ -18,15 +18,16 @@ cdef struct Lesson:
 @cython.final
 cdef class Conflict:
     cdef Bounds bounds
-    # The facts to blame, all true at the end of the trail. No plan worth trying has them all.
-    cdef vector[int64_t] least   # for each item, 0 if it is not to blame
-    cdef vector[char] pinned     # for each item, whether its place is to blame
-    cdef vector[int32_t] blamed  # every item with either, once
-    cdef vector[char] listed     # for each item, whether it is in `blamed`
+    # The blame.
+    cdef vector[int64_t] least      # for each item, a height that it lies at or above; 0 if none
+    cdef vector[char] place_blamed  # for each item, whether it lies where it was placed
+    cdef vector[int32_t] blamed     # every item with either, once
+    cdef vector[char] listed        # for each item, whether it is in `blamed`
+
     cdef vector[Lesson] lessons  # one for each exclusion on the trail
     cdef vector[Fact] facts
-    cdef vector[int32_t] floating  # scratch, with a flag for each item that is in it
-    cdef vector[char] joined
+    cdef vector[int32_t] floating  # the group in `blame_supports`
+    cdef vector[char] joined       # for each item, whether it is in that group
 
     cdef int begin(self) except -1 nogil
     cdef int rewind(self, size_t mark) except -1 nogil

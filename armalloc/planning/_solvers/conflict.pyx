@@ -2,8 +2,27 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """Why a search failed, so that it can jump back over the choices that played no part.
 
-A failure is blamed on a set of facts. Going back along the trail, each fact is replaced by those
-that it followed from, until a choice is among them.
+Read bounds.pyx first. A *fact* says of one item that it lies at least so high, or that it lies
+where it was placed. The *blame* is a set of facts with this invariant:
+
+    All of them hold at the end of the trail, and no lowest plan has them all.
+
+The second half speaks of plans alone, and not of the search, so it stays true wherever the search
+goes. Blaming too much only shortens a jump. Blaming too little skips a choice that mattered, and
+the planner then "proves" that a plan which exists does not.
+
+- `begin` blames what the rule that failed had relied on.
+- `rewind` undoes the trail. Where a blamed fact stops holding, it is replaced by earlier facts that
+  imply it in every lowest plan, which keeps both halves.
+- If an undone placement is not blamed, the blame holds without it. Nothing else that could have
+  been chosen there would help, so the search goes on back.
+- If it is blamed, the rest of the blame rules it out. `learn` keeps that rest as a *lesson*, the
+  reason for the exclusion, for as long as the exclusion is on the trail.
+- If no choice is left, the blame holds from the start, so there is no lowest plan, and so no plan.
+
+The search forgets its choices in a stretch of time once all its items are placed. That is safe,
+since blame passes only from an item to its neighbours, and no item that still waits had a waiting
+neighbour in that stretch when it was split off.
 """
 
 cimport cython
@@ -19,7 +38,7 @@ cdef class Conflict:
     def __cinit__(self, Bounds bounds not None):
         self.bounds = bounds
         self.least.resize(bounds.items.size())
-        self.pinned.resize(bounds.items.size())
+        self.place_blamed.resize(bounds.items.size())
         self.listed.resize(bounds.items.size())
         self.joined.resize(bounds.items.size())
         self.blamed.reserve(bounds.items.size())
@@ -29,7 +48,7 @@ cdef class Conflict:
         cdef const Item* items = self.bounds.items.data()
         cdef int32_t i, k, culprit = self.bounds.culprit
         for i in self.blamed:
-            self.least[i] = self.pinned[i] = self.listed[i] = 0
+            self.least[i] = self.place_blamed[i] = self.listed[i] = 0
         self.blamed.clear()
         if self.bounds.failure == OVERFULL_SECTION:
             for k in range(
@@ -60,10 +79,11 @@ cdef class Conflict:
         for step in reversed(range(mark, self.bounds.trail.size())):
             change = self.bounds.trail[step]
             least = self.least[change.item]
-            if least <= change.low:
+            if least <= change.low:  # what is blamed on this item held before the change too
                 continue
             self.least[change.item] = 0
             if change.cause == UNSUPPORTED:
+                # Any top above the aligned offset before `least` pushes it up to `least`.
                 self.bounds.undo(step)
                 alignment = items[change.item].alignment
                 self.blame_supports(change.item, align_up(least, alignment) - alignment + 1)
@@ -74,6 +94,8 @@ cdef class Conflict:
                 for k in range(self.lessons.back().first, self.facts.size()):
                     self.blame(self.facts[k].item, self.facts[k].least)
                 self.bounds.work += self.facts.size() - self.lessons.back().first
+                # The lesson rules out one offset. The item is above that only if it is not below,
+                # and a twin with a lower floor has reasons of its own for that.
                 self.blame(change.item, change.low)
             else:
                 # It is above the placed item because it was too high to go below it.
@@ -88,11 +110,13 @@ cdef class Conflict:
     cdef int learn(self, int32_t choice) except -1 nogil:
         """Keep the blame, but for the choice just undone, as the reason to exclude that choice."""
         cdef int32_t i
-        self.pinned[choice] = False
-        self.blame(choice, self.bounds.items[choice].low)  # for its twins, which could swap with it
+        self.place_blamed[choice] = False
+        # The lesson also excludes twins, by swapping them with the choice. The twin then takes the
+        # choice's offset, which must be high enough for the twin's floor and for any fact about it.
+        self.blame(choice, self.bounds.items[choice].low)
         self.lessons.push_back(Lesson(self.bounds.trail.size(), self.facts.size()))
         for i in self.blamed:
-            if self.pinned[i]:
+            if self.place_blamed[i]:
                 self.facts.push_back(Fact(PLACED, i))
             if self.least[i]:
                 self.facts.push_back(Fact(self.least[i], i))
@@ -106,7 +130,7 @@ cdef class Conflict:
 
     cdef inline void blame(self, int32_t i, int64_t least) noexcept nogil:
         if least == PLACED:
-            self.pinned[i] = True
+            self.place_blamed[i] = True
         elif least > self.least[i]:
             self.least[i] = least
         if not self.listed[i]:
@@ -116,8 +140,10 @@ cdef class Conflict:
     cdef int blame_supports(self, int32_t i, int64_t rest) except -1 nogil:
         """Blame what leaves an item nothing to rest on below `rest`.
 
-        A neighbour whose own bound does not show that was loose too, and joins the item: the
-        lowest of them has to rest on something else.
+        A waiting neighbour whose top could be lower than that was loose at the same time, or it
+        would have been the support. All such form a group, none of which may lie at its base. The
+        lowest of the group rests on a waiting item outside it, and all of those end at `rest` or
+        higher.
         """
         cdef const Item* items = self.bounds.items.data()
         cdef int32_t j, k

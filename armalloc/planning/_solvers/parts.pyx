@@ -12,13 +12,14 @@ import numpy as np
 
 
 cdef struct Stretch:
-    # What is linked in time to one buffer, among those that are sorted after it.
+    # A buffer, and the run of those sorted after it that a chain of overlapping lives links to it.
     int32_t end      # the index after its last buffer
     int32_t hi
     int64_t period   # shifting it by a multiple of this keeps it valid; NEVER if nothing does
 
 
 cdef struct Shelf:
+    # The top of a buffer that spans its stretch, and so was put below the rest of that stretch.
     int32_t end      # the buffers before this index lie on it
     int64_t top
 
@@ -91,6 +92,7 @@ def split(trace, int64_t[::1] offsets):
 
     Stretches of time that no buffer crosses are separate. A buffer that spans its whole stretch
     can go to the bottom of any plan, lifting what was below it, and the rest may then fall apart.
+    The lift must keep every alignment and move no fixed buffer, which is what `period` says.
     """
     cdef vector[Buffer] buffers
     cdef vector[Stretch] stretches

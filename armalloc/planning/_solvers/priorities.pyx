@@ -52,7 +52,10 @@ cdef bint precedes(const Entry& a, const Entry& b) noexcept nogil:
 
 
 cdef int64_t product_key(int64_t a, int64_t b) noexcept nogil:
-    """Ordered as a * b is, to 24 bits or so: a floating-point product, made of integers."""
+    """A key that sorts as a * b does, to 24 bits or so, for positive a and b.
+
+    It is a floating-point product made of integers: it cannot overflow, and rounds alike anywhere.
+    """
     cdef int64_t exponent = 0
     while a >> 28:
         a, exponent = a >> 1, exponent + 1
@@ -65,6 +68,7 @@ cdef int64_t product_key(int64_t a, int64_t b) noexcept nogil:
 
 
 cdef int64_t fullest(const vector[int64_t]& maxima, size_t lo, size_t hi) noexcept nogil:
+    """The greatest of the leaves [lo, hi) of a binary tree of maxima."""
     cdef int64_t most = 0
     lo += maxima.size() // 2
     hi += maxima.size() // 2

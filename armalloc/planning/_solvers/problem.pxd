@@ -4,11 +4,13 @@ from libcpp.vector cimport vector
 
 
 cdef struct Buffer:
-    int64_t size       # above 0, and rounded up to the grain that divides every alignment
+    int64_t size       # above 0, and rounded up to the greatest common divisor of all alignments
     int64_t alignment
     int64_t floor      # the lowest offset that it may take; aligned
-    int64_t tail       # a plan's size is the greatest offset + size + tail; less padding
-    int64_t duration
+    # A plan's size is the greatest offset + size + tail. A negative tail takes back the rounding of
+    # the size; in a window, a positive one stands for the buffers that must go above.
+    int64_t tail
+    int64_t duration   # in the trace's own time
     int32_t lo, hi     # it lives in the sections [lo, hi)
     int32_t row        # in the trace, or in the problem that this one was cut from
     bint fixed         # it must lie at its floor
@@ -21,9 +23,9 @@ cdef class Problem:
     cdef vector[Buffer] buffers
     cdef vector[int64_t] load    # for each section, the sizes that live in it
     cdef int64_t grain           # divides every offset worth trying
-    cdef int64_t cells           # the sections of all buffers
-    cdef readonly int64_t pairs  # of buffers that meet
-    cdef readonly int64_t fixed  # buffers
+    cdef int64_t cells           # the sum of hi - lo
+    cdef readonly int64_t pairs  # how many pairs of buffers are ever live together
+    cdef readonly int64_t fixed  # how many buffers are fixed
 
     # The lock guards these. No Python code runs under it.
     cdef cython.pymutex lock

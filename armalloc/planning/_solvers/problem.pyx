@@ -51,6 +51,7 @@ cdef int sort_by_time(vector[Buffer]& buffers) except -1 nogil:
 
 
 cdef int64_t grain_of(const vector[Buffer]& buffers) noexcept nogil:
+    """A number that divides every offset, if each buffer lies on its floor or on another."""
     cdef int64_t grain = 0, padding_grain = 0
     cdef bint needs_padding = False
     cdef size_t i
@@ -65,7 +66,7 @@ cdef int64_t grain_of(const vector[Buffer]& buffers) noexcept nogil:
 
 
 cdef int64_t bound_of(const vector[Buffer]& buffers, const vector[int64_t]& load) except -1 nogil:
-    """A section needs its load, above its lowest floor and below its least tail."""
+    """No plan is smaller than a section's lowest floor, plus its load, plus its least tail."""
     cdef priority_queue[pair[int64_t, int32_t]] floors, tails  # negated, each with its hi
     cdef int64_t bound = 0
     cdef int32_t section
@@ -161,6 +162,7 @@ cdef class Problem:
 cdef int keep_least(
     priority_queue[pair[int64_t, int32_t]]& live, int64_t value, int32_t hi
 ) except -1 nogil:
+    """Note a value that counts until section `hi`, unless a lesser one outlasts it."""
     if live.empty() or -value > live.top().first or hi > live.top().second:
         live.push(pair[int64_t, int32_t](-value, hi))
     return 0

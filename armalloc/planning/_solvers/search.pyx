@@ -5,6 +5,9 @@
 Each step takes one of the lowest waiting buffers: either it goes there, or it does not. Stretches
 of time that the waiting buffers no longer link are solved one after the other. The stack is a
 vector, so no trace can overflow a thread's own.
+
+This file only picks what to try, which cannot lose a plan. bounds.pyx and conflict.pyx hold all
+that a proof rests on.
 """
 
 cimport cython
@@ -18,16 +21,16 @@ from armalloc.planning._solvers.problem cimport Problem, random_below
 
 
 cdef enum:
-    LATER = -1
-    MAX_FACTS = 1 << 21  # in the lessons; a restart frees them
+    LATER = -1           # in place of a frame's choice
+    MAX_FACTS = 1 << 21  # in all lessons together; more force a restart, which frees them
 
 
 cdef enum Focus:
     # Which section to fill first, among those where buffers can lie lowest.
-    FEWEST_ROUGHLY_TIGHT  # the fewest choices, counting a gap as one
-    FEWEST_THEN_TIGHTEST
-    FULL_THEN_FEWEST
-    OUTERMOST
+    FEWEST_ROUGHLY_TIGHT  # the fewest items to choose from, plus one if it has room to spare
+    FEWEST_THEN_TIGHTEST  # the fewest items, and then the least room to spare
+    FULL_THEN_FEWEST      # one with no room to spare, and then the fewest items
+    OUTERMOST             # the first or the last in time
 
 
 cdef struct Frame:
@@ -37,7 +40,7 @@ cdef struct Frame:
 
 
 cdef int64_t luby(int64_t term) noexcept nogil:
-    """1, 1, 2, 1, 1, 2, 4, ...: restarts on this schedule lose least to not knowing the best."""
+    """Luby's sequence, 1, 1, 2, 1, 1, 2, 4, ...: runs of every length get an equal share."""
     cdef int64_t power = 1
     while term != 2 * power - 1:
         if term > 2 * power - 1:
@@ -69,7 +72,7 @@ cdef class Search:
     cdef int32_t first, end  # the items now being placed; no other waiting item meets them
     cdef vector[int64_t] offsets
     cdef readonly int64_t failures
-    cdef int64_t settled_at  # the failures when the attempt began, or finished a range for good
+    cdef int64_t settled_at  # `failures` when the attempt began, or last finished a range for good
 
     # Drawn again at each restart.
     cdef uint64_t random
@@ -146,7 +149,7 @@ cdef class Search:
         self.stack.pop_back()
         if self.stack.empty():  # it is done for good, and what is left is a new problem
             self.settled_at = self.failures
-            self.restarts = min(self.restarts, 1)
+            self.restarts = min(self.restarts, 1)  # back to short runs
         return 0
 
     cdef int backjump(self) except -1 nogil:
@@ -164,7 +167,7 @@ cdef class Search:
             if frame.choice == LATER:
                 continue
             self.conflict.rewind(frame.mark)
-            if self.conflict.pinned[frame.choice]:
+            if self.conflict.place_blamed[frame.choice]:
                 self.conflict.learn(frame.choice)
                 self.failures += not routine
                 self.first, self.end = frame.first, frame.end
@@ -193,7 +196,7 @@ cdef class Search:
         self.focus = <Focus>random_below(&self.random, OUTERMOST + 1)
         cdef int rule = random_below(&self.random, RULES)
         cdef uint64_t* noise = &self.random
-        if self.restarts == 1:  # the safest bets: a large problem may get no second try
+        if self.restarts == 1:  # a large problem may get no second try, so use what mostly wins
             self.focus, rule = FEWEST_ROUGHLY_TIGHT, rule % 4
             noise = NULL
         cdef vector[int32_t] order

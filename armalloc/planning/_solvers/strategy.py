@@ -40,8 +40,9 @@ def fit(problem: Problem, goal: int, random: Random) -> Steps:
 def shrink(problem: Problem, goal: int, random: Random, work: int = SLICE) -> Steps:
     """Search for ever smaller plans, down to the goal or to a proof.
 
-    Attempts aim at the goal or part of the way, in turn, and grow longer. The tightest is not
-    always the hardest: it prunes the most.
+    Attempts aim at the goal, then half of the way there, a quarter and so on, and each round is
+    more patient. The goal comes first because a tight capacity prunes the most, and so is often
+    easier than a loose one.
     """
     search = Search(problem, random.getrandbits(64))
     halvings = 0
@@ -63,7 +64,7 @@ def shrink_windows(problem: Problem, goal: int, random: Random) -> Steps:
     while (size := problem.size) > (lowest := max(goal, problem.bound)):
         target = size - max((size - lowest) >> _below(random, 5), 1)
         width = _spread(random, 32, 1024)
-        # A shallow plan is best cut in time alone; a deep one also needs a band of its offsets.
+        # If few buffers are live at once, a window can hold them all. If not, it holds a band.
         whole = problem.pairs < 2 * width * count and _below(random, 3)
         height = count if whole else min(_spread(random, width, count), count)
         first = min(max(_below(random, count + height) - height, 0), count - height)

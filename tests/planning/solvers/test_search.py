@@ -10,8 +10,9 @@ import pytest
 from armalloc import PlanError, TraceError
 from armalloc.planning import Trace, plan, validate
 from armalloc.planning._solvers import strategy, workers
+from armalloc.planning._solvers.band import Band
 from armalloc.planning._solvers.parts import gather, split
-from armalloc.planning._solvers.search import footprint
+from armalloc.planning._solvers.search import Search, footprint
 from armalloc.planning._solvers.skyline import Skyline
 from tests.planning.problems import optimum, random_trace, small_trace, tiling, with_fixed
 
@@ -57,6 +58,41 @@ def test_it_finds_a_plan_that_is_known_to_exist(seed):
     fixed = np.where(random.random(len(full)) < seed % 5 / 40, offsets, -1)
     trace = Trace(full.lower, full.upper, size, alignment, fixed=fixed)
     validate(trace, solve(trace, strategy.fit, capacity, greedy=False)[0], capacity)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_fixed_twin_is_not_ruled_out_without_a_reason(seed):
+    # The last two are alike but for their floors. Failing to put the free one where the fixed one
+    # belongs says nothing about plans in which the free one lies lower.
+    trace = Trace([2, 0, 0, 0], [3, 3, 2, 2], [2, 3, 1, 1], [1, 1, 4, 4], fixed=[-1, -1, 4, -1])
+    (problem,) = split(trace, np.zeros(4, np.int64))[1]
+    search = Search(problem, seed)
+    for capacity in (8, 7, 6):
+        search.aim(capacity)
+        search.advance(10**6)
+    assert problem.bound <= problem.size == optimum(trace) == 6
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_twin_with_a_lower_floor_is_not_ruled_out_without_a_reason(seed):
+    # Rows 1 and 2 are twins in a window that leaves out row 0, which is the floor of row 1 alone.
+    trace = Trace(
+        lower=[0, 0, 1, 1, 3, 0, 3],
+        upper=[1, 3, 3, 9, 9, 2, 9],
+        size=[2, 4, 4, 1, 3, 1, 3],
+        alignment=[1, 2, 2, 1, 2, 4, 1],
+        fixed=[0] + [-1] * 6,
+    )
+    (problem,) = split(trace, np.zeros(7, np.int64))[1]
+    Skyline(problem).run(11)
+    band = Band(problem, problem.size - 1, 1, 7)
+    band.squeeze()
+    window = band.next_window(7)
+    search = Search(window, seed)
+    for capacity in (12, 11, 10):
+        search.aim(capacity)
+        search.advance(10**6)
+    assert window.bound <= window.size == 10
 
 
 @pytest.mark.parametrize("threads", [1, 4])
