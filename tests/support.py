@@ -31,6 +31,18 @@ def new_memfd(size):
     return fd
 
 
+def user_event(context):
+    """A new user event. The test is skipped where a command cannot wait for one."""
+    import pyopencl as cl
+    import pytest
+
+    from armalloc.opencl._driver.quirks import hangs_on_user_events
+
+    if hangs_on_user_events(context.devices[0]):
+        pytest.skip("PoCL's single-threaded device deadlocks on a user event, without armalloc too")
+    return cl.UserEvent(context)
+
+
 def eventually(condition, seconds=20):
     """Whether `condition()` comes true, for what another thread brings about."""
     deadline = time.monotonic() + seconds

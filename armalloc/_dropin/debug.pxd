@@ -18,5 +18,5 @@ cdef class Ledger:
     cdef readonly dict live  # a key of the pool's choice -> (size, origin)
     cdef dict overruns
 
-    cdef tuple add(self, key, size)
-    cdef int report(self, tuple entry, bint warn) except -1
+    cpdef tuple add(self, key, size)
+    cpdef int report(self, tuple entry, bint warn) except -1

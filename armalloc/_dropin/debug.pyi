@@ -3,9 +3,13 @@
 from typing import final
 
 LIBRARIES: frozenset[str]
+POISON_PATTERN: bytes
+GUARD_PATTERN: bytes
 
 @final
 class Ledger:
     @property
     def live(self) -> dict[int, tuple[int, str]]: ...
+    def add(self, key: int, size: int) -> tuple[int, str]: ...
+    def report(self, entry: tuple[int, str], warn: bool) -> int: ...
     def take_overruns(self) -> list[str]: ...

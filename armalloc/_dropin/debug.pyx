@@ -6,6 +6,8 @@ from cpython.exc cimport PyErr_WarnEx
 import sys
 
 LIBRARIES = frozenset(["armalloc", "numpy", "pyopencl", "pytools"])
+POISON_PATTERN = bytes([POISON])
+GUARD_PATTERN = bytes([GUARD] * GUARD_BYTES)
 
 
 cdef bint is_intact(const unsigned char* guard) noexcept nogil:
@@ -37,11 +39,11 @@ cdef class Ledger:
         self.live = {}
         self.overruns = {}
 
-    cdef tuple add(self, key, size):
+    cpdef tuple add(self, key, size):
         entry = self.live[key] = (size, find_origin())
         return entry
 
-    cdef int report(self, tuple entry, bint warn) except -1:
+    cpdef int report(self, tuple entry, bint warn) except -1:
         self.overruns[entry] = None
         if warn:
             PyErr_WarnEx(RuntimeWarning, describe_overrun(entry).encode(errors="replace"), 1)

@@ -3,6 +3,7 @@ import contextlib
 import numpy as np
 
 import armalloc as am
+from tests.support import user_event
 
 
 def new_manager(kind=am.OffsetLifetimeManager, **options):
@@ -58,7 +59,7 @@ def blocked(queue):
     """Hold `queue` back until the block ends."""
     import pyopencl as cl
 
-    gate = cl.UserEvent(queue.context)
+    gate = user_event(queue.context)
     cl.enqueue_barrier(queue, wait_for=[gate])
     try:
         yield

@@ -16,6 +16,9 @@ ctypedef void (*EventCallback)(void* event, int32_t status, void* user_data) noe
 ctypedef int32_t (*EventCallbackCall)(
     void* event, int32_t status, EventCallback notify, void* user_data
 ) noexcept nogil
+ctypedef void* (*CreateCall)(
+    void* context, uint64_t flags, size_t size, void* host_pointer, int32_t* status
+) noexcept nogil
 ctypedef void* (*MapCall)(
     void* queue, void* mem, uint32_t blocking, uint64_t flags, size_t offset, size_t size,
     uint32_t count, void** wait_for, void** event, int32_t* status
@@ -37,6 +40,7 @@ cdef struct EntryPoints:
     WaitListCall clEnqueueMarkerWithWaitList
     EventCallbackCall clSetEventCallback
     MemCallbackCall clSetMemObjectDestructorCallback
+    CreateCall clCreateBuffer
     MapCall clEnqueueMapBuffer
     UnmapCall clEnqueueUnmapMemObject
 

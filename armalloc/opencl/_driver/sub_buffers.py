@@ -4,17 +4,22 @@ NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have bee
 in any order but youngest first, or while a command on one of them is pending. So there, none goes
 before its cutter has and the queues have caught up. Each then keeps the one before it, until the
 driver reports it destroyed.
+
+PoCL before 7 crashes in rectangular and image copies of any sub-buffer. So there, a whole buffer
+over the same host memory stands in for each.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import pyopencl as cl
 
 from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, note_queue
 from armalloc.opencl._driver.extensions import wrap_buffer
-from armalloc.opencl._driver.quirks import tracks_overlaps
+from armalloc.opencl._driver.host_aliases import HostAliases, aliases_of
+from armalloc.opencl._driver.quirks import crashes_in_rect_copies, tracks_overlaps
 
 _shared: "weakref.WeakValueDictionary[int, Cutter]" = weakref.WeakValueDictionary()
 
@@ -22,16 +27,18 @@ _shared: "weakref.WeakValueDictionary[int, Cutter]" = weakref.WeakValueDictionar
 class Cutter:
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
-        cutter = Cutter(parent, tracks_overlaps(parent.context))
+        context = parent.context
+        cutter = Cutter(parent, tracks_overlaps(context), crashes_in_rect_copies(context))
         if cutter._chained:
             cutter = _shared.setdefault(parent.int_ptr, cutter)
         for queue in queues:
             cutter.use_on(queue, queue.int_ptr)
         return cutter
 
-    def __init__(self, parent: cl.Buffer, chained: bool) -> None:
-        self._parent = parent
+    def __init__(self, parent: cl.Buffer, chained: bool, aliased: bool = False) -> None:
+        self.parent = parent
         self._chained = chained
+        self._aliased = aliased
         self.queues: dict[int, cl.CommandQueue] = {}  # on which its sub-buffers may be used
         self._lock = threading.RLock()  # guards the three fields below
         self.chain_length = 0
@@ -47,12 +54,12 @@ class Cutter:
     def use_on(self, queue: cl.CommandQueue, role: int) -> None:
         """Learn of a queue. It must wait for the one that had the same `role` before it."""
         self.queues[role] = queue
-        note_queue(self._parent, queue)
+        note_queue(self.parent, queue)
 
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
         with self._lock:
-            part = self._parent.get_sub_region(origin, size, flags)
+            part = (self._aliases or self.parent).get_sub_region(origin, size, flags)
             if self._chained:
                 if self._youngest is not None:
                     Keeper(part, self._youngest)
@@ -66,7 +73,18 @@ class Cutter:
 
     def window(self, origin: int, size: int) -> cl.Buffer:
         """A handle of the caller's own, to a sub-buffer that equal windows share."""
-        return wrap_buffer(self._cut_once(origin, size, 0).int_ptr)
+        return self.new_handle(self._cut_once(origin, size, 0), origin)
+
+    def new_handle(self, part: cl.Buffer, origin: int) -> cl.Buffer:
+        """A handle of the caller's own to `part`, which was cut at `origin`."""
+        handle = wrap_buffer(part.int_ptr)
+        if self._aliases:
+            self._aliases.pose_as_part(handle, origin)
+        return handle
+
+    @cached_property
+    def _aliases(self) -> HostAliases | None:
+        return aliases_of(self.parent) if self._aliased else None
 
     def _cut_once(self, *window: int) -> cl.Buffer:
         with self._lock:

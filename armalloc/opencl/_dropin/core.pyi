@@ -9,6 +9,7 @@ from typing_extensions import Self, disjoint_base
 from armalloc._dropin.core import Core
 
 PATIENCE_SECONDS: float
+LONGEST_PATIENCE_SECONDS: float
 LAST_RESORT_SECONDS: float
 MAX_KEPT_SLOTS: int
 

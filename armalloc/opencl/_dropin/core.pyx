@@ -3,6 +3,9 @@
 A freed block waits in `shared` while a map or another handle refers to it. Then, unless the pool
 has one in-order queue, it waits in `fenced` for what the queues held at that moment. A thread pops
 a block from either before it looks at it, so that it has one owner at any time.
+
+Some drivers show a queued command just as they show a map. There such a block waits in `fenced`
+first, which lets the pool hold back a host that runs ahead, and is looked at again afterwards.
 """
 
 cimport cython
@@ -14,7 +17,7 @@ from armalloc._dropin.core cimport Core, give, recycle, retire, take
 from armalloc._dropin.heap cimport SIZE_BITS, Block, HeapRegion, bit, heap_seal
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc._dropin.tape cimport TapeStep, tape_expects, tape_listens
-from armalloc.opencl._dropin.loans cimport Cut, new_cut
+from armalloc.opencl._dropin.cut cimport Cut
 from armalloc.opencl._driver.fence cimport Fence
 
 import gc
@@ -24,13 +27,14 @@ from collections import deque
 import pyopencl
 
 from armalloc._checks import checked_count
-from armalloc.errors import StateError
+from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._dropin.guards import Guards
-from armalloc.opencl._dropin.probe import needs_map_count
+from armalloc.opencl._dropin.probe import lending_on
 
 PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
+LONGEST_PATIENCE_SECONDS = 3.0
 LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
 MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
 
@@ -60,6 +64,7 @@ cdef class Parent:
 cdef class FencedCut:
     cdef Cut cut
     cdef Fence fence
+    cdef bint was_shared
 
 
 @cython.final
@@ -68,7 +73,8 @@ cdef class DeviceCore(Core):
     cdef object make_buffer
     cdef tuple queues
     cdef bint needs_fences
-    cdef bint by_map_count
+    cdef object cut_type
+    cdef bint counts_commands, counts_maps
     cdef object guards  # None unless debugging
     cdef set parents
     cdef object turns  # counts the parents made
@@ -85,7 +91,7 @@ cdef class DeviceCore(Core):
         self.make_buffer = make_buffer
         self.queues = tuple(queues)
         self.needs_fences = fenced or debug
-        self.by_map_count = needs_map_count(queues[0].device)
+        self.cut_type, self.counts_commands, self.counts_maps = lending_on(queues[0].device)
         self.guards = Guards(queues[0], self.ledger) if debug else None
 
     def __dealloc__(self):
@@ -150,7 +156,7 @@ cdef class DeviceCore(Core):
             if cut is not None:
                 cut.core = None
             self.abandon(block)
-            if is_exhaustion(error):
+            if is_exhaustion(error) or isinstance(error, OutOfMemoryError):
                 raise self.exhausted(size) from error
             raise
         if asked == 0:
@@ -183,14 +189,15 @@ cdef class DeviceCore(Core):
     cdef Block* allocate_slowly(self, uint64_t size) except NULL:
         cdef Block* block = NULL
         cdef bint far_ahead = True
+        cdef double lead
         self.settle()
         # A host that runs far ahead of its queues would otherwise grow the pool without end.
         while block == NULL and far_ahead:
             lock(self.mutex)
             block = take(self, size)
-            far_ahead = self.counters.waiting_bytes > self.counters.peak_active_bytes
+            lead = self.counters.waiting_bytes / <double>max(self.counters.peak_active_bytes, 1)
             unlock(self.mutex)
-            far_ahead = block == NULL and far_ahead and self.pass_fence(PATIENCE_SECONDS)
+            far_ahead = block == NULL and lead > 1 and self.pass_fence(self.patience(lead))
         if block == NULL:
             block = self.obtain(size)
         while block == NULL and self.pass_fence(PATIENCE_SECONDS):
@@ -206,6 +213,16 @@ cdef class DeviceCore(Core):
         if block == NULL:
             raise self.exhausted(size)
         return block
+
+    cdef double patience(self, double lead) except -1:
+        """Seconds for the oldest fence, while `lead` times the peak of live bytes is waiting.
+
+        Where even one queue makes blocks wait, kernels that outlast a fixed patience would grow
+        the pool without bound. So there it rises with the lead.
+        """
+        if not self.counts_commands or self.counts_maps:
+            return PATIENCE_SECONDS
+        return max(PATIENCE_SECONDS, min(PATIENCE_SECONDS * lead * lead, LONGEST_PATIENCE_SECONDS))
 
     cdef int drain(self) except -1:
         cdef Fence fence = Fence(self.queues)
@@ -251,23 +268,25 @@ cdef class DeviceCore(Core):
             if sum([len(other.cuts) for other in parents]) > most + self.counters.active_blocks:
                 for other in parents:
                     other.cuts.clear()
-        cdef Cut cut = new_cut(parent.cutter, offset, size)
-        cut.on_return, cut.by_map_count = take_back, self.by_map_count
+        cdef Cut cut = self.cut_type(parent.cutter, offset, size)
+        cut.on_return, cut.by_map_count = take_back, self.counts_maps
         parent.cuts[key] = cut
         return cut
 
     # Freeing
 
-    cdef int advance(self, Cut cut) except -1:
+    cdef int advance(self, Cut cut, bint just_freed) except -1:
         """Move on a freed block. After an error it waits to be tried again."""
         cdef FencedCut waiter
+        cdef bint is_shared
         try:
-            if cut.is_shared():
+            is_shared = cut.is_shared()
+            if is_shared and not (just_freed and self.counts_commands):
                 self.shared.append(cut)
                 return 0
-            if self.needs_fences:
+            if is_shared or self.needs_fences:
                 waiter = FencedCut.__new__(FencedCut)
-                waiter.cut, waiter.fence = cut, Fence(self.queues)
+                waiter.cut, waiter.fence, waiter.was_shared = cut, Fence(self.queues), is_shared
                 self.fenced.append(waiter)
                 return 0
         except BaseException:
@@ -282,19 +301,21 @@ cdef class DeviceCore(Core):
         self.unlock_and_close()
 
     cdef bint pass_fence(self, double seconds) except -1:
-        """Recycle the block that has waited longest, if its fence passes in time."""
+        """Move on the block that has waited longest, if its fence passes in time."""
         cdef FencedCut waiter = pop_oldest(self.fenced)
         cdef bint passed = False
         if waiter is None:
             return False
         try:
             passed = waiter.fence.has_passed()
-            if not passed and seconds and not waiter.fence.waited:
-                passed = waiter.fence.wait(seconds)
+            if not passed and seconds > waiter.fence.waited:
+                passed = waiter.fence.wait(seconds - waiter.fence.waited)
         finally:
             if not passed:
                 self.fenced.appendleft(waiter)
-        if passed:
+        if passed and waiter.was_shared:
+            self.advance(waiter.cut, False)
+        elif passed:
             try:
                 if self.guards is not None:
                     self.guards.disarm(<uintptr_t>waiter.cut.block)
@@ -306,7 +327,7 @@ cdef class DeviceCore(Core):
         for _ in range(min(shared_polls, len(self.shared))):
             cut = pop_oldest(self.shared)
             if cut is not None:
-                self.advance(cut)
+                self.advance(cut, False)
         while self.pass_fence(0):
             pass
         return 0
@@ -351,7 +372,7 @@ cdef void take_back(Cut cut) noexcept:
             lock(core.mutex)
             core.unlock_and_close()
         if not safe:
-            core.advance(cut)
+            core.advance(cut, True)
 
 
 cdef class Lender:

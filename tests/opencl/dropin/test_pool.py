@@ -19,6 +19,8 @@ from armalloc.opencl import ClAllocator, Pool  # noqa: E402
 from armalloc.opencl._driver import sub_buffers  # noqa: E402
 from armalloc.opencl._dropin import core  # noqa: E402
 
+QUICK_ONLY = pytest.mark.parametrize("route", ["quick"], indirect=True)
+
 
 @pytest.fixture(scope="module")
 def blocks(queue):
@@ -141,6 +143,7 @@ def test_a_stale_reference_cannot_release_the_next_holder(blocks, pool):
 
 
 @pytest.mark.parametrize("trimmed", [False, True])
+@QUICK_ONLY
 def test_a_released_buffer_cannot_touch_memory(blocks, queue, pool, trimmed):
     kernel = cl.Program(queue.context, "kernel void f(global int *x) { *x = 9; }").build().f
     array = cl_array.zeros(queue, 1000, np.int32, allocator=pool)
@@ -165,6 +168,7 @@ def test_a_released_buffer_cannot_touch_memory(blocks, queue, pool, trimmed):
     assert blocks.marks(fresh) == {5}
 
 
+@QUICK_ONLY
 def test_a_released_buffer_keeps_its_size_and_its_place_in_a_set(pool):
     buffers = [pool(KIB) for _ in range(3)]
     known = set(buffers)
@@ -189,8 +193,10 @@ def test_a_buffer_released_behind_the_pool_s_back_is_not_lent_again(blocks, pool
     cl.Buffer.release(pool(MIB))
     buffer = pool(MIB)
     handle = cl.Buffer.from_int_ptr(buffer.int_ptr)
+    span = blocks.span(buffer)
     del buffer
-    assert blocks.span(pool(MIB)) != blocks.span(handle)
+    assert blocks.span(pool(MIB)) != span
+    del handle
 
 
 @pytest.mark.parametrize("release", [False, True])
@@ -310,6 +316,7 @@ del pool
 """
 
 
+@QUICK_ONLY
 def test_exit_with_live_buffers_and_running_commands(context):
     command = [sys.executable, "-W", "ignore:The global interpreter lock", "-c", EXIT]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
@@ -317,6 +324,7 @@ def test_exit_with_live_buffers_and_running_commands(context):
 
 
 @pytest.mark.parametrize("planned", [False, True])
+@QUICK_ONLY
 def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch, planned):
     """As on NVIDIA's driver, where a sub-buffer can go only with its region."""
     monkeypatch.setattr(sub_buffers, "tracks_overlaps", lambda context: True)
@@ -333,7 +341,7 @@ def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch
                 blocks.mark(live[name], name)
         assert_disjoint(map(blocks.span, live.values()))
         assert pool.stats().managed_bytes < 4 << 20  # which also checks the heap
-        cutters = [c for c in sub_buffers._shared.values() if c._parent.size < 4 << 20]
+        cutters = [c for c in sub_buffers._shared.values() if c.parent.size < 4 << 20]
         longest = max(longest, *(cutter.chain_length for cutter in cutters))
     assert 128 < longest < 200
     live.clear()

@@ -10,6 +10,7 @@ import pytest
 
 import armalloc as am
 from tests.dropin.blocks import MIB, DeviceBlocks, assert_disjoint
+from tests.support import user_event
 
 cl = pytest.importorskip("pyopencl")
 from pyopencl.array import Array  # noqa: E402
@@ -26,7 +27,7 @@ class Gate:
     """Holds commands back until it is opened."""
 
     def __init__(self, context):
-        self.event, self.is_open = cl.UserEvent(context), False
+        self.event, self.is_open = user_event(context), False
 
     def write(self, queue, buffer):
         event = fill(queue, buffer, OLD, [self.event])

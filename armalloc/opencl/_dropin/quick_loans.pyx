@@ -1,4 +1,4 @@
-"""The buffers that the OpenCL pool lends, and how it learns that they are back.
+"""The quick route by which a pool lends. All that rests on pyopencl's insides is here.
 
 Making a pyopencl wrapper costs as much as all of MemoryPool's allocation, and a wrapper takes no
 weak reference. So lent wrappers have a type of their own, whose deallocator returns the block and
@@ -6,12 +6,14 @@ keeps the object for the next loan, as CPython's own free lists do.
 
 A released wrapper still names a sub-buffer, which is soon another's or gone, and pyopencl would use
 it unchecked. So until it is lent again or dies, it has a type that pyopencl does not accept.
+
+A pool takes the plain route if this module refuses to load, or fails `passes_trial`.
 """
 
 cimport cython
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT, Py_XDECREF
-from libc.stdint cimport uint32_t, uintptr_t
+from libc.stdint cimport uintptr_t
 
 from armalloc._dropin.debug cimport PyErr_Fetch, PyErr_Restore
 from armalloc._native.spinlock cimport (
@@ -26,11 +28,12 @@ from armalloc._native.address_map cimport (
     address_map_get,
     address_map_pop,
 )
-from armalloc.opencl._driver.entry_points cimport check, cl
+from armalloc.opencl._dropin.cut cimport Cut, count_references
 
 from pyopencl import Buffer, Error
 
-from armalloc.errors import StateError, TraceError
+from armalloc.errors import StateError
+from armalloc.opencl._dropin.lent_buffers import RELEASED_TWICE, WAS_RELEASED, lent_buffer_type
 
 
 cdef extern from "Python.h":
@@ -43,13 +46,6 @@ cdef extern from "Python.h":
     void PyObject_GC_Track(void* instance)
     void PyObject_GC_UnTrack(void* instance)
 
-cdef enum:
-    MEM_MAP_COUNT = 0x1104
-    MEM_REFERENCE_COUNT = 0x1105
-
-cdef str WAS_RELEASED = "this buffer was released; allocate another"
-cdef str RELEASED_TWICE = "this buffer was already released; release it only once"
-
 cdef PyTypeObject* plain_type = <PyTypeObject*>Buffer
 cdef PyTypeObject* pooled_type
 # The cut of each lent wrapper, with a reference to it. A wrapper's own attributes would not do:
@@ -57,22 +53,6 @@ cdef PyTypeObject* pooled_type
 cdef AddressMap loans
 cdef AddressMap remains  # the `size_and_hash` of each released wrapper, with a reference to it
 cdef int* loans_mutex = assign_lock()  # guards both
-
-
-cdef inline long query_count(void* mem, uint32_t name) except -1:
-    cdef uint32_t count = 0
-    cdef int status = cl.clGetMemObjectInfo(mem, name, sizeof(count), &count, NULL)
-    if status:
-        check(status, "clGetMemObjectInfo")
-    return count
-
-
-cdef inline long count_references(void* mem) except -1:
-    return query_count(mem, MEM_REFERENCE_COUNT)
-
-
-cdef inline void* handle_of(buffer) except NULL:
-    return <void*><uintptr_t>buffer.int_ptr
 
 
 cdef inline void clear_attributes(wrapper) noexcept:
@@ -115,25 +95,24 @@ cdef inline void revive(PyObject* wrapper) noexcept:
     enable(wrapper)
 
 
-cdef Cut new_cut(cutter, uint64_t offset, uint64_t size):
-    cdef Cut cut = Cut.__new__(Cut)
-    cut.cutter, cut.offset, cut.size = cutter, offset, size
-    cut.owner = cutter.cut(offset, size)
-    cut.mem = handle_of(cut.owner)
-    cut.references = count_references(cut.mem)
-    cut.size_and_hash = size, hash(cut.owner)
-    return cut
-
-
 @cython.final
 @cython.no_gc
-cdef class Cut:
+cdef class QuickCut(Cut):
+    """Its `references` also count the wrappers that it keeps or has lent."""
+
+    cdef object spare  # a wrapper that nothing else refers to
+    cdef object released  # a wrapper that the program released, and may still refer to
+    cdef tuple size_and_hash  # what a released wrapper still tells
+
+    def __init__(self, cutter, offset, size):
+        Cut.__init__(self, cutter, offset, size)
+        self.size_and_hash = self.size, hash(self.owner)
+
     def __dealloc__(self):
         if self.released is not None:
             revoke(self.released)
 
     cdef object lend(self):
-        """A wrapper that calls `on_return` once, when it is released or dies."""
         if self.spare is not None:
             wrapper, self.spare = self.spare, None
         elif self.released is not None and is_only_ours(<PyObject*>self.released):
@@ -154,8 +133,6 @@ cdef class Cut:
 
     cdef object new_wrapper(self):
         wrapper = Buffer.from_int_ptr(<uintptr_t>self.mem)
-        if Py_TYPE(wrapper) != plain_type:
-            raise StateError(f"pyopencl gave a {type(wrapper)}, which a pool cannot lend")
         self.references += 1
         Py_INCREF(PooledBuffer)
         Py_SET_TYPE(<PyObject*>wrapper, pooled_type)
@@ -179,65 +156,25 @@ cdef class Cut:
         self.released = wrapper
         return 0
 
-    cdef object make_part(self, origin, size, flags):
-        """OpenCL has no sub-buffer of a sub-buffer, so cut it from the region."""
-        if not 0 <= origin < origin + size <= self.size:
-            raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
-        part = self.cutter.cut_sparingly(self.offset + origin, size, flags)
-        entry = part, count_references(handle_of(part))
-        wrapper = Buffer.from_int_ptr(part.int_ptr)
-        with cython.critical_section(self):
-            if self.parts is None:
-                self.parts = []
-            if len(self.parts) >= self.prune_at:
-                self.parts = parts_in_use(self.parts)
-                self.prune_at = 2 * len(self.parts) + 8
-            self.parts.append(entry)
-        return wrapper
 
-    cdef bint is_shared(self) except -1:
-        """Whether a map, a part or another handle still refers to this memory."""
-        cdef long count = count_references(self.mem)
-        self.broken |= count < self.references
-        if self.parts is not None:
-            self.parts = parts_in_use(self.parts) or None
-            self.prune_at = 0
-            if self.parts is not None:
-                return True
-        if count > self.references and self.by_map_count and not self.exposed:
-            return query_count(self.mem, MEM_MAP_COUNT) > 0
-        return count > self.references
-
-
-cdef list parts_in_use(list parts):
-    return [entry for entry in parts if count_references(handle_of(entry[0])) > entry[1]]
-
-
-cdef inline Cut end_loan(void* wrapper):
+cdef inline QuickCut end_loan(void* wrapper):
     lock_unless_gil(loans_mutex)
     cdef void* found = address_map_pop(&loans, wrapper)
     unlock_unless_gil(loans_mutex)
     if found == NULL:
         return None
-    cdef Cut cut = <Cut>found
+    cdef QuickCut cut = <QuickCut>found
     Py_DECREF(cut)
     return cut
 
 
-cdef Cut find_loan(wrapper):
-    cdef Cut cut = None
+cdef QuickCut find_loan(wrapper):
+    cdef QuickCut cut = None
     lock_unless_gil(loans_mutex)
     cdef void* found = address_map_get(&loans, <void*>wrapper)
     if found != NULL:
-        cut = <Cut>found
+        cut = <QuickCut>found
     unlock_unless_gil(loans_mutex)
-    return cut
-
-
-cdef Cut require_loan(wrapper):
-    cdef Cut cut = find_loan(wrapper)
-    if cut is None:
-        raise StateError(WAS_RELEASED)
     return cut
 
 
@@ -278,22 +215,17 @@ cdef class ReleasedBuffer:
         raise StateError(WAS_RELEASED)
 
 
-class PooledBuffer(Buffer):
+class PooledBuffer(lent_buffer_type(Buffer)):
     """A buffer from a pool. Its block goes back when it is released or collected."""
 
     __slots__ = ()
 
-    @property
-    def int_ptr(self):
-        """The `cl_mem`. The block is not reused while a handle made from it lives."""
-        cdef Cut cut = find_loan(self)
-        if cut is not None:
-            cut.exposed = True
-        return Buffer.int_ptr.__get__(self)
+    def _cut(self):
+        return find_loan(self)
 
     def release(self):
         """Return the block now. Any later use of the buffer raises."""
-        cdef Cut cut = end_loan(<void*>self)
+        cdef QuickCut cut = end_loan(<void*>self)
         if cut is None:
             raise StateError(RELEASED_TWICE)
         clear_attributes(self)
@@ -302,26 +234,9 @@ class PooledBuffer(Buffer):
         finally:
             cut.on_return(cut)
 
-    def get_sub_region(self, origin, size, flags=0):
-        """A part of this buffer. The block is not reused while the part lives."""
-        return require_loan(self).make_part(origin, size, flags)
-
-    def __getitem__(self, part):
-        cdef Cut cut = require_loan(self)
-        if not isinstance(part, slice) or part.step not in (None, 1):
-            raise TraceError(f"a buffer takes a slice with a step of 1, not {part!r}")
-        start, stop, _ = part.indices(cut.size)
-        return cut.make_part(start, stop - start, 0)
-
-    def bind_to_queue(self, queue):
-        """Does nothing, as for a buffer of MemoryPool. Declare queues to the pool."""
-
-    def unbind_from_queue(self):
-        """Does nothing, as for a buffer of MemoryPool."""
-
 
 cdef void deallocate(PyObject* wrapper) noexcept:
-    cdef Cut cut = end_loan(wrapper)
+    cdef QuickCut cut = end_loan(wrapper)
     if cut is None:
         plain_type.tp_dealloc(wrapper)
         return
@@ -350,6 +265,36 @@ cdef object refuse_to_allocate(PyTypeObject* _kind, Py_ssize_t _items):
 cdef void deallocate_released(PyObject* wrapper) noexcept:
     revive(wrapper)
     plain_type.tp_dealloc(wrapper)
+
+
+cdef void count_return(Cut cut) noexcept:
+    (<list>cut.core).append(None)
+
+
+def passes_trial(cutter):
+    """Whether a real loan comes back, both when it is dropped and when it is released."""
+    cdef QuickCut cut = QuickCut(cutter, 0, 1)
+    cdef void* mem = cut.mem
+    owner, at_rest, returns = cut.owner, cut.references, []
+    if type(Buffer.from_int_ptr(<uintptr_t>mem)) is not Buffer:
+        return False
+    cut.core, cut.on_return = returns, count_return
+    try:
+        wrapper = cut.lend()
+        wrapper.mark = True
+        wrapper = None
+        wrapper = cut.lend()
+        if len(returns) != 1 or vars(wrapper) or wrapper != owner or wrapper.size != 1:
+            return False
+        wrapper.release()
+    except (AttributeError, TypeError):
+        return False
+    try:
+        Buffer.size.__get__(wrapper)
+    except (StateError, TypeError):  # pyopencl must refuse it now
+        wrapper = cut = None
+        return len(returns) == 2 and count_references(mem) == at_rest
+    return False
 
 
 if (

@@ -1,0 +1,19 @@
+"""One place in a region, as the driver knows it, and whether anything still refers to it."""
+
+import pyopencl as cl
+from typing_extensions import disjoint_base
+
+from armalloc.opencl._driver.sub_buffers import Cutter
+
+@disjoint_base
+class Cut:
+    exposed: bool
+    def __init__(self, cutter: Cutter, offset: int, size: int) -> None: ...
+    @property
+    def cutter(self) -> Cutter: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def make_part(self, origin: int, size: int, flags: int) -> cl.Buffer: ...
+    def come_back(self) -> None: ...

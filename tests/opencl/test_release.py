@@ -1,0 +1,173 @@
+"""Memory goes back when no known queue can use it: never sooner, and at once if they are idle."""
+
+import time
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.planned.helpers import Counting, blocked, populated
+from tests.support import eventually, run_python, user_event
+
+cl = pytest.importorskip("pyopencl")
+from armalloc.memory._host_bytes import Lease  # noqa: E402
+from armalloc.opencl import ClCustomAllocatorWrapper  # noqa: E402
+from armalloc.opencl._driver import deferred_release  # noqa: E402
+
+
+class Custom(am.ICustomAllocator):
+    __init__, allocate, free = Counting.__init__, Counting.allocate, Counting.free
+
+
+@pytest.fixture
+def own(context):
+    return cl.CommandQueue(context)
+
+
+@pytest.fixture
+def other(context):
+    return cl.CommandQueue(context)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A busy machine must not pass for a busy queue."""
+    monkeypatch.setattr(deferred_release, "IDLE_SECONDS", 20)
+    monkeypatch.setattr(deferred_release, "DESTRUCTION_SECONDS", 20)
+
+
+def by_allocator(custom, own, other):
+    return ClCustomAllocatorWrapper(custom, other).make_region(4096)
+
+
+def by_map(custom, own, other):
+    region = ClCustomAllocatorWrapper(custom, own).make_region(4096)
+    region.map(other)
+    region.unmap(other)
+    return region
+
+
+def by_group(custom, own, other):
+    manager, group, _ = populated(ClCustomAllocatorWrapper(custom, own))
+    with group.clone(other):
+        return manager
+
+
+@pytest.mark.parametrize("meet", [by_allocator, by_map, by_group])
+def test_a_destroyed_buffer_s_memory_waits_for_each_known_queue(own, other, meet):
+    """No command names the buffer, so every driver calls back early here, as Rusticl does."""
+    custom = Custom()
+    holder = meet(custom, own, other)
+    with blocked(other):
+        if meet is by_group:
+            holder.clear()
+        del holder
+        time.sleep(0.05)
+        assert len(custom.live) == 1
+    assert eventually(lambda: not custom.live)
+
+
+def test_a_queue_that_is_forgotten_is_still_waited_for(context, own, other, monkeypatch):
+    monkeypatch.setattr(deferred_release, "MAX_KNOWN_QUEUES", 2)
+    buffer, freed = cl.Buffer(context, cl.mem_flags.READ_WRITE, 64), []
+    deferred_release.Keeper(buffer, Lease(freed.append, "block"))
+    with blocked(other):
+        for queue in (own, other, cl.CommandQueue(context)):
+            deferred_release.note_queue(buffer, queue)
+        del buffer
+        time.sleep(0.05)
+        assert not freed
+    assert eventually(lambda: freed)
+
+
+def test_free_and_clear_give_the_block_back_before_they_return(own, patient):
+    custom = Custom()
+    allocator = ClCustomAllocatorWrapper(custom, own)
+    for _ in range(20):
+        tensor = am.Tensor(1 << 16, np.uint8, allocator=allocator)
+        tensor.allocate()
+        tensor.cl_array.fill(1)
+        own.finish()
+        tensor.free()
+        assert not custom.live
+        manager, group, tensor = populated(allocator, num_pools=2)
+        with group:
+            tensor.cl_array.fill(1)
+        own.finish()
+        manager.clear()
+        assert not custom.live
+
+
+def test_a_busy_queue_is_waited_for_once_and_not_for_each_block(own):
+    custom = Custom()
+    manager = populated(ClCustomAllocatorWrapper(custom, own), num_pools=100)[0]
+    with blocked(own):
+        start = time.monotonic()
+        manager.clear()
+        assert time.monotonic() - start < 50 * deferred_release.IDLE_SECONDS
+        assert len(custom.live) == 100
+    assert eventually(lambda: not custom.live)
+
+
+def test_a_region_may_be_dropped_under_a_running_kernel(context):
+    run_python("""
+        import pyopencl as cl
+        from armalloc.opencl import ClAllocator
+
+        context = cl.create_some_context(interactive=False)
+        queue, spare = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 64)
+        source = "kernel void fill(global int *a) { a[get_global_id(0)] = 1; }"
+        fill = cl.Kernel(cl.Program(context, source).build(), "fill")
+        for _ in range(4):
+            region = ClAllocator(queue, "host").make_region(16 << 20)
+            fill(queue, (4 << 20,), None, region.buffer)
+            del region
+            fill.set_arg(0, spare)  # Rusticl 22's kernels hold their arguments
+            queue.finish()
+    """)
+
+
+# A failed command leaves a driver in a state of its own choosing, so each has a process.
+FAILURE = """
+import os, threading, time
+import pyopencl as cl
+import armalloc as am
+from armalloc.opencl import ClCustomAllocatorWrapper, Pool
+from armalloc.opencl._driver.fence import finish
+from tests.opencl.test_release import Custom
+from tests.support import eventually
+
+context = cl.create_some_context(interactive=False)
+unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+queue = cl.CommandQueue(context, properties=context.devices[0].queue_properties & unordered)
+slow, doomed = cl.UserEvent(context), cl.UserEvent(context)
+spare = cl.Buffer(context, cl.mem_flags.READ_WRITE, 64)
+pool = Pool(queue, [cl.CommandQueue(context)])
+custom = Custom()
+region, buffer = ClCustomAllocatorWrapper(custom, queue).make_region(4096), pool(4096)
+write = cl.enqueue_fill_buffer(queue, buffer, b"7", 0, 4096, wait_for=[slow])
+cl.enqueue_fill_buffer(queue, spare, b"7", 0, 64, wait_for=[doomed])
+del region, buffer
+
+def fail_and_later_let_the_write_run():
+    time.sleep(0.1)
+    doomed.set_status(-1)
+    time.sleep(0.2)
+    if write.command_execution_status > 0:
+        print("kept", pool.stats().waiting_bytes, len(custom.live), flush=True)
+    slow.set_status(cl.command_execution_status.COMPLETE)
+
+threading.Thread(target=fail_and_later_let_the_write_run).start()
+try:
+    finish(queue)
+except am.ArmallocError:
+    pass
+assert write.command_execution_status <= 0
+assert eventually(lambda: not custom.live and not pool.stats().waiting_bytes)
+os._exit(0)
+"""
+
+
+def test_a_failed_marker_does_not_count_as_passed(context):
+    user_event(context)
+    assert run_python(FAILURE, timeout=60) == "kept 4096 1\n"
