@@ -39,6 +39,14 @@ class Place(NamedTuple):
     offset: int
 
 
+class Aliasing(NamedTuple):
+    """The options of `assign_buffers`."""
+
+    inplace: bool
+    views: bool
+    partial_views: bool
+
+
 @dataclass(frozen=True)
 class Buffers:
     trace: Trace

@@ -2,15 +2,16 @@
 
 import graphlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, NoReturn
 
 from armalloc._checks import checked_count, checked_instance, checked_integer
 from armalloc.errors import TraceError
-from armalloc.planning._graphs.buffers import assign_buffers
+from armalloc.planning._graphs.buffers import Buffers, assign_buffers
 from armalloc.planning._graphs.step import Step, checked_names
+from armalloc.planning._plans import Plan
 from armalloc.planning._trace import Trace
 
 _LONGEST_CYCLE_SHOWN = 8
@@ -94,6 +95,10 @@ class Graph:
         if isinstance(self.alignment, int):
             return self.alignment
         return math.lcm(*set(self.alignment.values()))
+
+    def _place(self, buffers: Buffers, planner: Callable[[Trace], Plan]) -> Plan:
+        """Plan the buffers. A graph whose runtime places some of them itself overrides this."""
+        return planner(buffers.trace)
 
 
 def _checked_alignment(alignment: object) -> int | Mapping[str, int]:

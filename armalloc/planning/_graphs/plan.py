@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from armalloc.planning import _exports
 from armalloc.planning._graphs.buffers import Buffers
@@ -27,6 +28,10 @@ class GraphPlan:
     order: Sequence[int]
     buffer_plan: Plan
     _buffers: Buffers
+    _sizes: Mapping[str, int]  # as written, and then as each option that was given is added
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphPlan, (self.graph, self.order, self.buffer_plan, self._buffers, self._sizes)
 
     def __repr__(self) -> str:
         return f"<GraphPlan of {len(self.order):,} steps in {self.size:,} bytes>"
@@ -48,8 +53,19 @@ class GraphPlan:
 
     @property
     def optimal(self) -> bool:
-        """Whether it is proven that no plan is smaller."""
+        """Whether it is proven that no plan with these options is smaller."""
         return self.buffer_plan.optimal
+
+    @property
+    def size_as_written(self) -> int:
+        """The bytes that the plan would need with neither option."""
+        return self._sizes["as written"]
+
+    @property
+    def savings(self) -> dict[str, int]:
+        """The bytes that each option saved, if it was given: "inplace", and then "reorder"."""
+        stages = pairwise(self._sizes.items())
+        return {option: before - after for (_, before), (option, after) in stages}
 
     @cached_property
     def steps(self) -> Sequence[Step]:

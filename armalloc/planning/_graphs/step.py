@@ -60,8 +60,9 @@ class Step:
         else:
             assign(self, "scratch", checked_count(self.scratch, "scratch"))
         if isinstance(self.inplace, Iterable):
-            assign(self, "inplace", checked_names(self.inplace, "inplace"))
-            if strangers := set(self.overwritable).difference(self.reads):
+            names = checked_names(self.inplace, "inplace")
+            assign(self, "inplace", names)
+            if strangers := set(names).difference(self.reads):
                 raise TraceError(f"inplace names {min(strangers)!r}, which it does not read")
         else:
             assign(self, "inplace", bool(self.inplace))
