@@ -66,7 +66,7 @@ $(VENV)/.installed: pyproject.toml setup.py
 
 $(VENV)/.developing: pyproject.toml | $(VENV)/.installed
 	@echo "Installing the extras, and the tools for tests and checks."
-	@$(INSTALL) --no-build-isolation --group dev -e ".[onnx,plot]"
+	@$(INSTALL) --no-build-isolation --group dev -e ".[onnx,plot,tflite]"
 	@touch $@
 
 # A module whose source is gone is deleted, since it would hide a Python file of its name.

@@ -47,7 +47,7 @@ def test_importing_and_running_on_the_host_load_nothing_heavy():
         import sys
         import armalloc as am, armalloc.numpy
         am.Runtime().load(am.Network()).run({})
-        print(sorted({"pyopencl", "onnx", "matplotlib", "PIL"} & set(sys.modules)))
+        print(sorted({"pyopencl", "onnx", "flatbuffers", "matplotlib", "PIL"} & set(sys.modules)))
     """)
     assert loaded == "[]\n"
 

@@ -12,9 +12,9 @@ from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import BlobPlan, Plan, end_to_end
 from armalloc.planning._text import made_unique
 
-# With a prefix, the kind and a number, this keeps a macro within C99's 63 significant characters.
-_LONGEST_PREFIX = 20
-_LONGEST_NAME = 26
+# With the kind and a number, these keep a macro within the 255 characters that compilers heed.
+_LONGEST_PREFIX = 64
+_LONGEST_NAME = 160
 
 
 def write(plan: Plan | BlobPlan | GraphPlan, path: FilePath) -> None:

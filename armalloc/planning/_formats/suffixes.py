@@ -8,7 +8,7 @@ from typing import Any
 from armalloc.errors import TraceError
 from armalloc.planning._disk import FilePath
 from armalloc.planning._display import plot
-from armalloc.planning._formats import c_header, csv_reader, csv_writer, onnx
+from armalloc.planning._formats import c_header, csv_reader, csv_writer, onnx, tflite
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import BlobPlan, Plan
@@ -38,7 +38,13 @@ class Format:
     foresee: Callable[[Trace | Graph, FilePath], object] = lambda source, path: None
 
 
-_CSV = Format("CSV", write=csv_writer.write, holds=(Trace, Plan, BlobPlan, GraphPlan))
+_KINDS: dict[type, str] = {
+    Trace: "a trace",
+    Plan: "the plan of a trace",
+    BlobPlan: "a plan of blobs",
+    GraphPlan: "the plan of a graph",
+}
+_CSV = Format("CSV", write=csv_writer.write, holds=tuple(_KINDS))
 _HEADER = Format("a C header", write=c_header.write, holds=(Plan, BlobPlan, GraphPlan))
 _PICTURE = Format(
     "a picture",
@@ -50,10 +56,17 @@ _FORMATS = {
     suffix: each
     for suffixes, each in {
         "onnx": Format("an ONNX model", onnx.read_model),
+        "tflite lite tfl": Format(
+            "a TensorFlow Lite model",
+            tflite.read_model,
+            tflite.write,
+            (GraphPlan,),
+            tflite.require_model,
+        ),
         "h hh hpp": _HEADER,
         "png svg svgz pdf eps ps jpg jpeg gif tif tiff webp avif": _PICTURE,
         # Listed only so that no slip of the hand replaces one with CSV.
-        "tflite armnn ort pb pt pth pte h5 keras safetensors gguf mlmodel": Format("a model"),
+        "armnn ort pb pt pth pte h5 keras safetensors gguf mlmodel": Format("a model"),
     }.items()
     for suffix in suffixes.split()
 }
@@ -69,8 +82,9 @@ def writer_for(path: FilePath, kind: type, source: Trace | Graph) -> Writer:
     """What saves a `kind` of thing, made from `source`, at `path`; or a `TraceError`."""
     chosen = format_of(path)
     if chosen.write is None or not issubclass(kind, chosen.holds):
+        base = next(each for each in _KINDS if issubclass(kind, each))
         raise TraceError(
-            f"{os.fsdecode(path)}: a {kind.__name__} cannot be saved as {chosen.name};"
+            f"{os.fsdecode(path)}: {_KINDS[base]} cannot be saved as {chosen.name};"
             " end the name in .csv"
         )
     chosen.foresee(source, path)

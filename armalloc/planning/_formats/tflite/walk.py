@@ -1,0 +1,284 @@
+"""From a `Model` to a graph whose values meet in time exactly where the interpreter's tensors do.
+
+The bodies of IF, WHILE and CALL_ONCE are laid out inline, between barriers: the operator writes
+its outputs, each body gets copies of its inputs and runs, and the operator reads all its operands
+once more, since they stay live throughout.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from armalloc._checks import round_up
+from armalloc.errors import TraceError
+from armalloc.planning._formats.tflite import kernels
+from armalloc.planning._formats.tflite.arena import ALIGNMENT, ModelGraph, Origin
+from armalloc.planning._formats.tflite.model import PLAN_METADATA, Model, Operator, Tensor
+from armalloc.planning._graphs.step import Step
+from armalloc.planning._text import made_unique
+
+MAX_NESTING = 32
+MAX_REVISITED = 1_000_000  # operands of bodies that are called again, over all such calls
+MAX_TENSOR_BYTES = 2**31 - ALIGNMENT
+
+_ORDER_METADATA = b"model_control_dependencies"  # refers to operators by their positions
+
+
+def graph_of(model: Model) -> tuple[ModelGraph, list[str]]:
+    """The graph, and what its reader should be told."""
+    _settle_operators(model)
+    walk = _Walk(model)
+    walk.operators(0)
+    notes = []
+    if PLAN_METADATA in model.metadata:
+        notes.append("the model has an offline plan already; it is ignored, and saving replaces it")
+    if unreached := len(model.subgraphs) - 1 - len(walk.spans):
+        notes.append(
+            f"{unreached} of its subgraphs cannot be reached from the first, which is the one that"
+            " TFLite Micro runs; their tensors are left to the run time"
+        )
+    operators = (operator for subgraph in model.subgraphs for operator in subgraph.operators)
+    if strangers := sorted({each.name for each in operators if kernels.is_users_own(each)}):
+        notes.append(
+            f"no scratch is known for the custom operator {', '.join(map(repr, strangers[:5]))};"
+            " if it asks for some, the plan stays right but the arena may need more"
+        )
+    return walk.graph(), notes
+
+
+def _title(operator: Operator, subgraph: int, position: int) -> str:
+    return f"{operator.name or 'operator'} {f'{subgraph}.' if subgraph else ''}{position}"
+
+
+@contextmanager
+def _expecting_operands(title: str) -> Iterator[None]:
+    try:
+        yield
+    except TraceError:
+        raise
+    except (ArithmeticError, LookupError, ValueError):
+        raise TraceError(
+            f"{title} lacks an operand, an axis or an option that it needs; convert the model again"
+        ) from None
+
+
+def _settle_operators(model: Model) -> None:
+    """Complete the shapes that the kernels complete, and refuse what no plan is safe for."""
+    for number, subgraph in enumerate(model.subgraphs):
+        for tensor in subgraph.tensors:
+            if number and tensor.is_variable:
+                raise TraceError(
+                    f"the variable {tensor.name!r} is in subgraph {number}, and TFLite Micro"
+                    " crashes on such a model once it has an offline plan; use it without one"
+                )
+        for position, operator in enumerate(subgraph.operators):
+            title = _title(operator, number, position)
+            with _expecting_operands(title):
+                if (
+                    fault := _custom_fault(operator)
+                    if operator.is_custom
+                    else _builtin_fault(operator)
+                ):
+                    raise TraceError(f"{title} {fault}")
+            if any(tensor.has_data and not tensor.is_variable for tensor in operator.outputs):
+                raise TraceError(f"{title} writes to a constant; convert the model again")
+
+
+def _custom_fault(operator: Operator) -> str | None:
+    if operator.name == "ethos-u":
+        return (
+            "comes from Vela, which has planned the model and built its offsets in; use it as it is"
+        )
+    if operator.name == "CIRCULAR_BUFFER" and not operator.outputs[0].is_variable:
+        return "keeps its state in its output, which no plan preserves; make that a variable"
+    return None
+
+
+def _builtin_fault(operator: Operator) -> str | None:
+    if operator.name in kernels.OTHER_CALLERS:
+        return "runs a subgraph in a way that TFLite Micro lacks, so the memory for it is unknown"
+    if operator.name == "RESHAPE":
+        kernels.complete_reshape(operator)
+    elements = kernels.computed_elements(operator)
+    if elements is not None and elements != operator.outputs[0].elements:
+        return (
+            f"writes {elements:,} elements, but {operator.outputs[0].name!r} is declared with"
+            f" {operator.outputs[0].elements:,}; convert the model with fixed shapes"
+        )
+    return None
+
+
+def _arena_bytes(tensor: Tensor) -> int:
+    """0 for a tensor that takes no room in the arena's head."""
+    if tensor.has_data or tensor.is_variable:
+        return 0
+    if not tensor.item_bytes or min(tensor.shape, default=0) < 0:
+        raise TraceError(
+            f"the tensor {tensor.name!r}, {tensor.type} {list(tensor.shape)}, has no fixed size;"
+            " convert the model with fixed shapes, and numbers for types"
+        )
+    if tensor.nbytes > MAX_TENSOR_BYTES:
+        raise TraceError(f"the tensor {tensor.name!r} is larger than TFLite Micro's limit of 2 GiB")
+    return round_up(tensor.nbytes, ALIGNMENT)
+
+
+class _Walk:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        tensors = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors]
+        operators = [each for subgraph in model.subgraphs for each in subgraph.operators]
+        self._tensor_count = len(tensors)
+        # A handle points into its operator, not into the arena; it is a value only to order steps.
+        self._handles = {
+            tensor: operator.variable
+            for operator in operators
+            if operator.name == "VAR_HANDLE" and not operator.is_custom
+            for tensor in operator.outputs
+        }
+        values = [tensor for tensor in tensors if _arena_bytes(tensor)]
+        self._names = dict(zip(values, made_unique([each.name for each in values]), strict=True))
+        self._sizes = {name: _arena_bytes(tensor) for tensor, name in self._names.items()}
+        # Nothing says that a custom kernel leaves its inputs alone, or that it does not give a
+        # shape, at run time, to an output that has none.
+        customs = [operator for operator in operators if operator.is_custom]
+        self._unaliased = {t for each in customs for t in (*each.inputs.values(), *each.outputs)}
+        self._late = self._values(
+            tensor
+            for operator in customs
+            if not operator.name.startswith("Signal")  # the interpreter's own, with true scalars
+            for tensor in operator.outputs
+            if not tensor.shape
+        )
+        self._keeps_order = _ORDER_METADATA in model.metadata
+        self._steps: list[Step] = []
+        self._operators: list[tuple[int, int] | None] = []  # of each step
+        self._callers = [0]
+        self._revisited = 0
+        self.spans: dict[int, range] = {}  # the steps of each body
+
+    def operators(self, number: int) -> None:
+        for position, operator in enumerate(self._model.subgraphs[number].operators):
+            title = _title(operator, number, position)
+            with _expecting_operands(title):
+                step = self._step(title, operator)
+                keys = () if operator.is_custom else kernels.BODIES.get(operator.name, ())
+                bodies = [operator.options[key] for key in keys]
+            self._add(replace(step, barrier=True) if bodies else step, (number, position))
+            for body in bodies:
+                self._call(title, body)
+            if bodies:
+                self._add(Step(f"{title} ends", [*step.reads, *step.writes], barrier=True))
+
+    def graph(self) -> ModelGraph:
+        main = self._model.subgraphs[0]
+        inputs, outputs = self._values(main.inputs), self._values(main.outputs)
+        read = {*outputs, *(name for step in self._steps for name in step.reads)}
+        written = {*inputs, *(name for step in self._steps for name in step.writes)}
+        external = set(self._values(self._handles))
+        # The interpreter gives a moment of their own to the inputs and, before that, to the
+        # tensors that nothing writes. Steps stand for those moments where they can matter.
+        strays = [name for name in self._sizes if name not in written and name not in external]
+        idle = [name for name in strays if name not in read]
+        largest = max((self._sizes[name] for name in written - external), default=0)
+        prelude = []
+        if (
+            idle != strays
+            or sum(map(self._sizes.__getitem__, idle)) > largest
+            or set(inputs) - read
+        ):
+            prelude.append(Step("tensors that nothing writes", writes=strays, barrier=True))
+            prelude.append(Step("inputs", writes=inputs, barrier=True))
+            inputs = []
+        origin = Origin(
+            self._model.data,
+            self._tensor_count,
+            {name: tensor.index for tensor, name in self._names.items()},
+            frozenset((*self._late, *idle)),
+            (*[None] * len(prelude), *self._operators),
+        )
+        readonly = self._values(self._unaliased)
+        steps = prelude + self._steps
+        return ModelGraph(self._sizes, steps, inputs, outputs, readonly, external, origin)
+
+    def _values(self, tensors: Iterable[Tensor]) -> list[str]:
+        return list(dict.fromkeys(self._names[each] for each in tensors if each in self._names))
+
+    def _add(self, step: Step, operator: tuple[int, int] | None = None) -> None:
+        self._steps.append(step)
+        self._operators.append(operator)
+
+    def _step(self, title: str, operator: Operator) -> Step:
+        inputs = list(operator.inputs.values())
+        operands = inputs + operator.outputs
+        state = [f"tensor {tensor.index}" for tensor in operands if tensor.is_variable]
+        state += [f"resource {self._handles[each]!r}" for each in inputs if each in self._handles]
+        # What a custom or unknown kernel touches, and which resource a passed handle is, is hidden.
+        is_opaque = operator.is_custom or not operator.name
+        has_passed_handle = any(t.type == "RESOURCE" and t not in self._handles for t in operands)
+        overwritable, is_view = [], False
+        if not is_opaque and operator.name in kernels.IN_PLACE:
+            result = operator.outputs[0]
+            overwritable = [
+                t for t in inputs if t.shape == result.shape and self._may_alias(t, result)
+            ]
+        elif not is_opaque and operator.name in kernels.VIEWS:
+            is_view = self._may_alias(operator.inputs[0], operator.outputs[0])
+        return Step(
+            title,
+            self._values(inputs),
+            self._values(operator.outputs),
+            [round_up(size, ALIGNMENT) for size in kernels.scratch_sizes(operator) if size] or 0,
+            self._values(overwritable) or False,
+            is_view,
+            state=state,
+            barrier=is_opaque or has_passed_handle or self._keeps_order,
+        )
+
+    def _may_alias(self, source: Tensor, result: Tensor) -> bool:
+        return source.nbytes == result.nbytes and all(
+            tensor in self._names and tensor not in self._unaliased and tensor not in self._handles
+            for tensor in (source, result)
+        )
+
+    def _call(self, title: str, number: int) -> None:
+        if not 0 <= number < len(self._model.subgraphs):
+            raise TraceError(f"{title} runs subgraph {number}, which is missing; convert it again")
+        if number in self._callers:
+            raise TraceError(f"{title} runs subgraph {number} from within itself; no plan can")
+        if len(self._callers) > MAX_NESTING:
+            raise TraceError(f"{title} nests subgraphs deeper than the limit of {MAX_NESTING}")
+        if number in self.spans:
+            self._add(Step(f"subgraph {number} runs again", self._revisit(number), barrier=True))
+            return
+        body, start = self._model.subgraphs[number], len(self._steps)
+        self._add(Step(f"subgraph {number} starts", writes=self._values(body.inputs), barrier=True))
+        self._callers.append(number)
+        self.operators(number)
+        self._callers.pop()
+        self._add(Step(f"subgraph {number} ends", self._values(body.outputs), barrier=True))
+        self.spans[number] = range(start, len(self._steps))
+
+    def _revisit(self, number: int) -> list[str]:
+        """All that a body touches. Each has one address, which it keeps from call to call."""
+        touched: list[str] = []
+        for index in self.spans[number]:
+            step = self._steps[index]
+            if step.scratch:
+                scratch = [self._late_value(f"{step.name} scratch", n) for n in step.scratch_sizes]
+                step = self._steps[index] = replace(
+                    step, writes=[*step.writes, *scratch], scratch=0
+                )
+            touched += (*step.reads, *step.writes)
+        self._revisited += len(touched) + len(self.spans[number])
+        if self._revisited > MAX_REVISITED:
+            raise TraceError(
+                f"subgraphs that are called again have more than {MAX_REVISITED:,} operands in all"
+            )
+        return list(dict.fromkeys(touched))
+
+    def _late_value(self, name: str, size: int) -> str:
+        while name in self._sizes:
+            name += "'"
+        self._sizes[name] = size
+        self._late.append(name)
+        return name
