@@ -1,22 +1,29 @@
-"""Plan the memory of a CSV trace or an ONNX model."""
+"""Plan the memory of a CSV trace, or of an ONNX or TensorFlow Lite model."""
 
 import argparse
 import json
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from functools import partial
 
 from armalloc import planning
-from armalloc.cli import _options
+from armalloc.cli import _options, _plan_report
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
-from armalloc.planning import BlobPlan, Plan, Progress, Trace
-from armalloc.planning._text import label, rounded_bytes
-
-_PEAK_ROWS = 10
+from armalloc.planning import BlobPlan, Graph, GraphPlan, Plan, Progress, Trace
+from armalloc.planning._disk import descriptor_of
+from armalloc.planning._formats.suffixes import writer_for
+from armalloc.planning.files import read_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="a CSV trace, or a model whose name ends in .onnx")
+    add("file", metavar="FILE", help="a CSV trace, or a model whose name ends in .onnx or .tflite")
+    add(
+        "--inplace", action="store_true", help="let a model's in-place steps and views share memory"
+    )
+    add("--reorder", action="store_true", help="let a model's steps run in a better order")
     add("--capacity", type=_options.byte_count, metavar="SIZE", help="fit in this, such as 1MiB")
     add(
         "--time-limit",
@@ -25,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="search this long for a fit or, with no capacity, for the smallest plan",
     )
     add("--threads", type=int, metavar="N", help="threads to search on (default: all cores)")
-    add("--seed", type=int, default=0, metavar="N", help="seed of the search (default: 0)")
+    add("--seed", type=int, metavar="N", help="seed of the search (default: 0)")
     add("--blobs", action="store_true", help="share whole blobs instead of offsets in one arena")
     add(
         "--dim",
@@ -35,37 +42,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="the value of a model's symbolic dimension; repeat for each",
     )
-    add("--output", "-o", metavar="CSV", help="save the plan")
+    add("--output", "-o", metavar="FILE", help="save the plan, as .csv, .h or .tflite")
     add("--plot", metavar="PICTURE", help="draw the plan, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    trace = planning.read_trace(args.file, dict(args.dim))
+    source = read_source(args.file, dict(args.dim))
+    if args.output is not None:
+        kind = BlobPlan if args.blobs else GraphPlan if isinstance(source, Graph) else Plan
+        writer_for(args.output, kind, source)
+    trace = source.trace if isinstance(source, Graph) else source
     try:
-        result = _plan_blobs(trace, args.capacity) if args.blobs else _plan_offsets(trace, args)
+        result = _plan_blobs(trace, args.capacity) if args.blobs else _plan_offsets(source, args)
     except PlanError as error:
         if args.json:
             failure = {"fits": False, "proven": error.proven, "error": str(error)}
-            say(json.dumps(_facts(trace, args.capacity) | failure))
+            say(json.dumps(_plan_report.facts(trace, args.capacity) | failure))
         complain(f"no fit: {error}")
         return NO_FIT
+    for option, reason in _idle_options(args, result):
+        complain(f"warning: {option} had no effect: {reason}")
     if args.output is not None:
         result.save(args.output)
-    if args.plot is not None and isinstance(result, Plan):
+    if args.plot is not None and not isinstance(result, BlobPlan):
         result.plot(args.plot)
-    if args.json:
-        say(json.dumps(_facts(trace, args.capacity) | _outcome(result)))
-    else:
-        say(*_summary(result, args.capacity), *_peak(trace))
+    # A file that is sent to standard output has it to itself.
+    is_taken = any(path and descriptor_of(path) == 1 for path in (args.output, args.plot))
+    with redirect_stdout(sys.stderr if is_taken else sys.stdout):
+        if args.json:
+            say(json.dumps(_plan_report.as_json(result, args.capacity)))
+        else:
+            say(*_plan_report.as_text(result, args.capacity))
     return SUCCESS
+
+
+def _idle_options(
+    args: argparse.Namespace, result: _plan_report.Result
+) -> Iterator[tuple[str, str]]:
+    """Each option that was given and changed nothing, and why."""
+    if args.blobs or (args.capacity is None and args.time_limit is None):
+        reason = (
+            "blobs need no search"
+            if args.blobs
+            else "no --time-limit or --capacity starts a search"
+        )
+        for option, value in (("--threads", args.threads), ("--seed", args.seed)):
+            if value is not None:
+                yield option, reason
+    if not isinstance(result, GraphPlan):
+        for option, is_given in (("--inplace", args.inplace), ("--reorder", args.reorder)):
+            if is_given:
+                yield option, "a trace has no steps; plan the model that it came from"
+        return
+    if args.inplace and len(result.trace) == len(result.graph.trace):
+        yield "--inplace", "no step gains by sharing the memory of its input"
+    if args.reorder and list(result.order) == sorted(result.order):
+        yield "--reorder", "no order was found that needs less than the written one"
 
 
 def _check_options(args: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail, or destroy a file, after a long search."""
     if args.blobs and (args.plot is not None or args.time_limit is not None):
         raise TraceError("--plot and --time-limit are for offset plans; drop them or --blobs")
+    if args.blobs and (args.inplace or args.reorder):
+        raise TraceError("--inplace and --reorder are for offset plans; drop them or --blobs")
     dims = dict(args.dim)
     for name, value in args.dim:
         if dims[name] != value:
@@ -73,22 +115,26 @@ def _check_options(args: argparse.Namespace) -> None:
     _options.check_outputs({"--output": args.output, "--plot": args.plot}, {"the input": args.file})
 
 
-def _plan_offsets(trace: Trace, args: argparse.Namespace) -> Plan:
-    status = f"planning {len(trace):,} buffers"
+def _plan_offsets(source: Trace | Graph, args: argparse.Namespace) -> Plan | GraphPlan:
+    status = f"planning {len(source.trace if isinstance(source, Graph) else source):,} buffers"
 
     def note(progress: Progress) -> None:
         nonlocal status
-        status = f"best {progress.size:,} bytes, {_excess(progress)}"
+        status = f"best {progress.size:,} bytes, {_plan_report.excess(progress)}"
         if args.capacity is not None:
             status += f"; capacity {args.capacity:,}"
 
+    planner = (
+        partial(planning.plan_graph, source, args.inplace, args.reorder)
+        if isinstance(source, Graph)
+        else partial(planning.plan, source)
+    )
     with status_line(lambda: status):
-        return planning.plan(
-            trace,
+        return planner(
             capacity=args.capacity,
             time_limit=args.time_limit,
             threads=args.threads,
-            seed=args.seed,
+            seed=args.seed or 0,
             progress=note,
         )
 
@@ -103,68 +149,3 @@ def _plan_blobs(trace: Trace, capacity: int | None) -> BlobPlan:
             proven=blobs.lower_bound > capacity and not trace.has_gaps,
         )
     return blobs
-
-
-def _excess(result: Plan | BlobPlan | Progress) -> str:
-    extra = result.size - result.lower_bound
-    if not extra:
-        return "at the bound"
-    share = extra / max(result.lower_bound, 1)
-    return f"{share:.2%} above the bound" if share >= 1e-4 else f"{extra:,} B above the bound"
-
-
-def _facts(trace: Trace, capacity: int | None) -> dict[str, Any]:
-    return {
-        "buffers": len(trace),
-        "total_bytes": trace.total_bytes,
-        "lower_bound": trace.lower_bound,
-        "capacity": capacity,
-        "gaps_treated_as_live": trace.has_gaps,
-        "peak_buffers": [
-            {"id": trace.ids[row], "size": int(trace.size[row])} for row in trace.peak_buffers()
-        ],
-    }
-
-
-def _outcome(result: Plan | BlobPlan) -> dict[str, Any]:
-    return {
-        "fits": True,
-        "size": result.size,
-        "lower_bound": result.lower_bound,
-        "optimal": result.optimal,
-    } | ({"blob_sizes": result.sizes.tolist()} if isinstance(result, BlobPlan) else {})
-
-
-def _summary(result: Plan | BlobPlan, capacity: int | None) -> list[str]:
-    trace = result.trace
-    sizes = {
-        "without reuse": trace.total_bytes,
-        "plan": result.size,
-        "lower bound": result.lower_bound,
-    } | ({} if capacity is None else {"capacity": capacity})
-    width = len(f"{max(sizes.values()):,}")
-    rows = {"buffers": f"{len(trace):>{width},}"}
-    if isinstance(result, BlobPlan):
-        rows["blobs"] = f"{len(result.sizes):>{width},}"
-    for name, size in sizes.items():
-        rows[name] = f"{size:>{width},} bytes  {rounded_bytes(size):>11}"
-    if result.optimal:
-        rows["optimal"] = "yes"
-    elif trace.has_gaps:
-        rows["optimal"] = "not proven: gaps are treated as live"
-    else:
-        rows["optimal"] = f"not proven: {_excess(result)}"
-    return [f"{name:<15}{text}" for name, text in rows.items()]
-
-
-def _peak(trace: Trace) -> list[str]:
-    rows = trace.peak_buffers()
-    if not len(rows):
-        return []
-    sizes = trace.size[rows]
-    listed = [(sizes[at], label(trace.ids[row], 72)) for at, row in enumerate(rows[:_PEAK_ROWS])]
-    if len(rows) > _PEAK_ROWS:
-        listed.append((sizes[_PEAK_ROWS:].sum(), f"in {len(rows) - _PEAK_ROWS:,} more"))
-    width = len(f"{max(size for size, _ in listed):,}")
-    heading = f"live at the peak (time {trace.lower[rows].max()}):"
-    return ["", heading, *(f"  {size:>{width},} bytes  {name}" for size, name in listed)]

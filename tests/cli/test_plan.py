@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +79,10 @@ def test_no_fit_exits_with_1_and_writes_nothing(armalloc, folder, kind):
         ("plan trace.csv -o a.png --plot a.png", "overwrite the file of --output"),
         ("plan trace.csv -o absent/plan.csv", "absent/plan.csv: No such"),
         ("plan trace.csv -o .", "Is a directory"),
+        ("plan trace.csv -o model.onnx", "cannot be saved as an ONNX model"),
+        ("plan trace.csv -o model.tflite", "cannot be saved as a TensorFlow Lite model"),
+        ("plan trace.csv --blobs -o plan.png", "cannot be saved as a picture"),
+        ("plan trace.csv --blobs --reorder", "offset plans"),
         ("plan trace.csv -o plan.csv --plot plan.doc", "unknown picture format"),
     ],
 )
@@ -113,3 +119,58 @@ def test_a_model_takes_its_dimensions(armalloc, folder):
     assert code == 2
     assert "need values: seq;" in err
     assert armalloc("plan model.onnx --dim batch=1 --dim seq=4")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--inplace", "--reorder", "--seed 0", "--threads 2", "--seed 1 --blobs --capacity 9kB"],
+)
+def test_an_option_without_effect_is_reported(armalloc, options):
+    code, _, err = armalloc(f"plan trace.csv {options}")
+    assert code == 0 and err.startswith(f"armalloc: warning: {options.split()[0]} had no effect: ")
+    assert armalloc("plan trace.csv --seed 1 --threads 2 --time-limit 1")[2] == ""
+
+
+def test_a_plan_on_standard_output_has_it_to_itself(folder):
+    command = [sys.executable, "-m", "armalloc", "plan", "trace.csv", "-o", "/dev/stdout"]
+    with (folder / "plan.csv").open("w") as out:
+        done = subprocess.run(command, stdout=out, stderr=subprocess.PIPE, text=True, check=True)
+    assert planning.read_trace("plan.csv").fixed.tolist() == [1024, 1024, 0]
+    assert done.stderr == REPORT
+
+
+@pytest.fixture
+def tflite_model(folder):
+    pytest.importorskip("tflite_micro")
+    from tests.planning.formats.tflite.models import two_branches
+
+    (folder / "model.tflite").write_bytes(two_branches().pack())
+
+
+@pytest.mark.usefixtures("tflite_model")
+def test_the_report_says_what_each_option_saved(armalloc):
+    code, out, err = armalloc("plan model.tflite --inplace --reorder -o planned.tflite")
+    assert (code, err) == (0, "")
+    assert out.splitlines()[1:8] == [
+        "without reuse  1,104 bytes     1.08 KiB",
+        "as written       768 bytes        768 B",
+        "inplace saves    224 bytes        224 B",
+        "reorder saves    240 bytes        240 B",
+        "plan             304 bytes        304 B",
+        "lower bound      304 bytes        304 B",
+        "optimal        yes",
+    ]
+    _, out, err = armalloc("plan planned.tflite --inplace --reorder --json -o plan.csv")
+    report = json.loads(out)
+    assert "--reorder had no effect" in err and "--inplace" not in err
+    assert (report["size"], report["savings"]["reorder"], len(report["steps"])) == (304, 0, 7)
+    assert report["size_as_written"] - report["savings"]["inplace"] == 304
+    assert report["offsets"]["t0.2"] == report["offsets"]["t0.3"]
+    assert armalloc("validate plan.csv")[0] == 0
+
+
+@pytest.mark.usefixtures("tflite_model")
+def test_a_model_that_does_not_fit(armalloc, folder):
+    code, out, _ = armalloc("plan model.tflite --inplace --capacity 543 --json -o planned.tflite")
+    assert (code, json.loads(out)["proven"]) == (1, True)
+    assert not (folder / "planned.tflite").exists()

@@ -58,6 +58,7 @@ def plot_plan(
     _draw_buffers(ax, plan, scale, fills)
     _draw_totals(ax, plan, scale)
     _draw_frame(ax, plan, unit, scale)
+    _draw_title(ax, result)
     label_largest(ax, plan.trace, _edges(plan, scale), fills)
     figure = ax.figure.figure  # the root, also from within a subfigure
     if path is not None:
@@ -143,10 +144,22 @@ def _draw_frame(ax: "Axes", plan: Plan, unit: str, scale: int) -> None:
     ax.set_xlabel("time")
     ax.set_ylabel(f"address ({unit})")
     ax.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_title(ax: "Axes", plan: Plan | GraphPlan) -> None:
+    count = len(plan.trace)
+    written = plan.graph.trace if isinstance(plan, GraphPlan) else plan.trace
     verdict = ", optimal" if plan.optimal else ""
     ax.set_title(
-        f"{len(trace):,} buffer{'s' * (len(trace) != 1)} in {rounded_bytes(plan.size)}{verdict}"
-        f" ({rounded_bytes(trace.total_bytes)} without reuse)",
+        f"{count:,} buffer{'s' * (count != 1)} in {rounded_bytes(plan.size)}{verdict}"
+        f" ({rounded_bytes(written.total_bytes)} without reuse)",
         loc="left",
         pad=26,
     )
+    if isinstance(plan, GraphPlan) and plan.savings:
+        saved = (
+            f"{option} saves {rounded_bytes(size) if size else 'nothing'}"
+            for option, size in plan.savings.items()
+        )
+        line = f"as written {rounded_bytes(plan.size_as_written)}; {', '.join(saved)}"
+        ax.text(0, 1.02, line, transform=ax.transAxes, va="bottom", size="small", color=_INK)

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from armalloc import TraceError
-from armalloc.planning import Plan, Trace, plan, read_trace
+from armalloc.planning import Graph, Plan, Step, Trace, plan, plan_graph, read_trace
 
 TRACE = Trace([0, 3, 0], [3, 9, 9], [400, 300, 200], ids=["$x<y$", r"$\bad{$", "\x1b日本"])
 PLAN = Plan(TRACE, np.array([0, 0, 500]), optimal=False)
@@ -63,3 +63,13 @@ def test_the_extras_load_only_when_used():
     code = "import sys, armalloc.cli; armalloc.cli.main(['-h']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1]
     assert {"onnx", "matplotlib", "pyopencl"}.isdisjoint(loaded.split())
+
+
+def test_a_graph_shows_its_aliases_and_what_each_option_saved():
+    graph = Graph({"x": 512, "y": 512}, [Step("relu", ["x"], ["y"], inplace=True)], ["x"], ["y"])
+    (ax,) = plan_graph(graph, inplace=True, reorder=True).plot().axes
+    assert ax.get_title("left") == "1 buffer in 512 B, optimal (1.00 KiB without reuse)"
+    assert [text.get_text() for text in ax.texts] == [
+        "as written 1.00 KiB; inplace saves 512 B, reorder saves nothing",
+        "x = y\n512 B",
+    ]
