@@ -21,6 +21,12 @@ def test_declared_shapes_serve_where_inference_has_none(read_onnx):
     assert sizes(read_onnx(model("g (float[4] x) => (float[1] y) { y = Relu(x) }")))["y"] == 16
 
 
+def test_a_declaration_that_proves_wrong_afterwards_is_reported(read_onnx):
+    text = "g (float[8] x) => (float[4] a, float[4] b) { a = local.Mine(x)  b = Relu(x) }"
+    with pytest.warns(UserWarning, match="others proved wrong"):
+        assert sizes(read_onnx(model(text))) == {"x": 32, "a": 16, "b": 32}
+
+
 def test_a_node_that_inference_rejects_is_read_if_its_shape_is_declared(read_onnx):
     # ONNX Runtime runs a one-sided transform of complex numbers, which the standard forbids.
     text = "g (float[1, 8, 2] x) => (float[1, %s, 2] y) { y = DFT<onesided = 1>(x) }"

@@ -127,7 +127,7 @@ def conv_transpose(r):
     stride = given["strides"][0]
     given["output_padding"] = r.choice([None, [r.randrange(stride)]])
     wanted = extent * stride + r.randint(-2, 2)
-    given["output_shape"] = r.choice([None, None, [wanted], [1, 6, wanted]])
+    given["output_shape"] = r.choice([None, None, [-1], [wanted], [1, 6, wanted]])
     return Case("ConvTranspose", r.choice([10, 11, 22]), [(1, 2, extent), (2, 3, width)], given)
 
 
@@ -220,10 +220,16 @@ def empty_tensors(r):
 
 
 def uninferred(r):
+    heads = {"q_num_heads": 4, "kv_num_heads": 2}
     condition = np.array([r.random() < 0.5 for _ in range(r.randint(1, 7))])
     return r.choice(
         [
             Case("Compress", 11, [(3, 2), condition], {"axis": r.choice([None, 0, -1])}),
+            Case("Attention", 23, [(1, 3, 8), (1, 5, 4), (1, 5, 6)], heads, 4),
+            Case("Attention", 23, [(1, 4, 3, 2), (1, 2, 5, 2), (1, 2, 5, 7)], outputs=3),
+            Case("BatchNormalization", 9, [(2, 3, 4), *[(3,)] * 4], outputs=5),
+            Case("ImageScaler", 7, [(1, 2, 3, 4)], {"bias": [1.0, 1.0]}),
+            Case(r.choice(["Affine", "Scale"]), 7, [(2, 3)]),
             Case("Dropout", r.choice([7, 10, 13]), [(2, 3)], outputs=2),
             Case("MeanVarianceNormalization", r.choice([9, 13]), [(1, 2, 3, 4)]),
             Case("LayerNormalization", 13, [(2, 3, 4), (4,)], {"axis": r.choice([-1, 1])}, 3),

@@ -19,8 +19,9 @@ class Declarations:
         self._dims = dims
         self._notes = notes
         self._used: set[str] = set()
+        self._relied_on = False
         # Editing a model often leaves its declared shapes behind. One wrong one discredits all.
-        self.hold = True
+        self._hold = True
         # But where inference errs on the large side, so do the shapes that were declared by it.
         self._may_exceed = False
 
@@ -70,9 +71,10 @@ class Declarations:
 
     def take(self, kind: onnx.TypeProto | None) -> Tensor | None:
         """The declared tensor, if it leaves nothing open and declarations are to be trusted."""
-        if kind is None or not self.hold or not (tensor := tensor_of(kind, self._dims)):
+        if kind is None or not self._hold or not (tensor := tensor_of(kind, self._dims)):
             return None
         self._used |= _names(kind)
+        self._relied_on = True
         return tensor
 
     def compare(self, kind: onnx.TypeProto, actual: Tensor, disputed: bool) -> None:
@@ -80,11 +82,15 @@ class Declarations:
         stated = tensor_of(kind, self._dims)
         if stated and stated.count != actual.count:
             self._may_exceed |= disputed
-            self.hold &= self._may_exceed and stated.count > actual.count
+            self._hold &= self._may_exceed and stated.count > actual.count
+            if self._relied_on and not self._hold:
+                self._notes.append(
+                    "some sizes rest on declared shapes, of which others proved wrong; check them"
+                )
 
     def remedy(self, kind: onnx.TypeProto | None) -> str:
         """What would make `take` succeed."""
-        if not self.hold:
+        if not self._hold:
             return "the model's declared shapes are out of date, so correct them"
         if names := sorted(_names(kind).difference(self._dims)) if kind else []:
             return f"give {', '.join(map(repr, names))} a value, with dims or --dim"

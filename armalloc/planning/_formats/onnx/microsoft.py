@@ -262,4 +262,6 @@ RULES: dict[str, Rule] = {
     "MemcpyFromHost": same,
     "MemcpyToHost": same,
     "SimplifiedLayerNormalization": _layer_norm,
+    # It still runs these, which ONNX has dropped and old exporters wrote.
+    **dict.fromkeys(("Affine", "ImageScaler", "Scale"), same),
 }

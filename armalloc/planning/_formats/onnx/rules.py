@@ -112,14 +112,15 @@ def pool(call: Call) -> list[Value]:
 def _conv_transpose(call: Call) -> Tensor:
     image, weights = call[0].shape[2:], call[1].shape
     leading = (call[0].shape[0], weights[1] * call.attribute("group", 1))
-    if given := call.attribute("output_shape"):
-        return call.result(*leading, *given[-len(image) :])
     extras = call.attribute("output_padding") or [0] * len(image)
     extents = []
     for window, extra in zip(_windows(call, image, weights[2:]), extras, strict=True):
         extent, _, span, stride, head, tail = window
         full = (extent - 1) * stride + span + extra
         extents.append(min(full, extent * stride) if _pads_itself(call) else full - head - tail)
+    if given := call.attribute("output_shape"):  # which may list the leading axes, and leave a -1
+        pairs = zip(given[-len(image) :], extents, strict=True)
+        extents = [extent if wanted == -1 else wanted for wanted, extent in pairs]
     return call.result(*leading, *extents)
 
 
@@ -236,8 +237,30 @@ def _top_none(call: Call) -> list[Value] | None:
     return [call.result(*shape), Tensor(onnx.TensorProto.INT64, shape)]
 
 
+def _first_attention(call: Call) -> list[Value] | None:
+    """Inference finds the caches only if there are past ones."""
+    if call.optional(4) or len(call.node.output) == 1:
+        return None
+
+    def split(x: Tensor, attribute: str) -> Tensor:
+        if len(x.shape) == 4:
+            return Tensor(x.element, x.shape)
+        (batch, length, hidden), heads = x.shape, call.attribute(attribute)
+        return Tensor(x.element, (batch, heads, length, hidden // heads))
+
+    batch, heads, length, _ = split(call[0], "q_num_heads").shape
+    keys, values = (split(call[position], "kv_num_heads") for position in (1, 2))
+    width = values.shape[3] * (1 if len(call[0].shape) == 4 else heads)
+    scores = call.result(batch, heads, length, keys.shape[2])
+    return [call.result(*call[0].shape[:-1], width), keys, values, scores]
+
+
 STANDARD: dict[str, Rule] = {
+    "Attention": _first_attention,
     "AveragePool": pool,
+    "BatchNormalization": lambda call: (
+        [same(call), *[call.result(*call[3].shape)] * 4] if len(call.node.output) > 3 else None
+    ),
     "Compress": _compress,
     "Concat": _concat,
     "ConvTranspose": _conv_transpose,
