@@ -55,6 +55,7 @@ def test_captured_values_live_through_control_flow(read_onnx):
 
 
 GROW = "t = Concat<axis = 0>(s, x)"
+SHRINK = "end = Constant<value = int64[1] {-1}>()  t = Slice(s, first, end)"
 UNEQUAL = branches("p = Neg(x)", "q = Concat<axis = 0>(x, x)", "h")
 SCAN = """last, y = Scan(%s) <num_scan_inputs = 1, %s
     body = b (float[?] s, float[?] r) => (float[?] t, float[?] u)
@@ -72,6 +73,7 @@ FLOWS = {
     "a loop that grows": flow(loop(GROW)),
     "a loop that grows and may stop": flow(loop(GROW, condition="yes", go_on="Identity(flag)")),
     "a loop that may stop": flow(loop("t = Neg(s)", condition="flag")),
+    "a loop that shrinks and may stop": flow(loop(SHRINK, go_on="Identity(flag)")),
     "a loop that counts": flow(loop(GROW, "many", "yes", "Less(i, three)")),
     "a loop of no trips": flow(loop(GROW, "zero")),
     "a loop whose shape changes once": flow(
@@ -158,6 +160,12 @@ def test_a_bodys_temporaries_are_its_nodes_scratch(read_onnx, nodes, declared, s
     planned = sizes(read_onnx(flow(nodes, declared)))
     total = sum(size for name, size in planned.items() if name.endswith(" scratch"))
     assert scratch <= total < scratch + 8 * bool(scratch) + 1  # alignment may pad it
+
+
+def test_a_loop_that_shrinks_needs_most_at_its_first_trip(read_onnx):
+    nodes = loop(SHRINK, "n").replace("y,", "z,") + " y = Neg(z)"
+    planned = sizes(read_onnx(flow(nodes, "float[1] z, float[9, 4] stack")))
+    assert planned["z scratch"] >= LOOP_OWN + 16 + 12
 
 
 def test_scratch_is_aligned_for_the_bodys_values(read_onnx):

@@ -136,12 +136,13 @@ def _loop(site: Site) -> Results:
 
     finals: Results = carried
     if not steady or any(isinstance(value, Unknown) for value in carried):
-        # The declared results are the largest shapes, and so give the largest temporaries.
+        # What grows or shrinks is largest at one end, and the declared results give the last.
         names = site.node.output[: len(carried)]
         stated = [site.shapes.declarations.take(site.declared.get(name)) for name in names]
         finals = [value if isinstance(value, Unknown) else None for value in carried]
         if all(stated):
-            typical = site.enter([_SOME_TRIP, _RUNNING, *filter(None, stated)])
+            ends = zip(first, filter(None, stated), strict=True)
+            typical = site.enter([_SOME_TRIP, _RUNNING, *map(either, ends)])
         trips = None
     site.passes.append(typical)
     if trips is None or not (runs_out or trips <= protos.MAX_VALUE_ELEMENTS):
@@ -172,7 +173,8 @@ def _unroll(
         site.shapes.nodes_to_unroll -= cost
         passes.append(site.enter([known(trip), _RUNNING, *carried]))
         again, *results = passes[-1].results
-        go_on = _truth(again) if condition else True
+        # A loop that was given no condition should ignore its body's, but ONNX Runtime obeys it.
+        go_on = _truth(again) if condition else _truth(again) or None
         carried, rows = results[: len(carried)], results[len(carried) :]
     site.passes.extend(passes)
     return merged(endings)
