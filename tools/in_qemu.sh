@@ -50,7 +50,8 @@ print(*sorted(path for path in folders if not folders & set(path.parents)), sep=
 END
 python - "$PWD" "$@" >"$work/boot/command" <<'END'
 import os, shlex, sys
-variables = [f"PATH={os.environ['PATH']}", "HOME=/tmp", "PYTHONPYCACHEPREFIX=/tmp/pyc", "IN_QEMU=1"]
+variables = [f"{name}={os.environ.get(name, '')}" for name in ("PATH", "PYTHONPYCACHEPREFIX")]
+variables += ["HOME=/tmp", "IN_QEMU=1"]
 print(shlex.join(["cd", sys.argv[1]]), "&& exec", shlex.join(["env", *variables, *sys.argv[2:]]))
 END
 cat >"$work/boot/init" <<END
