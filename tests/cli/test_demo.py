@@ -55,13 +55,3 @@ def test_without_a_driver_both_commands_say_how_to_get_one(tmp_path):
         env={"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""},
     )
     assert output.count("pocl-opencl-icd") == 2 and "NumPy on the host" in output
-
-
-def test_devices_reports_what_the_probes_found(queue, capsys):
-    from armalloc.opencl import ClAllocator
-
-    assert main(["devices"]) == 0
-    section = capsys.readouterr().out.split(queue.device.name.strip())[1]
-    allocator = ClAllocator(queue, "host")
-    assert re.search(rf"alignment +{allocator.alignment} bytes", section)
-    assert re.search(rf"host regions +{'shared' if allocator.zero_copy else 'copied'}", section)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from typing import Any, Literal
 
 import pyopencl as cl
@@ -9,20 +10,14 @@ import pyopencl as cl
 from armalloc._checks import round_up
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, TraceError
 from armalloc.memory._allocators import IAllocator, checked_address
-from armalloc.memory._host_bytes import (
-    CACHE_LINE,
-    Lease,
-)
+from armalloc.memory._host_bytes import CACHE_LINE, Lease
 from armalloc.memory._storage import Storage
 from armalloc.opencl._driver.deferred_release import reap
 from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._memory import mechanisms
-from armalloc.opencl._memory.imports import import_buffer, import_storage
-from armalloc.opencl._memory.storages import (
-    ClStorage,
-    DeviceStorage,
-)
+from armalloc.opencl._memory.imports import import_buffer, import_storage, region_storages
+from armalloc.opencl._memory.storages import ClStorage, DeviceStorage
 from armalloc.opencl._memory.stretches import DriverStretch
 
 # By cl_mem. None once a region has taken the storage over.
@@ -79,6 +74,7 @@ class ClAllocator(IAllocator):
         return storage.buffer.int_ptr
 
     def free(self, handle: int) -> None:
+        region_storages.pop(handle, None)
         try:
             del _allocations[handle]
         except KeyError:
@@ -118,6 +114,7 @@ class ClAllocator(IAllocator):
             raise MemoryImportError(f"{who} returned an unfit buffer: {error}") from None
         if handle in _allocations:
             _allocations[handle] = None
+            region_storages[handle] = weakref.ref(storage)
         storage.size = size
         storage.release = lease.end
         return storage

@@ -1,5 +1,6 @@
 """How a caller's memory enters OpenCL."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from armalloc.opencl._memory.storages import (
     DeviceStorage,
 )
 from armalloc.opencl._memory.stretches import DriverStretch, stretch_around
+
+# By cl_mem, so that a sub-buffer that a user cut from a region shares that region's maps.
+region_storages: "dict[int, weakref.ref[ClStorage]]" = {}
 
 
 def import_storage(
@@ -70,12 +74,12 @@ def _import_array(
     if isinstance(stretch, DriverStretch) and stretch.storage.device.context == device.context:
         return stretch.part(queue, borrow(array, size, alignment, writable))
     importer = mechanisms.for_imports(device)
-    terms = importer and importer.sharing(device)
-    if importer is None or terms is None:
+    if importer is None:
         borrow(array, size, 1, writable)  # a fault of the memory's own is the better reason
         raise MemoryImportError(
             "this driver would copy it behind the host pointer; use memory from loaded.empty()"
         )
+    terms = importer.terms(device)
     host_bytes = borrow(array, size, max(alignment, terms.alignment), writable)
     owner = _owner_of(array)
     if size % terms.size_multiple:
@@ -160,10 +164,12 @@ def import_buffer(
         raise MemoryImportError(f"it is misaligned; start it at a multiple of {alignment} bytes")
     # Where it is a region's, that region knows how the host may reach it.
     source: ClStorage | None = getattr(buffer, "_armalloc_storage", None)
+    if source is None and (region := region_storages.get(root.int_ptr)):
+        source = region()
     if source is not None:
         storage = source.part(queue, origin + start, size)
     else:
         whole = extensions.wrap_buffer(root.int_ptr)
         storage = DeviceStorage(queue, whole, size, origin=origin + start)
-    storage.owner = memory
+    storage.owner = memory, source
     return storage

@@ -7,6 +7,7 @@ works gets the last resort: its own memory, with staging on the host.
 import contextlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -48,6 +49,12 @@ class Mechanism(ABC):
         """None where this mechanism does not share with `device`."""
         finding = self.finding(device)
         return finding if isinstance(finding, Sharing) else None
+
+    def terms(self, device: Device) -> Sharing:
+        """As `sharing`, for a mechanism that was chosen for `device`."""
+        sharing = self.sharing(device)
+        assert sharing is not None
+        return sharing
 
     def finding(self, device: Device) -> Sharing | str:
         """How it shares with `device`, or why it does not."""
@@ -96,7 +103,7 @@ class Mechanism(ABC):
         return storage
 
 
-def _maps_in_place(device: Device, new_storage: Any) -> bool:
+def _maps_in_place(device: Device, new_storage: Callable[[int], ClStorage]) -> bool:
     """Only unified memory is asked: behind a bus, pages that migrate would pass for shared."""
     size = min(probes.LARGE, device.max_buffer_size)
     return device.claims_host_memory and probes.maps_the_memory_itself(new_storage(size))
@@ -265,10 +272,11 @@ def _lasting_address(device: Device, buffer: cl.Buffer) -> int:
     not promise.
     """
     address = _mapped_address(device, buffer)
-    ends = [HostBytes(end, 1) for end in (address, address + buffer.size - 1)]
     reader, writer = os.pipe()
     try:
-        os.writev(writer, ends[:1]), os.writev(writer, ends[1:])  # fail where a load would crash
+        for end in (address, address + buffer.size - 1):
+            byte: Any = HostBytes(end, 1)
+            os.write(writer, byte)  # which fails where a load would crash
     except OSError:
         raise MemoryImportError("a mapping vanishes when it is unmapped") from None
     finally:

@@ -24,8 +24,7 @@ def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
     if mechanism is None:
         return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
     if isinstance(mechanism, Importer):
-        terms = mechanism.sharing(device)
-        assert terms is not None
+        terms = mechanism.terms(device)
         size = round_up(info.nbytes, terms.size_multiple)
         pages = new_host_bytes(size, max(terms.alignment, PAGE_SIZE))
         if size != info.nbytes:
@@ -38,7 +37,7 @@ def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
     if storage is None or not storage.zero_copy:
         return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
     if isinstance(storage, MappedStorage) and storage.needs_handover:
-        return array_over(HeldStretch(storage, info.nbytes).host_bytes(info.nbytes), info)
+        return array_over(HeldStretch(storage).host_bytes(info.nbytes), info)
     return array_over(DriverStretch(storage).host_bytes(info.nbytes), info)
 
 
@@ -76,8 +75,7 @@ class SharedHost:
         self.alignment = max(device.alignment, CACHE_LINE)
         self.largest_stretch = device.max_buffer_size  # and the largest array that imports
         if isinstance(mechanism, Importer):
-            terms = mechanism.sharing(device)
-            assert terms is not None
+            terms = mechanism.terms(device)
             self.alignment = max(self.alignment, terms.alignment, mechanism.block_alignment)
         elif not device.found("brief maps", lambda: _serves_a_pool(device, mechanism)):
             raise MemoryImportError(

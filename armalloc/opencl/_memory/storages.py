@@ -42,6 +42,7 @@ class ClStorage(Storage):
     """
 
     release: Callable[[], object] | None = None
+    on_queue: Callable[[cl.CommandQueue], None] | None = None  # told of each queue that uses it
     owner: object = None  # a caller's object, kept as long as this one
     is_custom = False  # whether its backing is a block of a user's allocator
     # Whether kernels and the owner of imported memory need `take_from_owner` and `give_to_owner`.
@@ -86,6 +87,12 @@ class ClStorage(Storage):
     @cached_property
     def cutter(self) -> Cutter:
         return Cutter.of(self.buffer, [self.queue])
+
+    def learn_queue(self, queue: cl.CommandQueue) -> None:
+        """Its memory must outlast the commands on `queue`."""
+        note_queue(self.buffer, queue)
+        if self.on_queue:
+            self.on_queue(queue)
 
     def departure(self) -> Callable[[], None]:
         """Return a function to call once all references have been dropped.
@@ -194,7 +201,7 @@ class ClView(MappableView):
             self._close(queue, written=False)
         array = self._arrays.get(queue.int_ptr)
         if array is None:
-            note_queue(self.storage.buffer, queue)
+            self.storage.learn_queue(queue)
             array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
             if len(self._arrays) >= 64:  # each keeps its queue alive
                 self._arrays.clear()
@@ -233,7 +240,7 @@ class ClView(MappableView):
             return self.storage.queue
         if not isinstance(queue, cl.CommandQueue) or queue.context != self.storage.device.context:
             raise StateError(f"{queue!r} is no queue of the context that this memory belongs to")
-        note_queue(self.storage.buffer, queue)
+        self.storage.learn_queue(queue)
         return queue
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,18 +16,21 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import ArmallocError, MemoryImportError
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
+from armalloc.opencl._driver.device import own_handle
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.quirks import tracks_overlaps
 from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes
 from armalloc.opencl._memory.storages import ClStorage, ClView, MappedStorage
 
 # On a driver that slows down as overlapping sub-buffers pile up, and must keep them all.
-_MOST_PLACES = 256
+_MOST_PLACES = 128
 
-_lock = threading.RLock()  # guards the two lists
-_starts: list[int] = []  # ascending. A dead stretch stays listed until a sweep
-_listed: "list[weakref.ref[Stretch]]" = []
+_lock = threading.RLock()  # guards the two names below
+# By address. A dead stretch stays listed until a sweep, so that its death need take no lock.
+_listed: "list[tuple[int, weakref.ref[Stretch]]]" = []
 _sweep_at = 64
+
+_address = operator.itemgetter(0)
 
 
 class Stretch:
@@ -48,22 +52,20 @@ class Stretch:
 
 def _list(stretch: Stretch) -> None:
     global _sweep_at
-    entry = weakref.ref(stretch)
     with _lock:
         if len(_listed) >= _sweep_at:
-            alive = [pair for pair in zip(_starts, _listed, strict=True) if pair[1]() is not None]
-            _starts[:], _listed[:] = [start for start, _ in alive], [ref for _, ref in alive]
-            _sweep_at = 2 * len(alive) + 64
+            _listed[:] = [entry for entry in _listed if entry[1]() is not None]
+            _sweep_at = 2 * len(_listed) + 64
         # Those that start within it are dead, and would hide it from a search.
-        low = bisect.bisect_left(_starts, stretch.address)
-        high = bisect.bisect_left(_starts, stretch.address + stretch.size)
-        _starts[low:high], _listed[low:high] = [stretch.address], [entry]
+        low = bisect.bisect_left(_listed, stretch.address, key=_address)
+        high = bisect.bisect_left(_listed, stretch.address + stretch.size, key=_address)
+        _listed[low:high] = [(stretch.address, weakref.ref(stretch))]
 
 
 def stretch_around(address: int, size: int) -> Stretch | None:
     with _lock:
-        index = bisect.bisect_right(_starts, address)
-        stretch = _listed[index - 1]() if index else None
+        index = bisect.bisect_right(_listed, address, key=_address)
+        stretch = _listed[index - 1][1]() if index else None
     return stretch if stretch and address + size <= stretch.address + stretch.size else None
 
 
@@ -86,7 +88,7 @@ class DriverStretch(Stretch):
 
     def part(self, queue: cl.CommandQueue, host_bytes: HostBytes) -> ClStorage:
         """A storage over `host_bytes`, which lie within this stretch."""
-        if tracks_overlaps(self.storage.device.context):
+        if self._is_pooled and tracks_overlaps(self.storage.device.context):
             place = host_bytes.address, host_bytes.size
             if place not in self._places and len(self._places) >= _MOST_PLACES:
                 raise MemoryImportError(
@@ -96,7 +98,9 @@ class DriverStretch(Stretch):
             self._places.add(place)
             _ = self.storage.cutter  # one for all its parts, whose order of death matters here
         part = self._new_part(queue, self.origin_of(host_bytes.address), host_bytes)
-        part.owner = self, _KeptUntilIdle(queue, host_bytes) if self._is_pooled else None
+        part.owner = self
+        if self._is_pooled:
+            part.on_queue = _KeptUntilIdle(queue, host_bytes).learn
         return part
 
     def _new_part(self, queue: cl.CommandQueue, origin: int, host_bytes: HostBytes) -> ClStorage:
@@ -109,11 +113,15 @@ class _KeptUntilIdle:
     """The buffer outlives its kernels by itself, but an array's place in a pool does not."""
 
     def __init__(self, queue: cl.CommandQueue, host_bytes: HostBytes) -> None:
-        self._queue, self._kept = queue, [host_bytes]
+        self._queues, self._kept = {queue.int_ptr: queue}, [host_bytes]
+
+    def learn(self, queue: cl.CommandQueue) -> None:
+        if queue.int_ptr not in self._queues:
+            self._queues[queue.int_ptr] = own_handle(queue)
 
     def __del__(self, keep: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
         with contextlib.suppress(ArmallocError):  # then it is kept for good
-            keep([self._queue], self._kept)
+            keep(list(self._queues.values()), self._kept)
 
 
 class HandedStretch(DriverStretch):
@@ -146,8 +154,7 @@ class HandedStretch(DriverStretch):
 class HeldStretch(HandedStretch):
     """One array, which is mapped whenever it is not lent, as OpenCL asks."""
 
-    def __init__(self, storage: MappedStorage, size: int) -> None:
-        self._array_size = size
+    def __init__(self, storage: MappedStorage) -> None:
         self._lock = threading.RLock()  # guards the two fields below
         self._borrowers: set[int] = set()
         self._is_held = False
@@ -155,7 +162,7 @@ class HeldStretch(HandedStretch):
         self._hold(keep_contents=False)
 
     def _new_part(self, queue: cl.CommandQueue, origin: int, host_bytes: HostBytes) -> ClStorage:
-        if host_bytes.size != self._array_size:
+        if host_bytes.size != self.size:
             raise MemoryImportError(
                 "it is part of an array from empty(), which this driver shares only as a whole"
             )

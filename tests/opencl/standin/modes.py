@@ -22,6 +22,7 @@ MODES = {
     # Unified memory that is shared only through map and unmap.
     "mali": _ARM | {"arm_minor_version": 1, "non_coherent": 1},
     "adreno": _NON_COHERENT,
+    "cached_pointers": {"gpu": 1, "non_coherent": 1},
     "discarding": _NON_COHERENT | {"maps_always_discard": 1},
     "moving": _NON_COHERENT | {"mappings_move": 1},
     "vanishing": _NON_COHERENT | {"mappings_vanish": 1},

@@ -81,7 +81,7 @@ def test_exit_with_live_imports_and_maps(python, mode, source):
     assert python("-c", LIVE_AT_EXIT.format(source=source), mode=mode, excused=excused) == ""
 
 
-@pytest.mark.parametrize("mode", ["strict", "arm_1_0", "card", "nvidia"])
+@pytest.mark.parametrize("mode", ["strict", "mali", "card", "nvidia"])
 def test_demo(python, mode, tmp_path):
     photo, result = tmp_path / "photo.png", tmp_path / "result.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)).save(photo)
@@ -89,3 +89,10 @@ def test_demo(python, mode, tmp_path):
     assert "NumPy on the host" not in output
     assert ("no, 0 bytes" in output) == (mode != "card")
     assert result.exists()
+
+
+def test_the_self_test_passes_on_a_non_coherent_device(python):
+    output = " ".join(python("-m", "armalloc", "devices", "--check", mode="adreno").split())
+    assert "mechanism CL_MEM_ALLOC_HOST_PTR" in output and "through map and unmap" in output
+    assert "regions ok imports ok; copied: page-aligned arrays" in output
+    assert output.endswith("All passed.")

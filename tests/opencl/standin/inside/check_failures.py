@@ -59,7 +59,7 @@ def test_a_failed_probe_is_not_remembered(mode, queue, driver):
         assert allocator.zero_copy
 
 
-@pytest.mark.parametrize("mode", ["card", "nvidia"])
+@pytest.mark.parametrize("mode", ["card", "nvidia", "mali", "adreno"])
 @pytest.mark.parametrize("placement", ["host", "device"])
 def test_planned_pools(placement, queue, other_queue, kernels, driver):
     def scenario(failure):

@@ -280,3 +280,46 @@ def test_limits_and_failures(context, queue, kernels, driver, breaking):
         cl.enqueue_marker(queue)
         with pytest.raises(cl.MemoryError):
             cl.enqueue_marker(queue)
+
+
+@in_modes("adreno")
+def test_non_coherent_memory_agrees_only_through_maps(context, queue, kernels, driver):
+    buffer = cl.Buffer(context, FLAGS.READ_WRITE | FLAGS.ALLOC_HOST_PTR, SIZE)
+    with driver.growing("bytes_moved", 0), mapped(queue, buffer) as view:
+        view[:] = RAMP
+        kept = np.ctypeslib.as_array((ctypes.c_int32 * COUNT).from_address(view.ctypes.data))
+    kept[:] = -1
+    kernels.add(queue, buffer, buffer).wait()
+    assert (kept == -1).all()
+    with mapped(queue, buffer, MAP.READ) as view:
+        assert (kept == RAMP + 1).all()
+
+
+@in_modes("intel_arc")
+def test_intel_shares_only_whole_lines_from_the_start_of_a_page(context, queue, kernels):
+    force = FLAGS.READ_WRITE | FLAGS.USE_HOST_PTR | extensions.MEM_FORCE_HOST_MEMORY_INTEL
+    for start, size, flags, shares in (
+        (0, HALF, force, True),
+        (0, HALF, FLAGS.READ_WRITE | FLAGS.USE_HOST_PTR, False),
+        (0, SIZE, force, False),
+        (512, HALF, force, False),
+    ):
+        array = np.frombuffer(mmap.mmap(-1, 2 * HALF), np.uint8, size, start)
+        buffer = cl.Buffer(context, flags, hostbuf=array)
+        Keeper(buffer, array)
+        kernels.ramp(queue, buffer).wait()
+        assert array.any() == shares
+
+
+@in_modes("mali")
+def test_mali_refuses_an_odd_size_as_out_of_memory(context):
+    with pytest.raises(am.OutOfMemoryError):
+        arm_host(context, host_array())
+
+
+def test_svm_must_outlive_its_buffer(context, driver):
+    svm = cl.SVMAllocation(context, SIZE, 0, FLAGS.READ_WRITE)
+    buffer = over(context, (ctypes.c_char * SIZE).from_address(svm.svm_ptr))
+    svm.release()
+    buffer.release()
+    assert driver.take_broken_rules() == ["SVM freed before its buffer"]

@@ -50,7 +50,7 @@ def assert_chain_works(group, queue, kernels):
             assert (last == RAMP + len(group.tensors) - 1).all()
 
 
-@in_modes("strict", "card", "nvidia")
+@in_modes("strict", "card", "nvidia", "mali", "adreno")
 @LIFETIMES
 @pytest.mark.parametrize("placement", ["host", "device"])
 def test_a_pool_passes_between_queues(kind, placement, context, queue, other_queue, kernels):
@@ -70,7 +70,7 @@ def test_a_pool_passes_between_queues(kind, placement, context, queue, other_que
     assert_chain_works(twin, other_queue, kernels)
 
 
-@in_modes("strict", "card")
+@in_modes("strict", "card", "adreno")
 def test_a_kernel_may_run_beside_a_mapped_neighbour(queue, kernels):
     _, group = chain_group(am.OffsetLifetimeManager, ClAllocator(queue, "host"), 2, keep=True)
     held, computed = group.tensors
@@ -82,7 +82,7 @@ def test_a_kernel_may_run_beside_a_mapped_neighbour(queue, kernels):
         assert (kernels.read(queue, computed.buffer) == RAMP).all()
 
 
-@in_modes("strict", "card")
+@in_modes("strict", "card", "adreno")
 def test_tensors_that_share_memory_may_be_mapped_at_once(queue, kernels):
     _, group = chain_group(am.OffsetLifetimeManager, ClAllocator(queue, "host"))
     with group:
@@ -101,7 +101,7 @@ def test_a_plan_spreads_over_several_regions(placement, queue, kernels, driver):
     assert_chain_works(group, queue, kernels)
 
 
-@in_modes("strict", "card")
+@in_modes("strict", "card", "adreno")
 @LIFETIMES
 def test_a_steady_pass_calls_no_driver_function(kind, queue, driver):
     _, group = chain_group(kind, ClAllocator(queue))
@@ -162,7 +162,7 @@ def drop_in_pass(pool, queue, kernels):
     return kernels.read(queue, value)
 
 
-@in_modes("strict", "arm_1_0", "nvidia")
+@in_modes("strict", "arm_1_0", "nvidia", "mali")
 @pytest.mark.parametrize("debug", [False, True])
 def test_drop_in_pool_across_queues(debug, queue, other_queue, kernels):
     pool = Pool(queue, [other_queue], debug=debug)
@@ -171,7 +171,7 @@ def test_drop_in_pool_across_queues(debug, queue, other_queue, kernels):
             assert (drop_in_pass(pool, each, kernels) == RAMP + 3).all()
 
 
-@in_modes("strict", "card")
+@in_modes("strict", "card", "adreno")
 @pytest.mark.parametrize("debug", [False, True])
 def test_drop_in_pool_beside_a_mapped_block(debug, queue, kernels):
     pool = Pool(queue, debug=debug)
@@ -192,7 +192,7 @@ def test_drop_in_pool_at_the_limits_of_the_device(queue, kernels, driver):
     assert (drop_in_pass(pool, queue, kernels) == RAMP + 3).all()
 
 
-@in_modes("strict", "card")
+@in_modes("strict", "card", "adreno")
 def test_a_steady_drop_in_pass_makes_no_buffer_and_enqueues_nothing(queue, driver):
     pool = Pool(queue)
 

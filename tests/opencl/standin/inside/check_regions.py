@@ -48,7 +48,7 @@ def test_zero_copy_tells_the_truth(mode, placement, queue, kernels, driver):
     assert (driver["bytes_moved"] == moved) == region.zero_copy
 
 
-@in_modes("strict", "nvidia")
+@in_modes("strict", "nvidia", "mali", "adreno")
 def test_large_alignment(queue, kernels, driver):
     driver["largest_buffer"] = 1 << 20
     allocator = ClAllocator(queue, "host")

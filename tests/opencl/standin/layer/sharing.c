@@ -44,7 +44,7 @@ static Kind kind_of_host_pointer(const Memory *model) {
     bool copies = (values.copies_host_pointers && !(model->flags & FORCE_HOST_MEMORY_INTEL)) ||
                   (values.picky_host_pointers && is_odd) ||
                   (values.copies_above && model->size > (size_t)values.copies_above);
-    return copies ? COPIED_HOST_POINTER : HOST_POINTER;
+    return copies ? COPIED_HOST_POINTER : values.non_coherent ? NON_COHERENT : HOST_POINTER;
 }
 
 cl_mem_flags decide_sharing(Memory *model, void *host) {

@@ -25,7 +25,7 @@
     X(copies_above)         /* likewise, if it is longer than this; 0 is no limit */              \
     X(intel_force_host)     /* a flag with which USE_HOST_PTR shares all the same */              \
     X(copies_own_memory)    /* ALLOC_HOST_PTR and a buffer over SVM work on a copy too */         \
-    X(non_coherent)         /* those two share, behind a cache that only maps keep in step */     \
+    X(non_coherent)         /* what shares is behind a cache that only maps keep in step */       \
     X(maps_always_discard)  /* a map for overwriting, too, drops what the host wrote before */    \
     X(mappings_move)        /* ALLOC_HOST_PTR gives another address at every other map */         \
     X(mappings_vanish)      /* its pages cannot be touched while nothing is mapped */             \
