@@ -1,10 +1,12 @@
 """Moving data between host and device, and whole passes on the device."""
 
 import itertools
+import mmap
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -161,6 +163,29 @@ def small_layers(bench: Bench, size: int, label: str, layers: int = 100) -> Iter
         yield Figure(f"a pass of 100 layers of {label}", "s", ours, peer, samples, target)
 
 
+def staging(bench: Bench) -> Iterator[Figure]:
+    from armalloc.opencl import ClAllocator
+
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    manager = am.MemoryManagerOnDemand(am.OffsetLifetimeManager(), am.PoolManager())
+    group = am.MemoryGroup(manager)
+    for index in range(100):
+        group.tensor(4 * MIB, np.uint8)
+        if index:
+            group.end(group.tensors[index - 1])
+    manager.populate(ClAllocator(bench.queue, "device"))
+    before = resident()
+    with group:
+        for tensor in group.tensors:
+            with tensor.mapped() as array:
+                array[:] = 1
+    # On a CPU driver, the pool itself becomes resident too.
+    name, grown = "host memory to map 100 tensors of a device pool", resident() - before
+    yield Figure(name, "B", [grown], "the pool", [manager.pool_bytes], 2.5)
+
+
 def demo_at_4k(bench: Bench) -> Iterator[Figure]:
     from armalloc.cli._demo import opencl_layers
 
@@ -183,7 +208,7 @@ def demo_at_4k(bench: Bench) -> Iterator[Figure]:
 
 def figures(options: Options) -> Iterator[Figure]:
     bench = Bench()
-    for part in (mapping, round_trips, overlap, demo_at_4k):
+    for part in (mapping, staging, round_trips, overlap, demo_at_4k):
         yield from part(bench)
     yield from small_layers(bench, 16 << 10, "16 KiB")
     yield from small_layers(bench, MIB, "1 MiB")

@@ -63,7 +63,9 @@ def opencl_queue() -> Any:
     """A queue on the device that PYOPENCL_CTX picks."""
     import pyopencl as cl
 
+    from armalloc.opencl._driver.device import new_queue
+
     try:
-        return cl.CommandQueue(cl.create_some_context(interactive=False))
+        return new_queue(cl.create_some_context(interactive=False))
     except (cl.Error, RuntimeError) as error:
         raise Unavailable(f"needs an OpenCL device ({error})") from error

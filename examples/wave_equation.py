@@ -104,7 +104,8 @@ def main() -> None:
     for name, run in runs.items():
         print(f"{name}, on the host")
         compare_on_host(*run)
-    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    context = cl.create_some_context(interactive=False)
+    queue = cl.CommandQueue(context)
     for name, run in runs.items():
         print(f"{name}, on {queue.device.name.strip()}")
         compare_on_device(queue, *run)

@@ -271,7 +271,8 @@ def test_exit_with_live_pools_maps_and_running_kernels(queue, placement):
         from armalloc.opencl import ClAllocator
         from tests.planned.helpers import populated
 
-        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+        context = cl.create_some_context(interactive=False)
+        queue = cl.CommandQueue(context)
         allocator = ClAllocator(queue, {placement!r})
         view = allocator.make_region(4096).map()
         region = allocator.make_region(4096)

@@ -17,7 +17,8 @@ import armalloc as am
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from tests.opencl.standin.inside.kit import Custom, Kernels, dma_buf
 
-queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+context = cl.create_some_context(interactive=False)
+queue = cl.CommandQueue(context)
 kernels, custom = Kernels(queue.context), Custom(am.MemorySource.{source})
 loaded = am.Runtime(dict(GpuAcc=custom), queue).load(kernels.chain(), "GpuAcc")
 inputs = dict(x=dma_buf())

@@ -182,7 +182,7 @@ def test_arm_host_rules(context, queue, kernels, breaking):
 @in_modes("arm_1_1")
 def test_protected_rules(context, queue, kernels, breaking):
     memory = dma_buf()
-    buffer = extensions.arm_import_dma_buf(context, FLAGS.READ_WRITE, memory.fd, SIZE, True)
+    buffer = extensions.arm_import_dma_buf(context, FLAGS.READ_WRITE, memory.fd, SIZE, True, False)
     Keeper(buffer, memory)
     kernels.ramp(queue, buffer)
     with breaking("host access to protected memory"):
