@@ -54,7 +54,9 @@ try:
         MemoryAffinity,
         NeonMemoryManager,
         Network,
+        Parameter,
         Runtime,
+        State,
         Value,
     )
 except ModuleNotFoundError as missing:
@@ -92,6 +94,7 @@ __all__ = [
     "Network",
     "OffsetLifetimeManager",
     "OutOfMemoryError",
+    "Parameter",
     "Plan",
     "PlanError",
     "PoolManager",
@@ -99,6 +102,7 @@ __all__ = [
     "Progress",
     "Region",
     "Runtime",
+    "State",
     "StateError",
     "Step",
     "Tensor",

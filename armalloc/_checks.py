@@ -1,6 +1,8 @@
 """Checks of the numbers and objects that callers pass."""
 
+import math
 import operator
+from numbers import Real
 from typing import Any, TypeVar
 
 from armalloc.errors import TraceError
@@ -35,6 +37,16 @@ def checked_alignment(value: Any, what: str = "alignment") -> int:
     if alignment & (alignment - 1):
         raise TraceError(f"{what} must be a power of two, or 0 for the default, not {alignment}")
     return alignment
+
+
+def checked_timeout(timeout: Any) -> float:
+    """Return the seconds that a wait may take."""
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, Real) or timeout < 0 or timeout != timeout:
+        raise TraceError(f"timeout must be None, or seconds from 0 up, not {timeout!r}")
+    seconds: Any = timeout
+    return float(min(seconds, 1e30))
 
 
 def checked_instance(value: object, kind: type[T], what: str) -> T:

@@ -8,9 +8,9 @@ from libc.math cimport INFINITY
 from armalloc.memory._intact cimport array_is_intact, cl_array_fields, cl_array_is_intact
 from armalloc.memory._view cimport View
 
-from numbers import Real
 from threading import Lock
 
+from armalloc._checks import checked_timeout
 from armalloc.errors import PoolTimeoutError, StateError, TraceError
 
 
@@ -155,14 +155,6 @@ cdef int discard(list items, item) except -1:
     return 0
 
 
-cdef double checked_seconds(timeout) except -1:
-    if timeout is None:
-        return INFINITY
-    if not isinstance(timeout, Real) or not timeout >= 0:
-        raise TraceError(f"timeout must be None, or seconds from 0 up, not {timeout!r}")
-    return min(timeout, 1e30)
-
-
 cdef class PoolManager:
     """Lends pools. The last one unlocked goes first; waiting threads are served in order."""
 
@@ -264,7 +256,7 @@ cdef class PoolManager:
         return True
 
     cdef PlannedPool take(self, timeout, Holder holder, bint as_block):
-        cdef double seconds = checked_seconds(timeout)
+        cdef double seconds = INFINITY if timeout is None else checked_timeout(timeout)
         cdef PlannedPool pool = None
         cdef Waiter waiter = None
         cdef bint queued = False

@@ -27,6 +27,17 @@ class TensorInfo:
             element = np.dtype(dtype)
         except (TypeError, ValueError) as error:
             raise TraceError(f"{dtype!r} is not a NumPy type") from error
+        # Networks make one for each layer at each new shape, so the usual case is short.
+        if type(shape) is tuple and element.kind in "biufc":
+            nbytes = element.itemsize
+            for length in shape:
+                if type(length) is not int or length <= 0:
+                    break
+                nbytes *= length
+            else:
+                if nbytes <= MAX_BYTES and len(shape) <= _MAX_DIMENSIONS:
+                    vars(self).update(shape=shape, dtype=element, nbytes=nbytes)
+                    return
         if element.hasobject or not element.itemsize:
             raise TraceError(
                 f"type {element} is not plain data of a fixed size; use a numeric type"

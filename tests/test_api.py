@@ -15,9 +15,9 @@ PUBLIC = {
         ClImportTensorHandle ClMemoryManager CustomAllocatorWrapper DmaBuf Graph GraphPlan
         HostAllocator HostImportTensorHandle IAllocator ICustomAllocator LayerError LoadedNetwork
         MemoryAffinity MemoryGroup MemoryImportError MemoryManagerOnDemand MemorySource
-        NeonMemoryManager Network OffsetLifetimeManager OutOfMemoryError Plan PlanError PoolManager
-        PoolTimeoutError Progress Region Runtime StateError Step Tensor TensorInfo Trace TraceError
-        Value get_global_allocator plan plan_blobs plan_graph read_graph read_trace
+        NeonMemoryManager Network OffsetLifetimeManager OutOfMemoryError Parameter Plan PlanError
+        PoolManager PoolTimeoutError Progress Region Runtime State StateError Step Tensor TensorInfo
+        Trace TraceError Value get_global_allocator plan plan_blobs plan_graph read_graph read_trace
         set_global_allocator validate
     """,
     "armalloc.numpy": "Pool",

@@ -1,5 +1,6 @@
 """Networks of the user's own layers, run in planned memory."""
 
+from armalloc.runtime._execution.state import State
 from armalloc.runtime._handles import ClImportTensorHandle, HostImportTensorHandle
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import (
@@ -8,9 +9,10 @@ from armalloc.runtime._managers import (
     MemoryAffinity,
     NeonMemoryManager,
 )
-from armalloc.runtime._network import Network, Value
+from armalloc.runtime._network import Network
 from armalloc.runtime._registry import BackendRegistry
 from armalloc.runtime._runtime import Runtime
+from armalloc.runtime._values import Parameter, Value
 
 __all__ = [
     "BackendRegistry",
@@ -22,6 +24,8 @@ __all__ = [
     "MemoryAffinity",
     "NeonMemoryManager",
     "Network",
+    "Parameter",
     "Runtime",
+    "State",
     "Value",
 ]

@@ -1,32 +1,29 @@
-"""A network that is planned for one backend, and ready to run."""
+"""A network that is planned for its backends, and ready to run."""
 
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from numpy.typing import NDArray
 
-from armalloc._checks import Uncopyable
-from armalloc._planned.group import MemoryGroup
-from armalloc._pool import PlannedPool, PoolManager
+from armalloc._checks import Uncopyable, checked_instance, checked_timeout
 from armalloc.errors import PoolTimeoutError, StateError, TraceError
-from armalloc.memory._storage import MappableView
 from armalloc.planning import BlobPlan, Plan, Trace, plan
-from armalloc.runtime._backends.host import Engine
-from armalloc.runtime._execution.arguments import (
-    Argument,
-    Port,
-    named_ports,
-    read_arguments,
-    results,
-)
-from armalloc.runtime._execution.importer import Importer
-from armalloc.runtime._execution.schedule import Schedule
+from armalloc.runtime._execution.arguments import Request, named_ports
+from armalloc.runtime._execution.calls import Calls
+from armalloc.runtime._execution.engine import Engine
+from armalloc.runtime._execution.importer import Importer, KeptImports
+from armalloc.runtime._execution.mistakes import ResultCheck, with_checks
+from armalloc.runtime._execution.network_memory import NetworkMemory
+from armalloc.runtime._execution.signature import read_requests
+from armalloc.runtime._execution.state import State
 from armalloc.runtime._execution.workspace import Workspace, run_in
 from armalloc.runtime._managers import BaseMemoryManager
-from armalloc.runtime._network import Network, Value
+from armalloc.runtime._network import Layer, Network
+from armalloc.runtime._program.lowering import Target, copy
+from armalloc.runtime._program.program import Program, Segment
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -37,45 +34,68 @@ _DEADLOCK_CHECK_SECONDS = 0.01
 class LoadedNetwork(Uncopyable):
     """What `Runtime.load` returns. Any number of threads may call `run`."""
 
-    def __init__(self, network: Network, engine: Engine, import_memory: bool) -> None:
-        self._engine = engine
-        manager = engine.memory_manager
-        group = manager.inter_layer_group
-        self._schedule = Schedule(network, group, engine.copy_layer(), engine.context is not None)
-        manager.finalize()
-        self._importer = Importer(engine, import_memory)
+    def __init__(
+        self,
+        network: Network,
+        engine: Engine,
+        import_memory: bool,
+        debug: bool = False,
+        backends: Mapping[str, Engine] | None = None,
+    ) -> None:
+        """`engine` runs the layers that name no backend, and `backends` has the others'."""
+        self._backends = dict(backends or {})
+        engines = _engines_by_side(engine, self._backends, debug)
+        self._engine = engines[max(engines)]
+        on_device = {None: engine.on_device} | {n: e.on_device for n, e in self._backends.items()}
+        program = Program(network, Target(on_device, self._engine.cut_alignment, not debug))
+        self._program, self._layer_count = program, len(network._layers)
+        self._layer_lock: Any = self._engine.layer_lock
+
+        ports, reader = read_requests(program, engines)
+        self._read_request = reader.read
+        # Of an input's two ports, the device's comes last, and is the one to import ahead for.
+        self._inputs = {port.name: port for port in ports.inputs}
+        self._outputs = {port.name: port for port in ports.outputs}
+        importers = {side: Importer(each, import_memory) for side, each in engines.items()}
+        self._kept_inputs = KeptImports(self._inputs, "input", importers)
+        self._kept_outputs = KeptImports(self._outputs, "output", importers)
+
+        new_calls = _calls_maker(engines, debug)
         self._workspaces = [
-            Workspace(engine, self._importer, self._schedule, engine.queue(index))
-            for index in range(manager.num_pools)
+            Workspace(program, importers, number, new_calls)
+            for number in range(self._engine.memory_manager.num_pools)
         ]
-        self._clones = [group.clone(engine.queue(i)) for i in range(1, manager.num_pools)]
-        self._lender = PoolManager()  # has the workspaces while they have memory
-        # One token, held to take or free memory. Unlike a lock, it refuses an allocator that
-        # calls back into this network, where a lock would hang.
-        self._gate = PoolManager()
-        self._gate.register_pool(PlannedPool())
-        self._closed = False
-        self._constants: dict[Value, MappableView] = {}
+        self._memory = NetworkMemory(program, engines, self._workspaces)
+        self._lend: Callable[..., bool] = self._memory.lender._lend
+        self._has_state = bool(program.initial_states)
         try:
-            for value, data in network._constants.items():
-                self._constants[value] = engine.new_view(value.info)
-                engine.fill_constant(self._constants[value], data)
+            self._memory.place_constants()
+            self._state = self._memory.new_state()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold views
             self.close()
             raise
 
+    def __repr__(self) -> str:
+        layers = f"{self._layer_count:,} layer{'s' * (self._layer_count != 1)}"
+        what = f"{type(self).__name__} of {layers} on {' and '.join(self._backends)}"
+        if self._memory.closed:
+            return f"<{what}, closed>"
+        count = len(self._workspaces)
+        return f"<{what}, with {count} pool{'s' * (count != 1)} of {self.pool_bytes:,} bytes>"
+
     @property
     def memory_manager(self) -> BaseMemoryManager:
-        return self._engine.memory_manager
+        return self._memory.manager
 
     @property
     def trace(self) -> Trace:
-        """The lifetimes of intermediates and scratch, with the backend's alignment."""
+        """The lifetimes of the pool's buffers, with the backend's alignment."""
         return self.plan.trace
 
     @property
     def plan(self) -> Plan | BlobPlan:
+        """Values that share a buffer in place are one row, named after them all."""
         manager = self.memory_manager
         placements = manager.inter_layer_manager.lifetime_manager._placements(manager.allocator)
         placement = placements.get(manager.inter_layer_group._hold.lifetimes.number)
@@ -89,62 +109,79 @@ class LoadedNetwork(Uncopyable):
 
     @property
     def bytes_copied(self) -> int:
-        """The bytes of inputs and outputs that all runs so far have copied."""
+        """The bytes that the runtime has copied, in all runs so far."""
         return sum(workspace.bytes_copied for workspace in self._workspaces)
+
+    @property
+    def state(self) -> State:
+        """The state of the runs that are given none."""
+        return self._state
+
+    def new_state(self) -> State:
+        """Another stream's state, at the initial values. Pass it to `run`."""
+        return self._memory.new_state()
 
     def run(
         self,
         inputs: Mapping[str, object],
         outputs: Mapping[str, object] | None = None,
         timeout: float | None = None,
+        *,
+        state: State | None = None,
     ) -> dict[str, Any]:
         """Run all layers, and return the outputs by name. Those not given are new arrays.
 
-        It waits at most `timeout` seconds for a pool.
+        `inputs` holds the parameters too. It waits at most `timeout` seconds for its turn on the
+        state, and for a pool.
         """
-        schedule = self._schedule
-        arguments = read_arguments(
-            schedule.inputs, inputs, schedule.outputs, outputs, self._engine.new_output
+        if state is not None:
+            self._require_own(state)
+        request = self._read_request(
+            inputs, outputs, (state or self._state) if self._has_state else None
         )
-        lock: Any = self._engine.layer_lock
-        lend = self._lend_to_layer if lock and lock._is_owned() else self._lender._lend
-        while not lend(run_in, arguments, timeout):
-            self._gate._lend(self._take_working_memory, None, timeout)
-        return results(arguments)
+        if self._layer_lock is not None and self._layer_lock._is_owned():
+            self._run_within_layer(request, timeout)
+        elif self._has_state or not self._lend(run_in, request, timeout):
+            self._run(request, timeout)
+        return request.results()
 
-    def empty(self, name: str) -> NDArray[Any]:
-        """A new array for an input or output, which is sure to be used in place."""
-        inputs, outputs = self._schedule.inputs, self._schedule.outputs
-        (port,) = named_ports(outputs | inputs, [name], "input or output")
-        if name in outputs and outputs[name].info != port.info:
+    def empty(
+        self, name: str, shape: SupportsIndex | Sequence[SupportsIndex] | None = None
+    ) -> NDArray[Any]:
+        """A new array for an input or output, which is sure to be used in place.
+
+        Where the shape changes from run to run, it is the largest unless `shape` is given.
+        """
+        (port,) = named_ports(self._outputs | self._inputs, [name], "input or output")
+        if name in self._outputs and self._outputs[name].info != port.info:
             raise TraceError(f"an input and an output that differ are both named {name!r}")
         if self._engine.protected:
             raise StateError("protected mode refuses host access; pass protected DmaBufs")
-        return self._engine.empty(port.info)
+        return self._engine.empty((port if shape is None else port.resized(shape)).info)
 
     def import_inputs(self, inputs: Mapping[str, object]) -> list[str]:
         """Set up arrays for later runs, and keep them alive. Returns the names taken in place."""
-        return self._keep(self._schedule.inputs, inputs, "input")
+        return self._keep(self._kept_inputs, inputs)
 
     def import_outputs(self, outputs: Mapping[str, object]) -> list[str]:
         """As `import_inputs`."""
-        return self._keep(self._schedule.outputs, outputs, "output")
+        return self._keep(self._kept_outputs, outputs)
 
     def clear_imported_inputs(self, names: Iterable[str] | None = None) -> None:
         """Let go of every import under these names, or under all names."""
-        self._importer.clear(self._schedule.inputs, names, "input")
+        self._kept_inputs.clear(names)
 
     def clear_imported_outputs(self, names: Iterable[str] | None = None) -> None:
         """As `clear_imported_inputs`."""
-        self._importer.clear(self._schedule.outputs, names, "output")
+        self._kept_outputs.clear(names)
 
     def free_working_memory(self) -> None:
-        """Give the pools back, until the next run. No run may be in progress."""
-        self._gate._lend(self._free, False)
+        """Give the pools back, until the next run. States stay. No run may be in progress."""
+        self._memory.free_pools()
 
     def close(self) -> None:
         """Give back all memory, and all imports. No run may be in progress."""
-        self._gate._lend(self._free, True)
+        self._memory.close(self._let_imports_go)
 
     def __enter__(self) -> "Self":
         return self
@@ -157,68 +194,85 @@ class LoadedNetwork(Uncopyable):
     ) -> None:
         self.close()
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise StateError("the network is closed; load it again")
+    def _let_imports_go(self) -> None:
+        self.clear_imported_inputs()
+        self.clear_imported_outputs()
 
-    def _keep(self, ports: dict[str, Port], given: Mapping[str, object], kind: str) -> list[str]:
-        self._require_open()
-        taken = self._importer.keep(ports, given, kind)
-        if self._closed:  # by another thread, which may have missed these
-            self._importer.clear(ports, None, kind)
-            self._require_open()
+    def _require_own(self, state: State) -> None:
+        if checked_instance(state, State, "state")._program is not self._program:
+            raise TraceError(
+                "this state belongs to another network, or to another load of it; "
+                "take one from this one's new_state()"
+            )
+
+    def _keep(self, kept: KeptImports, given: Mapping[str, object]) -> list[str]:
+        self._memory.require_open()
+        taken = kept.keep(given)
+        if self._memory.closed:  # by another thread, which may have missed these
+            kept.clear(None)
+            self._memory.require_open()
         return taken
 
-    def _lend_to_layer(
-        self, run: Callable[..., None], arguments: list[Argument], timeout: float | None
-    ) -> bool:
-        """Lend a pool to a run within a GpuAcc layer, which keeps other runs out of theirs."""
-        start, pause = time.monotonic(), 0.0
+    def _run(self, request: Request, timeout: float | None) -> None:
+        """The state comes before the pool, so that runs which wait for one state hold no pool."""
+        if request.state is None:
+            self._run_in_pool(request, timeout, None)
+        else:
+            start = None if timeout is None else time.monotonic()
+            request.state._turns.take(timeout, self._run_in_pool, request, timeout, start)
+
+    def _run_in_pool(self, request: Request, timeout: float | None, start: float | None) -> None:
+        if start is not None:
+            timeout = max(checked_timeout(timeout) - (time.monotonic() - start), 0)
+        while not self._lend(run_in, request, timeout):
+            self._memory.take_pools(timeout)
+
+    def _run_within_layer(self, request: Request, timeout: float | None) -> None:
+        """A GpuAcc layer keeps other runs out of theirs, so it must not wait for such a run."""
+        deadline, pause = time.monotonic() + checked_timeout(timeout), 0.0
         while True:
             try:
-                return self._lender._lend(run, arguments, pause)
+                return self._run(request, pause)
             except PoolTimeoutError:
-                if all(workspace.needs_layer_lock for workspace in self._workspaces):
+                stuck = [each for each in self._workspaces if each.needs_layer_lock]
+                has_state = request.state and any(each.state is request.state for each in stuck)
+                if has_state or len(stuck) == len(self._workspaces):
                     raise StateError(
-                        "every pool is held by a run that waits for this layer to end, "
-                        "so this would wait for ever; use more pools"
+                        f"{'the state' if has_state else 'every pool'} is held by a run that waits "
+                        "for this layer to end, so this would wait for ever; use more "
+                        f"{'states' if has_state else 'pools'}"
                     ) from None
-                if timeout is not None and time.monotonic() - start >= timeout:
+                if time.monotonic() >= deadline:
                     raise
                 pause = _DEADLOCK_CHECK_SECONDS
 
-    def _take_working_memory(self, *_: object) -> None:
-        self._require_open()
-        if self._lender.num_pools:  # another thread was first
-            return
-        groups: list[MemoryGroup] = [self.memory_manager.inter_layer_group, *self._clones]
-        try:
-            for group in groups:  # Ctrl-C may have cut `_free` short
-                group.release()
-            self.memory_manager.acquire()
-            for clone in self._clones:
-                clone.acquire()
-            for workspace, group in zip(self._workspaces, groups, strict=True):
-                workspace.occupy(group, self._constants)
-            self._lender._register(list(self._workspaces))
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold views
-            self._free(None, False)
-            raise
 
-    def _free(self, _: object, for_good: bool) -> None:
-        try:
-            self._lender.clear_pools()
-        except StateError:
-            raise StateError("a run is in progress; wait for it before freeing memory") from None
-        self._closed |= for_good  # first, so that no later failure leaves it half open
-        for workspace in self._workspaces:
-            workspace.vacate()
-        for clone in self._clones:
-            clone.release()
-        if for_good:
-            self._constants.clear()
-            self.clear_imported_inputs()
-            self.clear_imported_outputs()
-        self.memory_manager.release()
-        self._engine.settle()
+def _engines_by_side(main: Engine, backends: dict[str, Engine], debug: bool) -> dict[bool, Engine]:
+    """The host's engine under False, and the device's under True."""
+    engines = {main.on_device: main}
+    for name, engine in backends.items():
+        if engines.setdefault(engine.on_device, engine) is not engine:
+            raise TraceError(
+                f"a network uses one backend on the host and one on a device, and {name!r} would "
+                f"be a second; its layers name {list(backends)}"
+            )
+    if engines[max(engines)].protected and (debug or False in engines):
+        reason = "debug=True" if debug else "a layer on the host"
+        raise StateError(f"protected memory refuses host access, which {reason} needs")
+    return engines
+
+
+def _calls_maker(engines: Mapping[bool, Engine], debug: bool) -> Callable[[Segment], Calls]:
+    check_result = ResultCheck()
+
+    def function_of(layer: Layer, engine: Engine) -> Callable[..., object]:
+        if layer.function is copy:
+            return engine.copy_layer()
+        return with_checks(layer, engine) if debug else layer.function
+
+    def new_calls(segment: Segment) -> Calls:
+        engine = engines[segment.on_device]
+        calls = [(layer, function_of(layer, engine), operands) for layer, operands in segment.calls]
+        return Calls(calls, check_result)
+
+    return new_calls

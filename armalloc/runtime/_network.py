@@ -1,8 +1,8 @@
 """The description of a network. It holds no working memory, and loads any number of times."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
@@ -11,35 +11,44 @@ from numpy.typing import ArrayLike, NDArray
 from armalloc._checks import checked_instance
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import TraceError
+from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
+from armalloc.memory._storage import array_over
+from armalloc.runtime._values import Parameter, Value
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """An input, a constant or a layer's result, to be passed to later layers."""
-
-    name: str
-    info: TensorInfo
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.info.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.info.dtype
+# Takes the infos of a layer's tensor inputs, and returns an info or a list of them.
+InfoRule = Callable[..., TensorInfo | Sequence[TensorInfo]]
+OneInfo = TensorInfo | Callable[..., TensorInfo]
+ManyInfos = Sequence[OneInfo] | Callable[..., Sequence[TensorInfo]]
 
 
 class Layer(NamedTuple):
+    """Released pickles name this class, and give its first five fields."""
+
     name: str
     function: Callable[..., object]
-    inputs: list[Value]
+    inputs: Sequence[Value | Parameter]
     outputs: list[Value]
     scratch: list[Value]
+    output_rule: InfoRule | None = None  # None where the infos are fixed
+    scratch_rule: InfoRule | None = None
+    inplace: bool = False
+    backend: str | None = None
+
+    @property
+    def tensor_inputs(self) -> list[Value]:
+        return [each for each in self.inputs if isinstance(each, Value)]
 
 
-def _checked_list(items: object, kind: type[T], what: str) -> list[T]:
+def like_first(first: TensorInfo, *others: TensorInfo) -> TensorInfo:
+    return first
+
+
+def _one_by_one(items: list[OneInfo], *infos: TensorInfo) -> list[TensorInfo]:
+    return [item(*infos) if callable(item) else item for item in items]
+
+
+def checked_list(items: object, kind: type[T], what: str) -> list[T]:
     if isinstance(items, kind):
         return [items]
     if not isinstance(items, Sequence):
@@ -47,64 +56,149 @@ def _checked_list(items: object, kind: type[T], what: str) -> list[T]:
     return [checked_instance(item, kind, f"each of {what}") for item in items]
 
 
+def apply_rule(rule: InfoRule, infos: list[TensorInfo], layer: str) -> Any:
+    try:
+        return rule(*infos)
+    except Exception as error:
+        raise TraceError(
+            f"an info function of layer {layer!r} raised {type(error).__name__} for the shapes "
+            f"{[info.shape for info in infos]}: {error}"
+        ) from error
+
+
+def _frozen_copy(array: ArrayLike, what: str) -> tuple[TensorInfo, NDArray[Any]]:
+    """An aligned, read-only copy, which loads on the host use as it is."""
+    try:
+        data = np.asarray(array)
+    except (TypeError, ValueError) as error:
+        raise TraceError(f"{what} must be an array: {error}") from None
+    info = TensorInfo(data.shape, data.dtype)
+    copy = array_over(new_host_bytes(info.nbytes, CACHE_LINE), info)
+    copy[...] = data
+    copy.flags.writeable = False
+    return info, copy
+
+
 class Network:
     """Layers in the order they run, and the values that pass between them."""
 
     def __init__(self) -> None:
         self._inputs: dict[str, Value] = {}
+        self._parameters: dict[str, Parameter] = {}
         self._constants: dict[Value, NDArray[Any]] = {}
+        self._states: dict[Value, NDArray[Any]] = {}  # with their initial contents
+        self._next_values: dict[Value, Value] = {}  # by state
         self._layers: list[Layer] = []
         self._outputs: dict[str, Value] = {}
-        self._values: set[Value] = set()
+        self._values: set[Value] = set()  # all but views
+        self._resizable: set[Value] = set()  # inputs, and the results whose shapes follow theirs
 
-    def add_input(self, name: str, info: TensorInfo) -> Value:
-        self._require_new(name, self._inputs, "input")
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        Network.__init__(self)  # for the fields that an earlier release did not have
+        vars(self).update(fields)
+
+    def __repr__(self) -> str:
+        names: dict[str, Collection[str]] = {
+            "inputs": self._inputs,
+            "parameters": self._parameters,
+            "states": [state.name for state in self._states],
+            "outputs": self._outputs,
+        }
+        parts = [f"{len(self._layers):,} layer{'s' * (len(self._layers) != 1)}"]
+        for kind, each in names.items():
+            if each:
+                parts.append(f"{kind} {list(each)}" if len(each) <= 6 else f"{len(each):,} {kind}")
+        return f"<{type(self).__name__} of {', '.join(parts)}>"
+
+    def add_input(self, name: str, info: TensorInfo, *, resizable: bool = False) -> Value:
+        """A `resizable` input takes any shape up to that of `info`, on each axis."""
+        self._require_new_input(name)
         value = Value(name, checked_instance(info, TensorInfo, f"the info of input {name!r}"))
         self._inputs[name] = value
         self._values.add(value)
+        if resizable:
+            self._resizable.add(value)
         return value
+
+    def add_parameter(self, name: str) -> Parameter:
+        """An object that `run` takes among its inputs, and that layers get as it was given."""
+        self._require_new_input(name)
+        self._parameters[name] = Parameter(name)
+        return self._parameters[name]
 
     def add_constant(self, array: ArrayLike) -> Value:
         """Add a copy of `array`."""
-        try:
-            data = np.array(array, order="C")
-        except (TypeError, ValueError) as error:
-            raise TraceError(f"a constant must be an array: {error}") from None
-        value = Value(f"constant {len(self._constants)}", TensorInfo(data.shape, data.dtype))
+        info, data = _frozen_copy(array, "a constant")
+        value = Value(f"constant {len(self._constants)}", info)
         self._constants[value] = data
         self._values.add(value)
         return value
+
+    def add_state(self, name: str, initial: ArrayLike) -> Value:
+        """A value that lasts from run to run. `set_state` says what it is in the next."""
+        checked_instance(name, str, "a state's name")
+        if any(state.name == name for state in self._states):
+            raise TraceError(f"there is already a state named {name!r}; pick another name")
+        info, data = _frozen_copy(initial, f"the initial value of state {name!r}")
+        value = Value(name, info)
+        self._states[value] = data
+        self._values.add(value)
+        return value
+
+    def set_state(self, state: Value, value: Value) -> None:
+        """Make `value` what `state` is in the next run. Within this run, `state` is unchanged."""
+        self._require_own(checked_instance(state, Value, "a state"))
+        if state not in self._states:
+            raise TraceError(f"{state.name!r} is no state; pass what add_state() returned")
+        if state in self._next_values:
+            raise TraceError(f"state {state.name!r} is already set; set each state once")
+        self._require_own(checked_instance(value, Value, f"the next value of {state.name!r}"))
+        require_state_info(state, value.info)
+        self._next_values[state] = value
 
     @overload
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value],
-        outputs: TensorInfo,
-        scratch: Sequence[TensorInfo] = (),
+        inputs: Sequence[Value | Parameter],
+        outputs: OneInfo | None = None,
+        scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
+        *,
+        inplace: bool = False,
+        backend: str | None = None,
     ) -> Value: ...
 
     @overload
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value],
-        outputs: Sequence[TensorInfo],
-        scratch: Sequence[TensorInfo] = (),
+        inputs: Sequence[Value | Parameter],
+        outputs: ManyInfos,
+        scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
+        *,
+        inplace: bool = False,
+        backend: str | None = None,
     ) -> list[Value]: ...
 
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value],
-        outputs: TensorInfo | Sequence[TensorInfo],
-        scratch: Sequence[TensorInfo] = (),
+        inputs: Sequence[Value | Parameter],
+        outputs: OneInfo | ManyInfos | None = None,
+        scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
+        *,
+        inplace: bool = False,
+        backend: str | None = None,
     ) -> Value | list[Value]:
         """Add a step that is called as `fn(*inputs, *outputs, *scratch)`, on GpuAcc with the
         queue first. Returns a value for one info, and a list of values for a list of infos.
+
+        `outputs` and `scratch` may be functions of the infos of the tensor inputs. Without
+        `outputs` there is one, like the first tensor input. `inplace` promises that `fn` is right
+        even if its first output is that input's memory. `backend` overrides that of the load.
         """
         if name is None:
             name = f"{getattr(fn, '__name__', 'layer')}#{len(self._layers)}"
@@ -113,29 +207,89 @@ class Network:
             raise TraceError(f"{who} must be callable, not {type(fn).__name__}")
         if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
             raise TraceError(f"calling {who} would not run its body; pass a plain function")
-        read = _checked_list(inputs, Value, f"the inputs of {who}")
-        for value in read:
-            self._require_own(value)
-        infos = _checked_list(outputs, TensorInfo, f"the outputs of {who}")
+        if backend is not None:
+            checked_instance(backend, str, f"the backend of {who}")
+        read = self._checked_inputs(inputs, who)
+        tensors = [each for each in read if isinstance(each, Value)]
+        if outputs is None and not tensors:
+            raise TraceError(f"{who} has no tensor input for its output to be like; give an info")
+
+        output_rule, scratch_rule = (
+            like_first if outputs is None else _rule(outputs),
+            _rule(scratch),
+        )
+        read_infos = [value.info for value in tensors]
+        described = apply_rule(output_rule, read_infos, name) if output_rule else outputs
+        infos = checked_list(described, TensorInfo, f"the outputs of {who}")
         written = [
             Value(name if len(infos) == 1 else f"{name}:{k}", i) for k, i in enumerate(infos)
         ]
-        infos = _checked_list(scratch, TensorInfo, f"the scratch of {who}")
+        spare_infos = apply_rule(scratch_rule, read_infos, name) if scratch_rule else scratch
+        infos = checked_list(spare_infos, TensorInfo, f"the scratch of {who}")
         spare = [Value(f"{name}:scratch{k}", info) for k, info in enumerate(infos)]
-        self._layers.append(Layer(name, fn, read, written, spare))
+        if inplace and not (tensors and written):
+            raise TraceError(f"{who} needs a tensor input and an output to work in place")
+
+        varies = [value._root in self._resizable for value in tensors]
+        if not any(varies[:1] if outputs is None else varies):
+            output_rule = None
+        if not any(varies):
+            scratch_rule = None
+        self._layers.append(
+            Layer(name, fn, read, written, spare, output_rule, scratch_rule, bool(inplace), backend)
+        )
         self._values.update(written)
-        return written[0] if isinstance(outputs, TensorInfo) else list(written)
+        if output_rule:
+            self._resizable.update(written)
+        return written[0] if isinstance(described, TensorInfo) else list(written)
 
     def add_output(self, name: str, value: Value) -> None:
-        self._require_new(name, self._outputs, "output")
+        if checked_instance(name, str, "an output's name") in self._outputs:
+            raise TraceError(f"there is already an output named {name!r}; pick another name")
         self._require_own(checked_instance(value, Value, f"output {name!r}"))
         self._outputs[name] = value
 
-    @staticmethod
-    def _require_new(name: str, taken: dict[str, Value], kind: str) -> None:
-        if checked_instance(name, str, f"an {kind}'s name") in taken:
-            raise TraceError(f"there is already an {kind} named {name!r}; pick another name")
+    def _require_new_input(self, name: str) -> None:
+        checked_instance(name, str, "an input's name")
+        if name in self._inputs or name in self._parameters:
+            kind = "an input" if name in self._inputs else "a parameter"
+            raise TraceError(f"there is already {kind} named {name!r}; pick another name")
 
-    def _require_own(self, value: Value) -> None:
-        if value not in self._values:
+    def _checked_inputs(self, inputs: object, who: str) -> list[Value | Parameter]:
+        if isinstance(inputs, (Value, Parameter)):
+            inputs = [inputs]
+        if not isinstance(inputs, Sequence):
+            raise TraceError(
+                f"the inputs of {who} must be a list of Value, not {type(inputs).__name__}"
+            )
+        for each in inputs:
+            if not isinstance(each, (Value, Parameter)):
+                raise TraceError(
+                    f"each of the inputs of {who} must be of type Value or Parameter, not "
+                    f"{type(each).__name__}; take one from add_constant() or add_parameter()"
+                )
+            self._require_own(each)
+        return list(inputs)
+
+    def _require_own(self, value: Value | Parameter) -> None:
+        if isinstance(value, Value):
+            is_own = value._root in self._values
+        else:
+            is_own = self._parameters.get(value.name) is value
+        if not is_own:
             raise TraceError(f"{value.name!r} belongs to another network; add it to this one")
+
+
+def _rule(infos: Any) -> InfoRule | None:
+    """The function that gives `infos`, or None if they are fixed."""
+    if isinstance(infos, Sequence) and any(map(callable, infos)):
+        return partial(_one_by_one, list(infos))
+    return infos if callable(infos) else None
+
+
+def require_state_info(state: Value, info: TensorInfo) -> None:
+    if info != state.info:
+        raise TraceError(
+            f"state {state.name!r} is {state.dtype} of shape {state.shape}, and its next value "
+            f"would be {info.dtype} of shape {info.shape}; give that value's layer the state's info"
+        )

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_instance
-from armalloc.errors import StateError
+from armalloc.errors import StateError, TraceError
 from armalloc.memory import MemorySource
 from armalloc.memory._custom import ICustomAllocator
+from armalloc.runtime._execution.engine import Engine
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import MemoryAffinity
 from armalloc.runtime._network import Network
@@ -37,6 +38,15 @@ class Runtime(Uncopyable):
                 self.registry.register_allocator(backend_id, allocator)
                 self._require_protection(backend_id)
 
+    def __repr__(self) -> str:
+        custom = self.registry.get_allocators()
+        backends = [
+            f"{name} (from a {type(custom[name]).__name__})" if name in custom else name
+            for name in self.registry.backend_ids
+        ]
+        mode = ", in protected mode" * bool(self._protected_mode)
+        return f"<{type(self).__name__} of {', '.join(backends) or 'no backend'}{mode}>"
+
     def load(
         self,
         network: Network,
@@ -45,18 +55,34 @@ class Runtime(Uncopyable):
         import_memory: bool = True,
         affinity: MemoryAffinity | None = None,
         time_limit: float | None = None,
+        *,
+        debug: bool = False,
     ) -> LoadedNetwork:
         """Plan `network` as it now stands, and place its constants.
 
         `num_pools` runs can proceed at once. Without `import_memory`, every input and output is
         copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
+        `debug` is slow, and raises if a layer leaves an element of its output unwritten, changes
+        an input, or keeps an argument.
         """
         checked_instance(network, Network, "network")
+        main = self._new_engine(backend, affinity, num_pools, time_limit)
+        engines = {backend: main}
+        for layer in network._layers:
+            if layer.backend is not None and layer.backend not in engines:
+                try:
+                    engine = self._new_engine(layer.backend, affinity, num_pools, time_limit)
+                except (TraceError, StateError) as error:
+                    raise type(error)(f"layer {layer.name!r}: {error}") from None
+                engines[layer.backend] = engine
+        return LoadedNetwork(network, main, import_memory, debug, engines)
+
+    def _new_engine(
+        self, backend: str, affinity: MemoryAffinity | None, num_pools: int, limit: float | None
+    ) -> Engine:
         chosen = self.registry.get_backend(backend)
         self._require_protection(backend)
-        return LoadedNetwork(
-            network, chosen._new_engine(affinity, num_pools, time_limit), import_memory
-        )
+        return chosen._new_engine(affinity, num_pools, limit)
 
     def _require_protection(self, backend_id: str) -> None:
         allocator = self.registry.get_allocators().get(backend_id)

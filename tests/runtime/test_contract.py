@@ -16,7 +16,7 @@ from tests.support import interruptions
 
 def test_two_runtimes_keep_their_own_memory(load, no_collector):
     mine, theirs = Counting(), Counting()
-    first, second = load(chain(), mine), load(chain(), theirs)
+    first, second = load(chain(), mine), load(chain(), theirs, import_memory=False)
     first.run({"x": DATA})
     assert mine.live and not theirs.calls
     second.run({"x": DATA})
@@ -138,7 +138,7 @@ def test_the_next_run_is_right_wherever_ctrl_c_cut_the_last(load, import_memory,
             loaded.run({"x": x}, {"y": y}, timeout=0)
             assert (y == step).all()
             if hands_over:
-                kept = loaded._schedule.outputs["y"].imports.values()
+                kept = loaded._outputs["y"].imports.values()
                 assert all(found._with_owner for found in kept if hasattr(found, "_runs"))
 
 

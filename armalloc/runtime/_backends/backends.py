@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from armalloc.memory import HostAllocator, IAllocator
 from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator
-from armalloc.runtime._backends.host import Engine
+from armalloc.runtime._backends.host import HostEngine
+from armalloc.runtime._execution.engine import Engine
 from armalloc.runtime._managers import MemoryAffinity, NeonMemoryManager
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class CpuAcc(Backend):
         custom = self._custom_allocator
         allocator = HostAllocator() if custom is None else self._wrap(custom)
         affinity = MemoryAffinity.OFFSET if affinity is None else affinity
-        return Engine(NeonMemoryManager(allocator, affinity, num_pools, time_limit))
+        return HostEngine(NeonMemoryManager(allocator, affinity, num_pools, time_limit))
 
 
 class GpuAcc(Backend):

@@ -1,7 +1,6 @@
-"""What a backend does for one loaded network. Here, on NumPy; the OpenCL engine extends it."""
+"""What CpuAcc does for one loaded network."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,47 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from armalloc._tensor_info import TensorInfo
-from armalloc.errors import MemoryImportError, StateError
-from armalloc.memory._allocators import region_from
+from armalloc.errors import MemoryImportError
+from armalloc.memory import HostAllocator
 from armalloc.memory._foreign import import_on_host
-from armalloc.memory._host_bytes import PAGE_SIZE, new_host_bytes
-from armalloc.memory._storage import MappableView, array_over
+from armalloc.memory._host_bytes import HostBytes
+from armalloc.memory._storage import MappableView, address_of, array_over
 from armalloc.runtime._backends.copy import copy_array
-from armalloc.runtime._execution.arguments import Argument, read_only
+from armalloc.runtime._execution.arguments import Argument
 from armalloc.runtime._execution.carriers import DmaBufCarrier
-from armalloc.runtime._managers import BaseMemoryManager
-
-
-class Import:
-    """A caller's memory, ready for layers. Between runs the caller may use it freely."""
-
-    def begin(self, queue: Any) -> tuple[Any, Any]:
-        """Return what layers read, and what they write."""
-        raise NotImplementedError
-
-    def end(self, queue: Any, idle: bool, written: bool) -> None:
-        """`idle` is false where Ctrl-C left the queue running.
-
-        It may be repeated, and may follow a `begin` that failed.
-        """
-
-    def lend_to_owner(self) -> None:
-        """Prepare to outlive runs."""
-
-    def departure(self) -> Callable[[], None]:
-        """A function that waits, once this import is dropped, until the memory has been let go."""
-        return lambda: None
+from armalloc.runtime._execution.engine import Bytes, Engine, Import, array_in, bytes_of
 
 
 class HostImport(Import):
     def __init__(self, view: MappableView) -> None:
-        self._view = view
+        self._view, self.nbytes = view, view.info.nbytes
 
-    def begin(self, queue: None) -> tuple[Any, Any]:
+    def begin(self, queue: Any) -> NDArray[Any]:
         self._view._open(None, True)
-        return read_only(self._view.array), self._view.array
+        array: NDArray[Any] = self._view.array
+        return array
 
-    def end(self, queue: None, idle: bool, written: bool) -> None:
+    def end(self, queue: Any, idle: bool, written: bool) -> None:
         self._view._close(None, written)
 
 
@@ -59,7 +38,7 @@ def memory_of(argument: Argument) -> tuple[Any, bool]:
         argument.carrier.dma_buf._require_dense(argument.port.info)
         return argument.carrier.dma_buf, argument.carrier.dma_buf._writable
     if argument.array is None:
-        raise MemoryImportError("it is OpenCL memory, and this backend runs on the host")
+        raise MemoryImportError("it is OpenCL memory, and the layers that use it run on the host")
     return argument.array, argument.array.flags.writeable
 
 
@@ -69,72 +48,46 @@ def on_host(argument: Argument) -> contextlib.AbstractContextManager[Any]:
     return argument.carrier.on_host(argument.port.is_output)
 
 
-class Engine:
-    protected = False
-    # Only OpenCL has these three: its context's handle, the runtime's lock, and a wait for a queue.
-    context: int | None = None
-    layer_lock: "threading.RLock | None" = None
-    finish: Callable[[Any], None] | None = None
+class HostEngine(Engine):
+    def new_constant(self, data: NDArray[Any]) -> NDArray[Any]:
+        """All loads share the network's own copy, unless memory must be the user's."""
+        is_ours = type(self.memory_manager.allocator) is HostAllocator
+        return data if is_ours else super().new_constant(data)
 
-    def __init__(self, memory_manager: BaseMemoryManager) -> None:
-        self.memory_manager = memory_manager
-        self.abandoned: set[Any] = set()  # queues that Ctrl-C left running
+    def memory_in(self, view: MappableView) -> NDArray[Any]:
+        array: NDArray[Any] = view.array
+        return array
 
-    def queue(self, workspace: int) -> Any:
-        return None
+    def fill(self, memory: NDArray[Any], data: NDArray[Any]) -> None:
+        bytes_of(memory)[:] = bytes_of(data)
 
-    def empty(self, info: TensorInfo) -> NDArray[Any]:
-        """An array that is sure to import."""
-        return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
-
-    def new_output(self, info: TensorInfo) -> NDArray[Any]:
-        return np.empty(info.shape, info.dtype)
-
-    def new_view(self, info: TensorInfo) -> MappableView:
-        """Memory outside any group, from the backend's allocator."""
-        region = region_from(self.memory_manager.allocator, info.nbytes, info.dtype.alignment)
-        return region._storage.view(0, info)
-
-    def fill_constant(self, view: MappableView, data: NDArray[Any]) -> None:
-        with view.mapped(None, read=False) as array:
-            array[...] = data
-
-    def operands(self, view: MappableView, queue: Any) -> tuple[Any, Any]:
-        """What layers read of a view, and what they write."""
-        return read_only(view.array), view.array
-
-    def admit(self, argument: Argument) -> None:
-        """Refuse what may be neither imported nor copied."""
-        carrier = argument.carrier
-        protected = isinstance(carrier, DmaBufCarrier) and carrier.dma_buf.protected
-        if protected and not self.protected:
-            raise StateError(
-                f"{argument.port} is protected; load the network with a protected allocator"
-            )
-        if self.protected and not protected:
-            raise StateError(
-                f"{argument.port} must be a protected DmaBuf: protected mode refuses host access"
-            )
+    def contents(self, memory: NDArray[Any], info: TensorInfo) -> NDArray[Any]:
+        return array_in(memory, info).copy()
 
     def new_import(self, argument: Argument) -> Import:
-        """Raise MemoryImportError if the argument has to be copied."""
         (memory, writable), info = memory_of(argument), argument.port.info
         storage = import_on_host(memory, info.nbytes, info.dtype.alignment, writable)
         return HostImport(storage.view(0, info))
 
-    def copy_in(self, argument: Argument, view: MappableView, queue: Any) -> None:
-        with on_host(argument) as source, view.mapped(queue, read=False) as target:
-            copy_array(target, source)
+    def copy_in(self, argument: Argument, memory: NDArray[Any], queue: Any) -> None:
+        with on_host(argument) as source:
+            copy_array(array_in(memory, argument.port.info), source)
 
-    def copy_out(self, view: MappableView, argument: Argument, queue: Any) -> None:
-        with view.mapped(queue, write=False) as source, on_host(argument) as target:
-            copy_array(target, source)
+    def copy_out(self, memory: NDArray[Any], argument: Argument, queue: Any) -> None:
+        with on_host(argument) as target:
+            copy_array(target, array_in(memory, argument.port.info))
 
     def copy_layer(self) -> Callable[..., object]:
         return lambda source, target: np.copyto(target, source)
 
-    def drain(self) -> None:
-        """Wait for the kernels of interrupted runs, which may still use the caller's memory."""
+    def read_operand(self, array: NDArray[Any]) -> Bytes:
+        return bytes_of(array).copy()
 
-    def settle(self) -> None:
-        """Wait until memory that was dropped is back with its allocator."""
+    def write_operand(self, array: NDArray[Any], data: Bytes) -> None:
+        bytes_of(array)[:] = data
+
+    def traceable(self, array: NDArray[Any]) -> tuple[Any, object]:
+        base = HostBytes(address_of(array), array.nbytes, array)
+        twin = array_over(base, TensorInfo(array.shape, array.dtype))
+        twin.flags.writeable = array.flags.writeable
+        return twin, base

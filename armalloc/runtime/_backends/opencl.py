@@ -8,19 +8,24 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
+from pyopencl.array import Array
 
 from armalloc._tensor_info import TensorInfo
-from armalloc.errors import MemoryImportError
+from armalloc.errors import MemoryImportError, StateError
 from armalloc.memory._storage import MappableView
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
+from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._memory.imports import import_storage, place_of
 from armalloc.opencl._memory.shared_host import new_result_array, new_shared_array
-from armalloc.opencl._memory.storages import ClStorage
-from armalloc.runtime._backends.host import Engine, Import, memory_of
+from armalloc.opencl._memory.storages import ClStorage, ClView
+from armalloc.opencl._memory.transfers import read_buffer, write_buffer
+from armalloc.runtime._backends.cl_memory import ArrayMemory, ViewMemory, new_pinned_bytes
+from armalloc.runtime._backends.host import memory_of, on_host
 from armalloc.runtime._execution.arguments import Argument
 from armalloc.runtime._execution.cl_carrier import ClArrayCarrier
+from armalloc.runtime._execution.engine import Bytes, Engine, Import, bytes_of
 from armalloc.runtime._managers import ClMemoryManager, MemoryAffinity
 
 
@@ -30,14 +35,10 @@ class SharedImport(Import):
     def __init__(self, storage: ClStorage, info: TensorInfo) -> None:
         self._storage = storage
         self._view = storage.view(0, info)
-        self._operands: dict[int, tuple[Any, Any]] = {}  # by queue; the engine keeps its queues
+        self._memory, self.nbytes = ViewMemory(self._view), info.nbytes
 
-    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
-        operands = self._operands.get(id(queue))
-        if operands is None:
-            array = self._view.bind(queue)
-            operands = self._operands[id(queue)] = array, array
-        return operands
+    def begin(self, queue: cl.CommandQueue) -> ViewMemory:
+        return self._memory
 
     def departure(self) -> Callable[[], None]:
         return self._storage.departure()
@@ -53,14 +54,13 @@ class HandedImport(SharedImport):
         self._runs: set[int] = set()  # by queue
         self._with_owner = storage.excludes_owner
 
-    def begin(self, queue: cl.CommandQueue) -> tuple[Any, Any]:
-        operands = super().begin(queue)
+    def begin(self, queue: cl.CommandQueue) -> ViewMemory:
         with self._lock:
             if self._with_owner:
                 self._storage.take_from_owner(self._view, queue)
                 self._with_owner = False
             self._runs.add(id(queue))
-        return operands
+        return self._memory
 
     def end(self, queue: cl.CommandQueue, idle: bool, written: bool) -> None:
         with self._lock:
@@ -90,7 +90,11 @@ class DeviceArrayImport(Import):
 
 
 def _copy_array(device: Device, queue: cl.CommandQueue, source: Any, target: Any) -> None:
-    device.copy(queue, (source.base_data, 0), (target.base_data, 0), source.nbytes)
+    device.copy(queue, (source.base_data, source.offset), (target.base_data, 0), source.nbytes)
+
+
+class _Trace:
+    """What a Buffer keeps alive, since it has no weak references of its own."""
 
 
 class ClEngine(Engine):
@@ -116,7 +120,7 @@ class ClEngine(Engine):
         affinity = MemoryAffinity.OFFSET if affinity is None else affinity
         super().__init__(ClMemoryManager(allocator, affinity, num_pools, time_limit))
         self.layer_lock = layer_lock
-        self.finish = finish
+        self.finish, self.cut_alignment = finish, allocator.alignment
         self.context = allocator.queue.context.int_ptr
         self._device = Device.of(allocator.queue)
         self._queues = [allocator.queue]
@@ -132,18 +136,32 @@ class ClEngine(Engine):
     def new_output(self, info: TensorInfo) -> NDArray[Any]:
         return new_result_array(self._device, info)
 
-    def fill_constant(self, view: MappableView, data: NDArray[Any]) -> None:
-        if not self.protected:
-            super().fill_constant(view, data)
-        elif data.nbytes:
-            queue, flags = self._queues[0], cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-            plain = cl.Buffer(queue.context, flags, hostbuf=data.reshape(-1).view(np.uint8))
-            self._device.copy_by_kernel(queue, (plain, 0), (view.buffer, 0), data.nbytes)
-            finish(queue)
+    def new_mirror(self, nbytes: int) -> Bytes:
+        return new_pinned_bytes(self._device, nbytes)
 
-    def operands(self, view: MappableView, queue: cl.CommandQueue) -> tuple[Any, Any]:
-        array = view.bind(queue)
-        return array, array
+    def memory_in(self, view: MappableView) -> ViewMemory:
+        assert isinstance(view, ClView)
+        return ViewMemory(view)
+
+    def memory_of_array(self, array: Array) -> ArrayMemory:
+        return ArrayMemory(array)
+
+    def fill(self, memory: ViewMemory, data: NDArray[Any]) -> None:
+        queue = self._queues[0]
+        memory.unmap(queue)
+        if not self.protected:
+            memory.fill(queue, data)
+        elif data.nbytes:
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            plain = cl.Buffer(queue.context, flags, hostbuf=bytes_of(data))
+            self._device.copy_by_kernel(queue, (plain, 0), (memory.buffer, 0), data.nbytes)
+        finish(queue)
+
+    def contents(self, memory: ViewMemory, info: TensorInfo) -> NDArray[Any]:
+        if self.protected:
+            raise StateError("protected mode refuses host access; make it an output instead")
+        memory.unmap(self._queues[0])
+        return memory.contents(self._queues[0], info)
 
     def new_import(self, argument: Argument) -> Import:
         if isinstance(argument.carrier, ClArrayCarrier):
@@ -154,18 +172,20 @@ class ClEngine(Engine):
         storage = import_storage(self._queues[0], memory, info.nbytes, 1, writable)
         return (HandedImport if storage.needs_handover else SharedImport)(storage, info)
 
-    def copy_in(self, argument: Argument, view: MappableView, queue: cl.CommandQueue) -> None:
+    def copy_in(self, argument: Argument, memory: ViewMemory, queue: cl.CommandQueue) -> None:
         if place := self._place_on_device(argument, queue):
-            self._device.copy(queue, place, (view.buffer, 0), view.info.nbytes)
+            self._device.copy(queue, place, (memory.buffer, 0), argument.port.info.nbytes)
         else:
-            super().copy_in(argument, view, queue)
+            with on_host(argument) as source:
+                memory.store(queue, source, argument.port.info)
 
-    def copy_out(self, view: MappableView, argument: Argument, queue: cl.CommandQueue) -> None:
+    def copy_out(self, memory: ViewMemory, argument: Argument, queue: cl.CommandQueue) -> None:
         if place := self._place_on_device(argument, queue):
-            self._device.copy(queue, (view.buffer, 0), place, view.info.nbytes)
+            self._device.copy(queue, (memory.buffer, 0), place, argument.port.info.nbytes)
             finish(queue)
         else:
-            super().copy_out(view, argument, queue)
+            with on_host(argument) as target:
+                memory.load(queue, target, argument.port.info)
 
     def _place_on_device(
         self, argument: Argument, queue: cl.CommandQueue
@@ -179,6 +199,24 @@ class ClEngine(Engine):
 
     def copy_layer(self) -> Callable[..., object]:
         return partial(_copy_array, self._device)
+
+    def read_operand(self, array: Any) -> Bytes:
+        data = np.empty(array.nbytes, np.uint8)
+        finish(array.queue)
+        if data.size:
+            read_buffer(array.queue, array.base_data, 0, data)
+        return data
+
+    def write_operand(self, array: Any, data: Bytes) -> None:
+        if data.size:
+            write_buffer(array.queue, array.base_data, 0, data)
+
+    def traceable(self, array: Any) -> tuple[Any, object]:
+        trace, buffer = _Trace(), None
+        if array.size:
+            buffer = wrap_buffer(array.base_data.int_ptr)
+            vars(buffer).update(_armalloc_trace=(trace, array.base_data))
+        return Array(array.queue, array.shape, array.dtype, data=buffer), trace
 
     def drain(self) -> None:
         for queue in self.abandoned.copy():

@@ -1,1 +1,1 @@
-"""One run: its arguments, its workspace and the calls of its layers."""
+"""Runs a program: its arguments, its memory and the calls of its layers."""

@@ -1,20 +1,23 @@
-"""Checks the arrays of one run, and finds those that overlap."""
+"""Checks what one run is given, and finds the arrays that overlap."""
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uintptr_t
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uintptr_t
+
+from armalloc.runtime._execution.ports cimport Port, Shapes
 
 import sys
 from collections.abc import Mapping
+from operator import attrgetter
 
 from armalloc.errors import TraceError
-from armalloc.runtime._execution.carriers import carrier_of
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_View(cnp.ndarray array, void* dtype, void* subtype)
+from armalloc.runtime._execution.carriers import carrier_of, shape_of
 
 cnp.import_array()
+
+cdef enum:
+    FEW_ARGUMENTS = 16  # so few that it is quickest to try each pair for an overlap
 
 cdef object ClArray = None, ClArrayCarrier = None
 
@@ -34,35 +37,12 @@ cdef bint is_cl_array(memory) except -1:
 
 
 @cython.final
-cdef class Port:
-    """An input or output of a loaded network."""
-
-    def __cinit__(self, name, info, bint is_output, Py_ssize_t slot):
-        self.name, self.info, self.is_output, self.slot = str(name), info, is_output, slot
-        self.shape, self.dtype = info.shape, info.dtype
-        self.imports = {}
-
-    def __str__(self):
-        return f"{'output' if self.is_output else 'input'} {self.name!r}"
-
-    cpdef int require(self, shape, dtype, bint writable) except -1:
-        if tuple(shape) != self.shape or (dtype is not self.dtype and dtype != self.dtype):
-            raise TraceError(
-                f"{self} must be {self.dtype} of shape {self.shape}, "
-                f"not {dtype} of shape {tuple(shape)}"
-            )
-        if self.is_output and not writable:
-            raise TraceError(f"{self} is read-only; pass writable memory")
-        return 0
-
-
-@cython.final
 cdef class Argument:
     """What a caller passed for a port: a host array, or a carrier of other memory."""
 
-    def __cinit__(self, Port port not None, memory, bint is_fresh=False):
+    def __cinit__(self, Port port not None, memory, bint is_temporary=False):
         self.port = port
-        self.is_fresh = is_fresh
+        self.is_temporary = is_temporary
         self.result = memory
         if not cnp.PyArray_CheckExact(memory):
             self.in_opencl = is_cl_array(memory)
@@ -72,6 +52,7 @@ cdef class Argument:
                 self.space, self.low, self.high = memory.extent
                 return
             if not cnp.PyArray_Check(self.result):
+                self.is_temporary = cnp.PyArray_IsAnyScalar(self.result) and not port.shape
                 self.result = memory
         self.array = memory
         if not self.is_as_expected():
@@ -136,58 +117,163 @@ cpdef dict checked_names(dict ports, given, str kind):
     return given
 
 
-def read_arguments(dict in_ports not None, inputs, dict out_ports not None, outputs, new_output):
-    """Return an argument for each port, inputs first. `new_output(info)` makes those not given."""
-    cdef Port port
-    cdef list arguments = []
-    cdef dict given = checked_names(in_ports, inputs, "input")
-    for port in in_ports.values():
-        if port.name not in given:
-            raise TraceError(f"{port} is missing; the network needs {list(in_ports)}")
-        arguments.append(Argument.__new__(Argument, port, given[port.name]))
-    given = {} if outputs is None else checked_names(out_ports, outputs, "output")
-    for port in out_ports.values():
-        memory = given.get(port.name)
-        if memory is None:
-            arguments.append(Argument.__new__(Argument, port, new_output(port.info), True))
-        else:
-            arguments.append(Argument.__new__(Argument, port, memory))
-    mark_overlaps(arguments)
-    return arguments
+cdef tuple shape_in(memory, Port port):
+    if cnp.PyArray_CheckExact(memory) or is_cl_array(memory):
+        return tuple(memory.shape)
+    return shape_of(memory, port)
 
 
-cdef int mark_overlaps(list arguments) except -1:
+def fitted(Port port not None, memory):
+    """`port` at the shape of `memory`, if it takes other shapes than its largest."""
+    return port.resized(shape_in(memory, port)) if port.resizable else port
+
+
+@cython.final
+cdef class Request:
+    """One call of `run`."""
+
+    def results(self):
+        cdef Argument argument
+        cdef dict named = {}
+        for argument in self.arguments:
+            if argument.port.is_output:
+                named[argument.port.name] = argument.result
+        return named
+
+
+@cython.final
+cdef class RequestReader:
+    """The part of a `Signature` that each run goes through."""
+
+    cdef dict input_names, output_names, recent
+    cdef list parameters, resizable
+    cdef tuple new_outputs
+    cdef object new_shapes
+    cdef Shapes largest
+    cdef Py_ssize_t axis_count  # of all resizable inputs
+    cdef int64_t clock  # threads may race on it; it only ranks the recent shapes
+
+    def __cinit__(
+        self, Shapes largest not None, list parameters not None, list resizable not None,
+        dict recent not None, new_shapes, tuple new_outputs not None,
+    ):
+        """`new_shapes(lengths)` is asked for what `recent` lacks. `new_outputs` is by side."""
+        self.largest, self.parameters, self.resizable = largest, parameters, resizable
+        self.recent, self.new_shapes, self.new_outputs = recent, new_shapes, new_outputs
+        self.input_names = dict.fromkeys([port.name for port in largest.inputs] + parameters)
+        self.output_names = dict.fromkeys([port.name for port in largest.outputs])
+        self.axis_count = sum([len(port.info.shape) for port in resizable])
+
+    def read(self, inputs, outputs, state, /):
+        cdef Port port
+        cdef Request request = Request.__new__(Request)
+        cdef list arguments = []
+        cdef dict given = checked_names(self.input_names, inputs, "input")
+        if len(given) != len(self.input_names):
+            self.refuse_missing(given)
+        cdef Shapes shapes = self.shapes_of(given) if self.resizable else self.largest
+        for port in shapes.inputs:
+            arguments.append(Argument.__new__(Argument, port, given[port.name]))
+        if self.parameters:
+            request.parameters = [given[name] for name in self.parameters]
+        given = {} if outputs is None else checked_names(self.output_names, outputs, "output")
+        for port in shapes.outputs:
+            memory = given.get(port.name)
+            if memory is None:
+                memory = self.new_outputs[port.on_device](port.info)
+                arguments.append(Argument.__new__(Argument, port, memory, True))
+            else:
+                arguments.append(Argument.__new__(Argument, port, memory))
+        if self.resizable:
+            widen_to_imports(arguments)
+        if len(arguments) > FEW_ARGUMENTS or any_overlap(arguments):
+            mark_overlaps(arguments)
+        request.shapes, request.arguments, request.state = shapes, arguments, state
+        return request
+
+    cdef int refuse_missing(self, dict given) except -1:
+        name = [name for name in self.input_names if name not in given][0]
+        if name in self.parameters:
+            raise TraceError(
+                f"parameter {name!r} is missing; pass it among the inputs, as {{{name!r}: ...}}"
+            )
+        raise TraceError(f"input {name!r} is missing; the network needs {list(self.input_names)}")
+
+    cdef Shapes shapes_of(self, dict given):
+        cdef Port port
+        cdef Py_ssize_t axis, rank
+        cdef bytes key = PyBytes_FromStringAndSize(NULL, self.axis_count * sizeof(int64_t))
+        cdef int64_t* lengths = <int64_t*>PyBytes_AS_STRING(key)
+        for port in self.resizable:
+            memory, rank = given[port.name], len(port.shape)
+            if cnp.PyArray_CheckExact(memory) and cnp.PyArray_NDIM(<cnp.ndarray>memory) == rank:
+                for axis in range(rank):
+                    lengths[axis] = cnp.PyArray_DIM(<cnp.ndarray>memory, axis)
+            else:
+                shape = shape_in(memory, port)
+                port.require_within(shape)
+                for axis in range(rank):
+                    lengths[axis] = shape[axis]
+            lengths += rank
+        cdef Shapes shapes = self.recent.get(key)
+        if shapes is None:
+            shapes = self.new_shapes(key)
+        self.clock += 1
+        shapes.last_used = self.clock
+        return shapes
+
+
+cdef int widen_to_imports(list arguments) except -1:
+    """A device that is given the start of a kept import is given all of it."""
+    cdef Argument argument
+    for argument in arguments:
+        if argument.port.on_device and argument.port.imports and argument.array is not None:
+            kept = argument.port.imports.get(argument.make_key())
+            if kept is not None:
+                argument.high = max(argument.high, argument.low + <uintptr_t>kept.nbytes)
+    return 0
+
+
+cdef bint any_overlap(list arguments) except -1:
+    """It may say yes for equal ranges of different address spaces."""
     cdef Argument earlier, later
     cdef Py_ssize_t first, second
     for second in range(1, len(arguments)):
-        later = arguments[second]
+        later = <Argument>arguments[second]
         for first in range(second):
             earlier = <Argument>arguments[first]
-            if max(earlier.low, later.low) >= min(earlier.high, later.high):
-                continue
-            if earlier.space != later.space:
-                continue
-            if earlier.port.is_output:
-                earlier.overlaps = True
-            if later.port.is_output or not are_the_same(earlier, later):
-                later.overlaps = True
+            if max(earlier.low, later.low) < min(earlier.high, later.high):
+                return True
+    return False
+
+
+cdef object lowest_address = attrgetter("low")
+
+
+cdef int mark_overlaps(list arguments) except -1:
+    """Sweep each address space upwards. The inputs that stay unmarked are disjoint or the same."""
+    cdef Argument argument, earlier
+    cdef dict farthest = {}, last_unmarked = {}  # by space
+    for argument in sorted(arguments, key=lowest_address):
+        if argument.low == argument.high:
+            continue
+        earlier = farthest.get(argument.space)
+        if earlier is not None and argument.low < earlier.high:
+            earlier.overlaps |= earlier.port.is_output
+            argument.overlaps |= argument.port.is_output
+        if earlier is None or argument.high > earlier.high:
+            farthest[argument.space] = argument
+        if argument.port.is_output:
+            continue
+        earlier = last_unmarked.get(argument.space)
+        if earlier is None or argument.low >= earlier.high:
+            last_unmarked[argument.space] = argument
+        elif not are_the_same(earlier, argument):
+            argument.overlaps = True
+        else:  # one of the two may have been widened
+            earlier.high = max(earlier.high, argument.high)
     return 0
 
 
 cdef bint are_the_same(Argument first, Argument second) except -1:
     return first.make_key() == second.make_key() and first.port.info == second.port.info
-
-
-cpdef cnp.ndarray read_only(cnp.ndarray array):
-    cdef cnp.ndarray view = PyArray_View(array, NULL, NULL)
-    cnp.PyArray_CLEARFLAGS(view, cnp.NPY_ARRAY_WRITEABLE)
-    return view
-
-
-def results(list arguments not None):
-    cdef Argument argument
-    cdef dict named = {}
-    for argument in arguments:
-        if argument.port.is_output:
-            named[argument.port.name] = argument.result
-    return named

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,9 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, TraceError
 from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._foreign import host_array
+from armalloc.runtime._execution.ports import Port
 
-if TYPE_CHECKING:
-    from armalloc.runtime._execution.arguments import Port
+_NUMBERS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}  # and the kinds that hold them
 
 
 class Carrier(Protocol):
@@ -41,12 +41,11 @@ class DmaBufCarrier:
         return self.dma_buf._on_host(self._info, write)
 
 
-def carrier_of(memory: Any, port: "Port") -> Carrier | NDArray[Any]:
+def carrier_of(memory: Any, port: Port) -> Carrier | NDArray[Any]:
     """Check a dma-buf against `port`. For host memory, return an array that shares it."""
     info = port.info
-    if isinstance(memory, np.generic):
-        memory = np.array(memory)
-        memory.flags.writeable = False
+    if isinstance(memory, np.generic) or type(memory) in _NUMBERS:
+        memory = _scalar_array(memory, port)
     try:
         if isinstance(memory, DmaBuf):
             port.require(info.shape, info.dtype, memory._writable)
@@ -54,8 +53,30 @@ def carrier_of(memory: Any, port: "Port") -> Carrier | NDArray[Any]:
         array = host_array(memory, port.is_output)
     except MemoryImportError as error:
         raise TraceError(f"{port}: {error}") from None
-    # Bytes, a memory map and shared memory have no type of their own, so they take the port's.
-    is_raw = not hasattr(memory, "__dlpack__") and array.dtype in ("u1", "S1") and array.ndim == 1
-    if is_raw and array.nbytes == info.nbytes and array.flags.c_contiguous:
-        return array.view(info.dtype).reshape(info.shape)
+    return array.view(info.dtype).reshape(info.shape) if _is_raw(memory, array, info) else array
+
+
+def shape_of(memory: Any, port: Port) -> tuple[int, ...]:
+    """The shape of what is neither a NumPy nor a pyopencl array. Bytes have the port's."""
+    found = carrier_of(memory, port)
+    return found.shape if isinstance(found, np.ndarray) else port.info.shape
+
+
+def _is_raw(memory: Any, array: NDArray[Any], info: TensorInfo) -> bool:
+    """Bytes, a memory map and shared memory have no type of their own, so they take the port's."""
+    untyped = not hasattr(memory, "__dlpack__") and array.dtype in ("u1", "S1") and array.ndim == 1
+    return untyped and array.nbytes == info.nbytes and array.flags.c_contiguous
+
+
+def _scalar_array(scalar: Any, port: Port) -> NDArray[Any]:
+    """A Python number takes the port's type, if that can hold it. NumPy's keep their own."""
+    dtype = port.info.dtype
+    try:
+        with np.errstate(over="raise"):
+            array = np.array(
+                scalar, dtype if dtype.kind in _NUMBERS.get(type(scalar), "") else None
+            )
+    except (OverflowError, FloatingPointError):
+        raise TraceError(f"{port} is of type {dtype}, which cannot hold {scalar!r}") from None
+    array.flags.writeable = False
     return array

@@ -6,7 +6,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 from pyopencl.array import Array
 
-from armalloc.runtime._execution.arguments import Port
+from armalloc.runtime._execution.ports import Port
 
 @final
 class ClArrayCarrier:

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport InfoCall, check
-from armalloc.runtime._execution.arguments cimport Port
+from armalloc.runtime._execution.ports cimport Port
 
 import contextlib
 import ctypes

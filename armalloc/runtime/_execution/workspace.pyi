@@ -1,26 +1,33 @@
-from typing import Any, final
+from collections.abc import Callable
+from typing import final
 
-from armalloc._planned.group import MemoryGroup
 from armalloc._pool import PlannedPool
-from armalloc.memory._storage import MappableView
-from armalloc.runtime._backends.host import Engine
-from armalloc.runtime._execution.arguments import Argument
+from armalloc.runtime._execution.arguments import Request
+from armalloc.runtime._execution.calls import Calls
+from armalloc.runtime._execution.engine import Memory
 from armalloc.runtime._execution.importer import Importer
-from armalloc.runtime._execution.schedule import Schedule
-from armalloc.runtime._network import Value
+from armalloc.runtime._execution.ports import Shapes
+from armalloc.runtime._program.program import Program, Segment
 
-QUEUE_SLOT: int
+RECENT_SHAPES: int
 
 @final
 class Workspace(PlannedPool):
     def __new__(
-        cls, engine: Engine, importer: Importer, schedule: Schedule, queue: Any
+        cls,
+        program: Program,
+        importers: dict[bool, Importer],
+        number: int,
+        new_calls: Callable[[Segment], Calls],
     ) -> Workspace: ...
     @property
     def bytes_copied(self) -> int: ...
     @property
     def needs_layer_lock(self) -> bool: ...
-    def occupy(self, group: MemoryGroup, constants: dict[Value, MappableView]) -> None: ...
+    @property
+    def state(self) -> object: ...
+    def occupy(self, memories: dict[int, Memory]) -> None: ...
     def vacate(self) -> None: ...
 
-def run_in(workspace: Workspace, arguments: list[Argument], /) -> None: ...
+def last_use(shapes: Shapes, /) -> int: ...
+def run_in(workspace: Workspace, request: Request, /) -> None: ...

@@ -1,0 +1,137 @@
+"""What layers get wrong is named, or cannot spread."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, INFO, chain, copy
+
+
+@pytest.mark.parametrize(
+    "returns", [lambda x: x + 1, lambda x: x, lambda x: (x + 1, None), lambda x: np.float32(1)]
+)
+def test_a_layer_that_returns_its_result_is_named_once(load, returns):
+    with load(chain(lambda *arguments: returns(arguments[-2])), num_pools=2) as loaded:
+        with pytest.warns(RuntimeWarning, match="layer '<lambda>#0' returned an array") as caught:
+            for _ in range(3):
+                loaded.run({"x": DATA})
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "returns", [lambda out: out, lambda out: out[1:], lambda out: (1, out), lambda out: object()]
+)
+@pytest.mark.filterwarnings("error")
+def test_a_layer_may_return_its_output_or_anything_else(load, returns):
+    with load(chain(lambda *a: (copy(*a), returns(a[-1]))[1])) as loaded:
+        assert (loaded.run({"x": DATA})["y"] == DATA).all()
+
+
+def describe(array):
+    return array.shape, array.dtype, array.strides, getattr(array.flags, "writeable", True)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda array: setattr(array, "shape", (16, 16)),
+        lambda array: setattr(array, "dtype", np.dtype("f4")),
+        lambda array: setattr(array, "strides", (0,)),
+        lambda array: isinstance(array, np.ndarray) and array.setflags(write=False),
+    ],
+)
+@pytest.mark.parametrize("kind", ["shared", "strided", "pyopencl"])
+def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, request):
+    def layer(*arguments):
+        seen.append([describe(array) for array in arguments[-6:]])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            for array in arguments[-6:]:
+                spoil(array)
+
+    seen, net = [], am.Network()
+    shared = [net.add_input("x", INFO), net.add_constant(DATA), net.add_state("s", DATA)]
+    first = net.add_layer(copy, shared[:1])
+    for _ in range(2):
+        made = net.add_layer(layer, [*shared, first], scratch=[INFO])
+    net.set_state(shared[2], net.add_layer(layer, [*shared, first], scratch=[INFO]))
+    net.add_output("y", made)
+    with load(net) as loaded:
+        x, y = (loaded.empty(name)[:: -1 if kind == "strided" else 1] for name in "xy")
+        if kind == "pyopencl":
+            from pyopencl.array import to_device
+
+            x, y = (to_device(request.getfixturevalue("queue"), array) for array in (x, y))
+        before = describe(x), describe(y)
+        for _ in range(3):
+            loaded.run({"x": x}, {"y": y})
+        assert (describe(x), describe(y)) == before
+    assert seen == [seen[0]] * 9 and {each[:3] for each in seen[0]} == {describe(DATA)[:3]}
+
+
+def debugged(load, layer, info=INFO):
+    net = am.Network()
+    made = net.add_layer(copy, [net.add_input("x", info)], name="made")
+    net.add_output("y", net.add_layer(layer, [made], name="odd", inplace=True))
+    return load(net, debug=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "f2", "f4", "c16"])
+def test_debug_finds_one_unwritten_element(load, dtype):
+    def all_but_the_last(*arguments):
+        copy(*arguments[:-2], arguments[-2][:-1], arguments[-1][:-1])
+
+    loaded = debugged(load, all_but_the_last, am.TensorInfo(256, dtype))
+    with pytest.raises(am.LayerError, match=r"'odd' left 1 of the 256 .* first at \(255,\)"):
+        loaded.run({"x": DATA.astype(dtype)})
+
+
+def test_debug_finds_a_layer_that_adds_to_what_was_there():
+    def accumulate(x, out):
+        out += x
+
+    loaded = debugged(am.Runtime().load, accumulate, am.TensorInfo(256, "f4"))
+    with pytest.raises(am.LayerError, match="left 256 of"):
+        loaded.run({"x": DATA.astype("f4")})
+
+
+def test_debug_accepts_every_byte_that_a_layer_may_write(load):
+    x = DATA.astype("u1")
+    with debugged(load, copy, am.TensorInfo(256, "u1")) as loaded:
+        assert (loaded.run({"x": x})["y"] == x).all()
+
+
+def test_debug_finds_a_changed_input(load):
+    def layer(*arguments):
+        x = arguments[-2]
+        copy(*arguments)
+        if isinstance(x, np.ndarray):
+            x.flags.writeable = True  # as C code that ignores the flag does
+        x.fill(0)
+
+    loaded = debugged(load, layer)
+    with pytest.raises(am.LayerError, match="layer 'odd' changed its input 'made'"):
+        loaded.run({"x": DATA})
+
+
+@pytest.mark.parametrize(
+    ("keep", "name"), [(lambda a: a[-2], "made"), (lambda a: a[-1][3:].reshape(-1), "odd")]
+)
+def test_debug_finds_a_kept_argument(load, keep, name):
+    kept = []
+    loaded = debugged(load, lambda *a: (copy(*a), kept.append(keep(a))))
+    with pytest.raises(am.LayerError, match=f"layer 'odd' kept its argument '{name}'"):
+        loaded.run({"x": DATA})
+
+
+def test_debug_does_not_take_garbage_for_a_kept_argument(load, no_collector):
+    def layer(*arguments):
+        cycle = [arguments]
+        cycle.append(cycle)
+        copy(*arguments)
+        return arguments[-1]
+
+    with debugged(load, layer) as loaded:
+        assert (loaded.run({"x": DATA})["y"] == DATA).all()

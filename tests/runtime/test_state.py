@@ -1,0 +1,152 @@
+"""What a network remembers from one run to the next."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
+from tests.support import eventually, interruptions
+
+
+def increment(*arguments):
+    *queue, total, out = arguments
+    copy(*queue, total + 1, out)
+
+
+def counter(after=lambda *_: None, inplace=False):
+    net = am.Network()
+    total = net.add_state("total", DATA)
+    net.set_state(total, net.add_layer(increment, [total], inplace=inplace))
+    net.add_layer(after, [], [])
+    return net
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_states_are_apart_outside_the_pool_and_never_copied(load, inplace, no_collector):
+    allocator = Counting()
+    with load(counter(inplace=inplace), allocator) as loaded:
+        other = loaded.new_state()
+        assert allocator.calls == (2 if inplace else 4)
+        for state in (None, other, loaded.state, None):
+            loaded.run({}, state=state)
+            loaded.free_working_memory()
+        loaded.state["total"][:] = 0  # a copy
+        assert (loaded.state["total"] == DATA + 3).all() and (other["total"] == DATA + 1).all()
+        loaded.state.reset()
+        assert (loaded.state["total"] == DATA).all() and list(other) == ["total"]
+        assert (loaded.pool_bytes, loaded.bytes_copied, len(allocator.live)) == (
+            0,
+            0,
+            allocator.calls,
+        )
+    assert not allocator.live
+    for call in (other.reset, lambda: other["total"], loaded.new_state, lambda: loaded.run({})):
+        with pytest.raises(am.StateError, match="closed"):
+            call()
+
+
+def test_a_delay_line_passes_its_memory_on(load):
+    net = am.Network()
+    x = net.add_input("x", INFO)
+    newer, older, left, right = (net.add_state(name, DATA * k) for k, name in enumerate("abcd"))
+    net.set_state(newer, net.add_layer(copy, [x]))
+    for state, source in ((older, newer), (left, right), (right, left)):
+        net.set_state(state, source)
+    net.add_output("y", net.add_layer(copy, [older]))
+    with load(net) as loaded:
+        x, y, seen = loaded.empty("x"), loaded.empty("y"), []
+        for step in range(5, 10):
+            x[:] = step
+            seen.append(loaded.run({"x": x}, {"y": y})["y"][1])
+        assert seen == [1, 0, 5, 6, 7]
+        assert (loaded.state["c"][1], loaded.state["d"][1], loaded.bytes_copied) == (3, 2, 0)
+
+
+def test_a_failed_run_leaves_the_state_as_it_was(load):
+    fuses = []
+    with load(counter(lambda *_: fuses.pop())) as loaded:
+        with pytest.raises(am.LayerError):
+            loaded.run({})
+        assert (loaded.state["total"] == DATA).all()
+        fuses += [None] * 10_000
+        count = 0
+        for _ in interruptions(lambda: loaded.run({})):
+            total = loaded.state["total"]
+            assert total[0] in (count, count + 1) and (total == DATA + total[0]).all()
+            count = total[0]
+
+
+def test_runs_on_one_state_take_turns_and_hold_no_pool_meanwhile():
+    entered, leave = threading.Event(), threading.Event()
+
+    def pause():
+        if not entered.is_set():
+            entered.set()
+            leave.wait(20)
+        time.sleep(0)
+
+    with am.Runtime().load(counter(pause), num_pools=2) as loaded, ThreadPoolExecutor(4) as threads:
+        runs = [threads.submit(loaded.run, {}) for _ in range(100)]
+        try:
+            entered.wait()
+            loaded.run({}, timeout=20, state=loaded.new_state())
+            with pytest.raises(am.PoolTimeoutError, match="state"):
+                loaded.run({}, timeout=0.01)
+        finally:
+            leave.set()
+        assert [run.result() for run in runs] == [{}] * 100
+        assert (loaded.state["total"] == DATA + 100).all()
+
+
+@pytest.mark.parametrize("call", [lambda n: n.run({}), lambda n: n.state["total"]])
+def test_a_layer_that_uses_its_own_runs_state(load, call):
+    with load(counter(lambda *_: call(loaded)), num_pools=2) as loaded:
+        with pytest.raises(am.LayerError, match="for ever"):
+            loaded.run({})
+        assert (loaded.state["total"] == DATA).all()
+
+
+def test_a_nested_run_does_not_wait_for_a_state_whose_run_waits_for_it(queue):
+    def outer(*_):
+        others.append(threads.submit(inner.run, {}))
+        assert eventually(lambda: any(each.needs_layer_lock for each in inner._workspaces))
+        inner.run({})
+
+    others, runtime = [], am.Runtime(queue=queue)
+    inner = runtime.load(counter(), "GpuAcc", num_pools=2)
+    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="more states"):
+        runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
+    assert (inner.state["total"] == DATA + 1).all()
+
+
+def test_mistakes_with_states_say_what_to_do():
+    net, runtime = am.Network(), am.Runtime()
+    x, total = net.add_input("x", INFO, resizable=True), net.add_state("total", DATA)
+    with pytest.raises(am.TraceError, match=r"'total' is never set; .* set_state"):
+        runtime.load(net)
+    for state, value, reason in (
+        (x, x, "no state"),
+        (total, x[1:], r"shape \(256,\), and its next value would be .* \(255,\)"),
+        (am.Network().add_state("total", DATA), x, "another network"),
+    ):
+        with pytest.raises(am.TraceError, match=reason):
+            net.set_state(state, value)
+    net.set_state(total, x)
+    with pytest.raises(am.TraceError, match="already set"):
+        net.set_state(total, x)
+    with pytest.raises(am.TraceError, match="already a state"):
+        net.add_state("total", 0)
+    loaded = runtime.load(net)
+    with pytest.raises(am.TraceError, match=r"state 'total' .* would be .* \(9,\)"):
+        loaded.run({"x": DATA[:9]})
+    for stranger in (runtime.load(net).state, runtime.load(chain()).new_state()):
+        with pytest.raises(am.TraceError, match=r"another network.* new_state\(\)"):
+            loaded.run({"x": DATA}, state=stranger)
+    with pytest.raises(am.TraceError, match=r"no state 'sum'; the network has \['total'\]"):
+        loaded.state["sum"]
+    loaded.run({"x": -DATA})
+    assert np.array_equal(loaded.state["total"], -DATA)
