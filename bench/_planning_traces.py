@@ -45,6 +45,12 @@ def tiling(count: int, capacity: int, seed: int) -> tuple[Trace, Column]:
     return Trace(lower, upper, size), offsets
 
 
+def stack(count: int) -> tuple[Trace, Column]:
+    """Buffers that are all live at once, and offsets that lay them end to end."""
+    size = np.random.default_rng(0).integers(1, 1000, count)
+    return Trace(np.zeros_like(size), np.ones_like(size), size), size.cumsum() - size
+
+
 def pinned(trace: Trace, offsets: Column, share: float) -> Trace:
     """The trace with about this share of its buffers fixed at their offsets."""
     fixed = np.where(np.random.default_rng(1).random(len(trace)) < share, offsets, -1)

@@ -26,6 +26,7 @@ def figures(options: Options) -> Iterator[Figure]:
     yield from _planning_scale.one_long_line()
     yield from _planning_fixed.small()
     yield from _planning_fixed.growth()
+    yield from _planning_fixed.tiling_with_nothing_pinned()
     yield from _planning_fixed.large(_planning_fixed.families())
     armnn, large, hard = (load(options, folder) for folder in ("armnn", "large", "minimalloc"))
     yield from _planning_scale.tenfold(max(large.values(), key=len))

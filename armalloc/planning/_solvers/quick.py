@@ -27,6 +27,8 @@ def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) 
             if not (strategy.unsolved(problem, goal) and in_time()):
                 break
 
+    if not any(strategy.unsolved(problem, goal) for problem in problems):
+        return
     random, budget = Random(0), min(POLISH_WORK, POLISH_WORK_PER_BUFFER * count)
     small = count * strategy.PASS_WORK <= POLISH_WORK // 2
 

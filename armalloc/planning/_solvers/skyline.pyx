@@ -217,6 +217,8 @@ cdef class Skyline:
 
         Its point is (hi, lo), so that "ends after lo and starts before hi" reads as "within".
         """
+        if self.fixed.empty():
+            return NO_RANK
         return best_within(self.overhead.nodes.data(), 1, lo + 1, hi - 1, NO_RANK)
 
     cdef inline int64_t underside(self, int32_t overhead) noexcept nogil:
@@ -233,7 +235,9 @@ cdef class Skyline:
             rank = self.next_aside[rank]
         return self.fixed[overhead].second
 
-    cdef int32_t take_best(self, Segment valley, int64_t ceiling, int64_t* tries) noexcept nogil:
+    cdef inline int32_t take_best(
+        self, Segment valley, int64_t ceiling, int64_t* tries
+    ) noexcept nogil:
         """Take the best free buffer that fits a valley, or return -1.
 
         `ceiling` is the underside of the lowest fixed buffer over the valley.

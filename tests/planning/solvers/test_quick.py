@@ -6,7 +6,7 @@ from hypothesis import given
 
 from armalloc import PlanError
 from armalloc.planning import Trace, plan, validate
-from bench._planning_traces import heavy_tailed, pinned, small_pinned
+from bench._planning_traces import heavy_tailed, pinned, small_pinned, stack
 from tests.planning.problems import collisions, random_trace, traces
 
 
@@ -99,10 +99,8 @@ def test_small_pinned_problems_are_fitted(seed):
 
 
 def test_many_fixed_buffers_that_are_all_alive_at_once():
-    size = np.random.default_rng(0).integers(1, 1000, 12_000)
-    free = Trace(np.zeros_like(size), np.ones_like(size), size)
-    trace = pinned(free, size.cumsum() - size, 0.1)
-    validate(trace, plan(trace).offsets, int(size.sum() * 1.1))
+    trace = pinned(*stack(12_000), 0.1)
+    validate(trace, plan(trace).offsets, int(trace.total_bytes * 1.1))
 
 
 def test_fixed_buffers_that_collide_are_named():

@@ -1,4 +1,5 @@
 import _thread
+import itertools
 import math
 import signal
 import threading
@@ -12,6 +13,7 @@ from armalloc.planning import Trace, plan, validate
 from armalloc.planning._solvers import strategy, workers
 from armalloc.planning._solvers.band import Band
 from armalloc.planning._solvers.parts import gather, split
+from armalloc.planning._solvers.priorities import RULE_COUNT
 from armalloc.planning._solvers.search import Search, footprint
 from armalloc.planning._solvers.skyline import Skyline
 from tests.planning.problems import optimum, random_trace, small_trace, tiling, with_fixed
@@ -129,6 +131,27 @@ def test_each_part_of_a_trace_gets_the_tables_in_turn(monkeypatch, goal):
     monkeypatch.setattr(workers, "TABLE_BYTES", max(map(footprint, problems)))
     monkeypatch.setattr(strategy, "shrink_windows", None)  # what a part without tables would get
     assert plan(trace, **goal, time_limit=120, threads=1).size == 1 << 20
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_pass_and_eviction_keeps_clear_of_fixed_buffers(seed):
+    free, random = random_trace(120, depth=3 + seed, seed=seed), np.random.default_rng(seed)
+    unit = 1 << 44 * (seed % 2)  # up to the limit on bytes
+    alignment = random.choice([[1], [64], [1, 3, 16, 100]][seed % 3], len(free)) * unit
+    slot = random.integers(-9000, 9000, len(free)) * unit // alignment
+    trace = with_fixed(free.lower, free.upper, free.size * unit - seed % 2, alignment, slot)
+
+    def briefly(problem, goal, random):
+        return itertools.islice(strategy.evict(problem, goal, random), 12)
+
+    for rule in range(RULE_COUNT):
+        offsets = np.maximum(trace.fixed, 0)
+        _, problems = split(trace, offsets)
+        for problem in problems:
+            Skyline(problem).run(rule)
+        gather(problems, offsets)
+        validate(trace, offsets)
+    validate(trace, solve(trace, briefly, 0)[0])
 
 
 def test_a_capacity_that_the_quick_plan_meets_gives_the_quick_plan():
