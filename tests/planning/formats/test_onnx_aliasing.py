@@ -65,7 +65,7 @@ def test_a_model_runs_in_its_planned_arena(graph_of):
     expected = written(source, feeds) | feeds
     expected |= {w.name: onnx.numpy_helper.to_array(w) for w in source.graph.initializer}
     graph = graph_of(source, batch=2, seq=5)
-    plan = am.plan_graph(graph, inplace=True)
+    plan = am.plan_graph(graph, inplace=True, reorder=True)
     assert plan.size < am.plan_graph(graph).size
     arena, arrays = np.zeros(plan.size, np.uint8), dict(expected)
     for name, offset in plan.offsets.items():
@@ -147,11 +147,11 @@ def test_the_runtimes_kernel_is_right_in_place(operator):
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("inception_v2", 4_014_080), ("resnet50", 7_225_344), ("squeezenet", 3_928_576)],
+    [("inception_v2", 4_014_080), ("shufflenet", 2_885_120), ("squeezenet", 3_928_576)],
 )
 def test_what_the_options_save_on_the_graphs_that_onnx_ships(name, most):
     graph = am.read_graph(LIGHT / f"light_{name}.onnx")
-    assert am.plan_graph(graph, inplace=True).size <= most
+    assert am.plan_graph(graph, inplace=True, reorder=True).size <= most
 
 
 def test_the_manual_lists_the_operators():
