@@ -98,9 +98,10 @@ def test_a_queue_may_have_ended_its_with_block(cl, context, recwarn):
 def test_queues_that_cannot_keep_order_are_refused(allocator, cl, context):
     manager, group, _ = populated(allocator)
     unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    foreign = cl.Context(context.devices)
     for queue, error, reason in (
         (cl.CommandQueue(context, properties=unordered), am.StateError, "out-of-order"),
-        (cl.CommandQueue(cl.Context(context.devices)), am.StateError, "context"),
+        (cl.CommandQueue(foreign), am.StateError, "context"),
         ("queue", am.TraceError, "CommandQueue"),
     ):
         with pytest.raises(error, match=reason):
@@ -136,6 +137,7 @@ def test_host_memory_outlives_a_kernel_that_has_not_run(cl, context, add):
         gc.collect()
         time.sleep(0.05)
         assert mine.live == 1
+    add(queue, cl.Buffer(context, cl.mem_flags.READ_WRITE, 1), 0)  # a kernel may hold its arguments
     queue.finish()
     assert eventually(lambda: mine.live == 0)
 
@@ -241,8 +243,9 @@ def test_bad_arguments(allocator, cl, queue):
             ClAllocator(*arguments)
     with pytest.raises(am.OutOfMemoryError, match="largest region"):
         allocator.make_region(allocator.max_region_size + 1)
+    foreign = cl.Context(queue.context.devices)
     with pytest.raises(am.StateError, match="no queue"):
-        allocator.make_region(8).map(cl.CommandQueue(cl.Context(queue.context.devices)))
+        allocator.make_region(8).map(cl.CommandQueue(foreign))
     with pytest.raises(am.StateError, match="ClAllocator"):
         _ = am.HostAllocator().make_region(8).buffer
 

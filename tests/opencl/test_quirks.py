@@ -1,14 +1,19 @@
 """What real drivers get wrong, or do in their own way. `make drivers` runs these on each."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import armalloc as am
 from tests.planned.helpers import new_manager
-from tests.support import run_python
+from tests.support import run_python, user_event
 
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
+from armalloc.opencl._driver.fence import finish  # noqa: E402
+from armalloc.opencl._driver.quirks import crashes_in_rect_copies  # noqa: E402
 from armalloc.opencl._dropin import core, probe  # noqa: E402
 
 PICTURE = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -28,6 +33,21 @@ def copy_rect(queue, source, target):
 def copy_through_image(queue, source, target):
     if not queue.device.image_support:
         pytest.skip("the device has no images")
+    if not reads_images_from_sub_buffers(queue):
+        pytest.skip("this driver fills an image from the wrong part of a sub-buffer, by itself")
+    through_image(queue, source, target)
+
+
+def reads_images_from_sub_buffers(queue):
+    if crashes_in_rect_copies(queue.context):
+        return True  # it cannot be tried, and armalloc makes none there
+    whole = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 3 * PICTURE.nbytes)
+    cl.enqueue_copy(queue, whole, np.stack([-PICTURE, PICTURE, -PICTURE]))
+    through_image(queue, whole[PICTURE.nbytes : 2 * PICTURE.nbytes], whole)
+    return (read(queue, whole) == PICTURE).all()
+
+
+def through_image(queue, source, target):
     pixel = cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
     image = cl.create_image(queue.context, cl.mem_flags.READ_WRITE, pixel, shape=PICTURE.shape)
     cl.enqueue_copy(queue, image, source, offset=0, origin=(0, 0), region=PICTURE.shape)
@@ -113,6 +133,22 @@ def test_array_code_does_not_grow_the_pool(queue, hides_maps, monkeypatch):
         x = x * 0.5 + 1
     assert np.allclose(x.get(), 2)
     assert pool.stats().peak_managed_bytes <= 8 * x.nbytes
+
+
+@pytest.mark.parametrize("waiter", ["the program", "armalloc"])
+def test_finish_still_waits_after_a_flush(context, waiter):
+    """Rusticl 22's does not, and a pool flushes its queues when a block is freed."""
+    queue, gate = cl.CommandQueue(context), user_event(context)
+    pool = Pool(queue, [cl.CommandQueue(context)])
+    write = cl.enqueue_fill_buffer(queue, pool(64), b"1", 0, 64, wait_for=[gate])
+    threading.Timer(0.1, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    if waiter == "the program":
+        queue.finish()
+    else:
+        queue.flush()
+        with ThreadPoolExecutor() as thread:
+            thread.submit(finish, queue).result()
+    assert write.command_execution_status == cl.command_execution_status.COMPLETE
 
 
 def test_a_pool_on_pocl_s_single_threaded_device(queue):

@@ -86,13 +86,13 @@ def test_free_and_clear_give_the_block_back_before_they_return(own, patient):
     for _ in range(20):
         tensor = am.Tensor(1 << 16, np.uint8, allocator=allocator)
         tensor.allocate()
-        tensor.cl_array.fill(1)
+        cl.enqueue_fill_buffer(own, tensor.buffer, b"1", 0, 256)
         own.finish()
         tensor.free()
         assert not custom.live
         manager, group, tensor = populated(allocator, num_pools=2)
         with group:
-            tensor.cl_array.fill(1)
+            cl.enqueue_fill_buffer(own, tensor.buffer, b"1", 0, 256)
         own.finish()
         manager.clear()
         assert not custom.live
@@ -128,20 +128,33 @@ def test_a_region_may_be_dropped_under_a_running_kernel(context):
 
 
 # A failed command leaves a driver in a state of its own choosing, so each has a process.
-FAILURE = """
+TWO_GATES = """
 import os, threading, time
 import pyopencl as cl
-import armalloc as am
-from armalloc.opencl import ClCustomAllocatorWrapper, Pool
-from armalloc.opencl._driver.fence import finish
-from tests.opencl.test_release import Custom
-from tests.support import eventually
 
 context = cl.create_some_context(interactive=False)
 unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 queue = cl.CommandQueue(context, properties=context.devices[0].queue_properties & unordered)
 slow, doomed = cl.UserEvent(context), cl.UserEvent(context)
 spare = cl.Buffer(context, cl.mem_flags.READ_WRITE, 64)
+"""
+MARKER_ALONE = """
+write = cl.enqueue_marker(queue, wait_for=[slow])
+cl.enqueue_fill_buffer(queue, spare, b"7", 0, 64, wait_for=[doomed])
+marker = cl.enqueue_marker(queue)
+queue.flush()
+doomed.set_status(-1)
+time.sleep(0.2)
+print(marker.command_execution_status == 0 < write.command_execution_status, flush=True)
+os._exit(0)
+"""
+FAILURE = """
+import armalloc as am
+from armalloc.opencl import ClCustomAllocatorWrapper, Pool
+from armalloc.opencl._driver.fence import finish
+from tests.opencl.test_release import Custom
+from tests.support import eventually
+
 pool = Pool(queue, [cl.CommandQueue(context)])
 custom = Custom()
 region, buffer = ClCustomAllocatorWrapper(custom, queue).make_region(4096), pool(4096)
@@ -163,6 +176,7 @@ try:
 except am.ArmallocError:
     pass
 assert write.command_execution_status <= 0
+del write  # an event may hold its buffer
 assert eventually(lambda: not custom.live and not pool.stats().waiting_bytes)
 os._exit(0)
 """
@@ -170,4 +184,6 @@ os._exit(0)
 
 def test_a_failed_marker_does_not_count_as_passed(context):
     user_event(context)
-    assert run_python(FAILURE, timeout=60) == "kept 4096 1\n"
+    if run_python(TWO_GATES + MARKER_ALONE) == "True\n":
+        pytest.skip("after a failure, this driver calls a marker complete too early, by itself")
+    assert run_python(TWO_GATES + FAILURE, timeout=60) == "kept 4096 1\n"

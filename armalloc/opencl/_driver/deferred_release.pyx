@@ -23,6 +23,7 @@ from sys import is_finalizing
 import pyopencl
 
 from armalloc.errors import ArmallocError
+from armalloc.opencl._driver.quirks import kernels_hold_arguments
 
 
 cdef extern from *:
@@ -138,9 +139,11 @@ cdef class Keeper(Deferral):
     def wait(self):
         """Drop the owner before returning, if the queues are idle and nothing holds the buffer."""
         reap()
-        if self.done or not are_idle(self.queues.copy()):
+        context = self.context
+        if context is None or not are_idle(self.queues.copy()):
             return
-        deadline = time.monotonic() + DESTRUCTION_SECONDS
+        is_often_held = not self.started and kernels_hold_arguments(context.devices[0])
+        deadline = time.monotonic() + DESTRUCTION_SECONDS / (10 if is_often_held else 1)
         while not self.done and time.monotonic() < deadline:
             time.sleep(1e-5)
             reap()

@@ -16,6 +16,7 @@ from armalloc.errors import StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.driver_map import DriverMap
+from armalloc.opencl._driver.fence import flush
 from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.status import device_allocation, driver_resources
 
@@ -52,7 +53,7 @@ def _keeping(queue: cl.CommandQueue, context: cl.Context) -> cl.CommandQueue:
 def new_queue(
     context: cl.Context, device: cl.Device | None = None, properties: Any = 0
 ) -> cl.CommandQueue:
-    """A queue that keeps its context alive. Every queue that armalloc makes is made here."""
+    """A queue that keeps its context alive."""
     return _keeping(cl.CommandQueue(context, device, properties), context)
 
 
@@ -99,7 +100,7 @@ def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
     """Hold later work on `waiting` back until the work now on `earlier` is done."""
     with driver_resources("resources to order two queues"):
         marker = cl.enqueue_marker(earlier)
-        earlier.flush()  # else the other queue may wait for work that was never submitted
+        flush(earlier)  # else the other queue may wait for work that was never submitted
         cl.enqueue_barrier(waiting, wait_for=[marker])
 
 

@@ -8,6 +8,7 @@ from armalloc.opencl._driver.entry_points cimport check, cl
 from sys import is_finalizing
 
 from armalloc.opencl._driver.extensions import wrap_buffer
+from armalloc.opencl._driver.fence import flush
 
 
 cdef enum:
@@ -49,4 +50,4 @@ cdef class DriverMap:
     def __del__(self):
         if self.address and not interpreter_is_exiting():
             self.unmap()
-            self.queue.flush()
+            flush(self.queue)

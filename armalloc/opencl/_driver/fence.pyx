@@ -18,7 +18,7 @@ from armalloc.opencl._driver.entry_points cimport check, cl
 import os
 import threading
 
-from armalloc.opencl._driver.quirks import prefers_sleeping_waits
+from armalloc.opencl._driver.quirks import forgets_flushed_work, prefers_sleeping_waits
 
 
 cdef extern from "<sched.h>" nogil:
@@ -28,6 +28,12 @@ cdef enum:
     QUEUE_DEVICE = 0x1091
     EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
 
+cdef enum:  # a driver's habits
+    SLEEPS = 1
+    FORGETS = 2
+
+cdef dict habits_by_device = {}
+
 # A wait spins at first, then sleeps for a small share of the time that it has waited.
 cdef double SPIN_SECONDS = 0.002
 cdef double SLEEP_SHARE = 1.0 / 256
@@ -35,10 +41,7 @@ cdef double LONGEST_SLEEP_SECONDS = 0.005
 cdef double SIGNAL_SECONDS = 0.02  # between two looks for Ctrl-C
 
 cdef unsigned long main_thread  # the only one that hears signals
-# Only the main thread uses these three.
-cdef sem_t marker_ended
-cdef void* last_device = NULL
-cdef bint last_device_sleeps
+cdef sem_t marker_ended  # only the main thread waits on it
 sem_init(&marker_ended, 0, 0)
 
 
@@ -106,18 +109,35 @@ cdef void ring(void* _event, int32_t _status, void* _user_data) noexcept nogil:
     sem_post(&marker_ended)
 
 
-cdef bint sleeps_for(queue) except -1:
-    global last_device, last_device_sleeps
-    cdef void* device = NULL
+cdef int habits_of(queue) except -1:
+    """Those of its device. Each run of a network asks, so this makes no pyopencl object."""
+    cdef uintptr_t device = 0
     cl.clGetCommandQueueInfo(handle_of(queue), QUEUE_DEVICE, sizeof(device), &device, NULL)
-    if device != last_device:
-        last_device_sleeps = prefers_sleeping_waits(queue.device)
-        last_device = device
-    return last_device_sleeps
+    habits = habits_by_device.get(device)
+    if habits is None:
+        habits = habits_by_device[device] = (
+            SLEEPS * prefers_sleeping_waits(queue.device)
+            | FORGETS * forgets_flushed_work(queue.device)
+        )
+    return habits
+
+
+cdef int32_t submit(void* queue, int habits) noexcept:
+    """Flush a queue. Call it with the GIL."""
+    if not habits & FORGETS:
+        with nogil:
+            return cl.clFlush(queue)
+    # Leave an unflushed marker for the program's next `finish`, which the GIL holds off meanwhile.
+    return cl.clFlush(queue) or cl.clEnqueueMarkerWithWaitList(queue, 0, NULL, NULL)
 
 
 cdef int32_t finish_in_driver(queue) except? -1:
     cdef void* handle = handle_of(queue)
+    cdef int32_t status
+    if habits_of(queue) & FORGETS:
+        status = cl.clEnqueueMarkerWithWaitList(handle, 0, NULL, NULL)
+        if status:
+            return status
     with nogil:
         return cl.clFinish(handle)
 
@@ -152,10 +172,9 @@ cdef class Fence:
             handle = handle_of(queue)
             with nogil:
                 status = cl.clEnqueueMarkerWithWaitList(handle, 0, NULL, &self.markers[self.count])
-                if status == 0:
-                    self.count += 1
-                    status = cl.clFlush(handle)  # or the marker might never start
             check(status, "clEnqueueMarker")
+            self.count += 1
+            check(submit(handle, habits_of(queue)), "clFlush")  # or the marker might never start
 
     def __dealloc__(self):
         cdef Py_ssize_t index
@@ -207,12 +226,17 @@ cpdef bint is_complete(event) except -1:
     return state_of(handle_of(event)) == 0
 
 
+def flush(queue):
+    """As `queue.flush()`, after which some drivers' `finish` would not wait."""
+    check(submit(handle_of(queue), habits_of(queue)), "clFlush")
+
+
 cpdef finish(queue):
     """Wait for all work on `queue`. Unlike the driver's own wait, this hears Ctrl-C."""
     if <unsigned long>PyThread_get_thread_ident() != main_thread:
         check(finish_in_driver(queue), "clFinish")
         return
-    cdef bint sleeps = sleeps_for(queue)
+    cdef bint sleeps = habits_of(queue) & SLEEPS
     cdef Fence fence = Fence.__new__(Fence, (queue,))
     fence.rings = sleeps and cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
     fence.wait(INFINITY)

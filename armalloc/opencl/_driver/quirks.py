@@ -33,6 +33,21 @@ def hangs_on_user_events(device: cl.Device) -> bool:
     return _pocl_version(device) is not None and device.name.startswith(("basic", "cpu-minimal"))
 
 
+def _is_early_rusticl(device: cl.Device) -> bool:
+    major = device.driver_version.partition(".")[0]
+    return device.platform.name == "rusticl" and major.isdigit() and int(major) < 24
+
+
+def forgets_flushed_work(device: cl.Device) -> bool:
+    """Whether `clFinish` waits only if something was enqueued since the last `clFlush`."""
+    return _is_early_rusticl(device)
+
+
+def kernels_hold_arguments(device: cl.Device) -> bool:
+    """Whether a buffer lives for as long as it is a kernel's argument, or an event names it."""
+    return _is_early_rusticl(device)
+
+
 def prefers_sleeping_waits(device: cl.Device) -> bool:
     """Whether to sleep until an event's callback, rather than spin on the event.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from armalloc.opencl._driver.device import new_queue
 from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.quirks import hangs_on_user_events
 from armalloc.opencl._driver.status import driver_resources
@@ -28,7 +29,7 @@ def lending_on(device: cl.Device) -> Lending:
 def _probe_lending(device: cl.Device) -> Lending:
     with driver_resources("resources to set up a pool"):
         context = cl.Context([device])
-        queue = cl.CommandQueue(context)
+        queue = new_queue(context)
         cutter = Cutter.of(cl.Buffer(context, cl.mem_flags.READ_WRITE, _PROBE_BYTES), [])
         part = cutter.cut(0, _PROBE_BYTES // 2)
         return Lending(_probe_route(cutter), *_probe_counts(queue, part))

@@ -17,7 +17,7 @@ from armalloc.memory._storage import address_of, array_over
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.deferred_release import reap
 from armalloc.opencl._driver.device import READ_WRITE, Device
-from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.fence import finish, flush
 from armalloc.opencl._memory.order import ClQueueOrder, follow_pools
 from armalloc.opencl._memory.storages import ArmHostStorage, ClStorage, ClView, DeviceStorage
 
@@ -192,7 +192,7 @@ class ExternalStorage(DeviceStorage):
                     with contextlib.suppress(OutOfMemoryError):  # it must be released regardless
                         follow_pools(self.queue)
                 memory.leave(id(self), self.queue)
-                self.queue.flush()
+                flush(self.queue)
         finally:
             del memory
             super().__del__(reap)

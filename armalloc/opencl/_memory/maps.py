@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from armalloc.errors import ArmallocError
 from armalloc.opencl._driver.driver_map import DriverMap
+from armalloc.opencl._driver.fence import flush
 
 
 def gaps(start: int, end: int, covered: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -94,4 +95,4 @@ class Maps:
             if wait:
                 self._queue.finish()
             else:
-                self._queue.flush()
+                flush(self._queue)

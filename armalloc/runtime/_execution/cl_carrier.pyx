@@ -17,7 +17,7 @@ from armalloc.errors import TraceError
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.opencl._driver.device import wait_on
 from armalloc.opencl._driver.entry_points import loader
-from armalloc.opencl._driver.fence import finish, is_complete
+from armalloc.opencl._driver.fence import finish, flush, is_complete
 from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 
 
@@ -171,7 +171,7 @@ cdef class ClArrayCarrier:
                 continue
             source = event.command_queue  # None for a user event
             if source is not None:
-                source.flush()
+                flush(source)
             cl.enqueue_barrier(queue, wait_for=[event])
 
     def in_place(self, queue, uintptr_t context):

@@ -3,7 +3,7 @@ import random
 import subprocess
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -78,7 +78,8 @@ def test_a_bad_size_is_refused(pool, size):
 
 
 def test_bad_queues_are_refused(queue):
-    foreign = cl.CommandQueue(cl.Context([queue.device]))
+    elsewhere = cl.Context([queue.device])
+    foreign = cl.CommandQueue(elsewhere)
     with pytest.raises(am.TraceError, match="one context and device"):
         Pool(queue, [foreign])
     with pytest.raises(am.TraceError, match="CommandQueue"):
@@ -88,10 +89,10 @@ def test_bad_queues_are_refused(queue):
 
 
 def test_a_context_of_several_devices_serves_one_of_them(queue):
-    try:
-        devices = queue.device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])
-    except cl.Error:
-        devices = queue.device.platform.get_devices()
+    devices = queue.device.platform.get_devices()
+    if queue.device.partition_max_sub_devices > 1:  # else Rusticl 22 crashes rather than refuse
+        with suppress(cl.Error):
+            devices = queue.device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])
     if len(devices) < 2:
         pytest.skip("needs two devices")
     context = cl.Context(devices[:2])

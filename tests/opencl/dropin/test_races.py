@@ -10,14 +10,15 @@ import pytest
 
 import armalloc as am
 from tests.dropin.blocks import MIB, DeviceBlocks, assert_disjoint
-from tests.support import user_event
+from tests.support import eventually, user_event
 
 cl = pytest.importorskip("pyopencl")
 from pyopencl.array import Array  # noqa: E402
 from pyopencl.tools import ImmediateAllocator, MemoryPool  # noqa: E402
 
 from armalloc.opencl import Pool  # noqa: E402
-from armalloc.opencl._dropin import core  # noqa: E402
+from armalloc.opencl._driver.fence import flush  # noqa: E402
+from armalloc.opencl._dropin import core, probe  # noqa: E402
 
 COMPLETE = cl.command_execution_status.COMPLETE
 OLD, NEW = 1, 2
@@ -31,7 +32,7 @@ class Gate:
 
     def write(self, queue, buffer):
         event = fill(queue, buffer, OLD, [self.event])
-        queue.flush()
+        flush(queue)
         return event
 
     def open(self):
@@ -68,11 +69,26 @@ def fill(queue, buffer, value, wait_for=None):
 
 
 def ends_soon(queue, event):
-    queue.flush()
+    flush(queue)
     deadline = time.monotonic() + 2
     while event.command_execution_status != COMPLETE and time.monotonic() < deadline:
         time.sleep(0.001)
     return event.command_execution_status == COMPLETE
+
+
+def waits_for_own_commands(queue):
+    """Where a queued command looks like a map, the pool sees the commands of any queue."""
+    lending = probe.lending_on(queue.device)
+    return lending.counts_commands and not lending.counts_maps
+
+
+def is_covered(queue, declared):
+    return declared or waits_for_own_commands(queue)
+
+
+def settle(pool):
+    """A driver may let go of a buffer a moment after its last command has ended."""
+    assert eventually(lambda: not pool.stats().waiting_bytes)
 
 
 def late_write_lands(pool, gate, late_queue, queue):
@@ -89,7 +105,7 @@ def late_write_lands(pool, gate, late_queue, queue):
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_write_on_another_queue(queue, other, gate, declared):
     pool = Pool(queue, [queue, other] if declared else [])
-    assert late_write_lands(pool, gate, other, queue) is not declared
+    assert late_write_lands(pool, gate, other, queue) is not is_covered(queue, declared)
 
 
 def test_a_write_on_the_pool_s_own_queue_with_a_reader_on_another(queue, other, gate):
@@ -99,7 +115,7 @@ def test_a_write_on_the_pool_s_own_queue_with_a_reader_on_another(queue, other, 
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_write_on_an_out_of_order_queue(queue, unordered, gate, declared):
     pool = Pool(unordered if declared else queue)
-    assert late_write_lands(pool, gate, unordered, unordered) is not declared
+    assert late_write_lands(pool, gate, unordered, unordered) is not is_covered(queue, declared)
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -111,15 +127,16 @@ def test_a_write_on_another_queue_in_a_replayed_pass(queue, other, gate, declare
             pool(MIB).release()
     assert pool.stats().replayed == 2
     with pool.planned():
-        assert late_write_lands(pool, gate, other, queue) is not declared
+        assert late_write_lands(pool, gate, other, queue) is not is_covered(queue, declared)
 
 
-def test_one_in_order_queue_reuses_at_once(other, gate):
+def test_one_in_order_queue_reuses_at_once_unless_commands_look_like_maps(other, gate):
     pool, blocks = Pool(other), DeviceBlocks(other)
     gate.write(other, pool(MIB))
     buffer = pool(MIB)
     fill(other, buffer, NEW)
-    assert (pool.managed_bytes, pool.stats().waiting_bytes) == (MIB, 0)
+    waiting = MIB if waits_for_own_commands(other) else 0
+    assert (pool.managed_bytes, pool.stats().waiting_bytes) == (MIB + waiting, waiting)
     gate.open()
     assert blocks.marks(buffer) == {NEW}
 
@@ -131,6 +148,7 @@ def test_a_block_is_reused_once_the_queues_have_passed(queue, other, gate):
     gate.open()
     other.finish()
     queue.finish()
+    settle(pool)
     assert pool(MIB).size == pool.managed_bytes == MIB
 
 
@@ -144,7 +162,8 @@ def test_a_host_that_runs_ahead_does_not_grow_the_pool(queue, other, monkeypatch
 
 def test_at_the_limit_it_waits_for_the_queues(queue, other, gate):
     pool = Pool(queue, [other], limit=MIB)
-    late = gate.write(other, pool(MIB))
+    gate.write(other, pool(MIB))
+    late = cl.enqueue_marker(other)  # the write's own event may hold its buffer
     threading.Timer(0.3, gate.open).start()
     assert pool(MIB).size == MIB
     assert late.command_execution_status == COMPLETE
@@ -202,6 +221,7 @@ def test_what_outlives_a_buffer_keeps_its_block(queue, holder, release):
     assert (set(held[::4096]) if isinstance(held, np.ndarray) else blocks.marks(held)) == {OLD}
     del held
     queue.finish()
+    settle(pool)
     assert blocks.span(pool(MIB)) == span
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import time
 
 import pyopencl as cl
 import pytest
 
 import armalloc as am
-from armalloc.opencl import ClAllocator, Pool
+from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper, Pool
 from armalloc.opencl._driver import findings
 from tests.opencl.standin.inside.kit import (
     INFO,
@@ -18,6 +19,7 @@ from tests.opencl.standin.inside.kit import (
     eventually,
     host_array,
 )
+from tests.planned.helpers import blocked
 
 MALLOC, DMA_BUF = am.MemorySource.MALLOC, am.MemorySource.DMA_BUF
 
@@ -132,3 +134,18 @@ def test_drop_in_pool(queue, other_queue, kernels, driver, monkeypatch):
     scenario(contextlib.nullcontext())  # probes
     for failure in each_failure(driver, (am.OutOfMemoryError,)):
         scenario(failure)
+
+
+@pytest.mark.parametrize("mode", ["strict"])
+def test_a_failed_status_query_frees_nothing_early_and_nothing_is_lost(queue, driver):
+    custom = Custom(MALLOC)
+    region = ClCustomAllocatorWrapper(custom, queue).make_region(4096)
+    try:
+        with blocked(queue):
+            driver["refuses_event_queries"] = 1
+            del region
+            time.sleep(0.2)
+            assert custom.live
+        eventually(lambda: not custom.live)
+    finally:
+        driver["refuses_event_queries"] = 0

@@ -132,6 +132,7 @@ static cl_int get_queue_info(cl_command_queue queue, cl_command_queue_info name,
 static cl_int get_event_info(cl_event event, cl_event_info name, size_t room, void *out,
                              size_t *size_ret) {
     values.calls++;
+    if (values.refuses_event_queries) return CL_OUT_OF_HOST_MEMORY;
     if (name == CL_EVENT_COMMAND_EXECUTION_STATUS && unflushed_in(event))
         return answer(&(cl_int){CL_QUEUED}, sizeof(cl_int), room, out, size_ret);
     return driver->clGetEventInfo(event, name, room, out, size_ret);

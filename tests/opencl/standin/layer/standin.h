@@ -35,6 +35,7 @@
     X(gpu)                  /* the device's type */                                               \
     X(largest_buffer)       /* 0 leaves the driver's own */                                       \
     X(capacity)             /* device bytes, taken at a buffer's first use; 0 is no limit */      \
+    X(refuses_event_queries) /* asking an event for its status fails */                           \
     X(fail_from) X(fail_to) /* calls fail while `fallible_calls` is in this half-open range */    \
     X(calls) X(fallible_calls) X(bytes_moved) X(bytes_committed) X(imports) X(live_buffers)       \
     X(live_events) X(live_queues)
