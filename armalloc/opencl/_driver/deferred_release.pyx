@@ -53,6 +53,7 @@ sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
 cdef dict keepers = {}  # by cl_mem, until the buffer is destroyed
 cdef object fenced = deque()  # of Deferrals. A thread pops one before it touches it.
+cdef set unfinished = set()  # the same Deferrals, popped or not
 cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
@@ -82,6 +83,7 @@ cdef class Deferral:
         self.started = True
         if not self.queues:
             return self.end()
+        unfinished.add(self)
         fenced.append(self)
         return sem_post(&wake_reaper)
 
@@ -98,6 +100,7 @@ cdef class Deferral:
             return False
 
     cdef int end(self) except -1:
+        unfinished.discard(self)
         self.fence = None
         self.queues.clear()
         self.owners.clear()
@@ -181,7 +184,7 @@ def keep_until_idle(list queues not None, list owners not None):
 cdef bint are_idle(dict queues) except -1:
     """Queues that prove busy are remembered until they catch up, and so are waited for once."""
     cdef Deferral busy
-    for busy in fenced.copy():
+    for busy in unfinished.copy():
         if not busy.owners and busy.queues and busy.queues.keys() <= queues.keys():
             return False
     busy = Deferral.__new__(Deferral)
@@ -237,7 +240,7 @@ cpdef reap():
 def reap_forever():
     cdef bint has_fences
     while True:
-        has_fences = len(fenced)
+        has_fences = len(unfinished)
         with nogil:
             if has_fences:
                 sleep_on(&wake_reaper, RETRY_SECONDS)

@@ -81,7 +81,10 @@ class Driver:
         return {"fds": descriptors, "buffers": self["live_buffers"], "events": self["live_events"]}
 
     def assert_nothing_left(self):
-        eventually(lambda: self._resources() == self._at_start, self._resources)
+        eventually(
+            lambda: self._resources() == self._at_start,
+            lambda: f"{self._resources()}, and at the start {self._at_start}",
+        )
 
 
 def eventually(condition, explain=lambda: "it never came true"):
