@@ -20,6 +20,11 @@ def array_over(host_bytes: HostBytes, info: TensorInfo, offset: int = 0) -> NDAr
     return np.ndarray(info.shape, info.dtype, buffer, offset)
 
 
+def bytes_over(host_bytes: HostBytes) -> NDArray[np.uint8]:
+    buffer: Any = host_bytes
+    return np.ndarray(host_bytes.size, np.uint8, buffer)
+
+
 def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 

@@ -54,13 +54,18 @@ def test_kernels_and_the_host_see_each_others_writes(allocator, queue, add):
 
 
 def test_zero_copy_is_what_the_driver_really_does(allocator, queue, add):
+    from armalloc.opencl._memory import mechanisms
+
     region = allocator.make_region(1 << 16)
     view = region.map(queue)
     view[:] = 1
     region.unmap(queue)
     add(queue, region.buffer, 1)
     queue.finish()
-    assert region.zero_copy == allocator.zero_copy == (view == 2).all()
+    assert region.zero_copy == allocator.zero_copy
+    mechanism = region.zero_copy and mechanisms.for_regions(allocator._device)
+    if not mechanism or mechanism.terms(allocator._device).coherent:
+        assert region.zero_copy == (view == 2).all()
     assert address(region.map(queue)) == address(view) and (view == 2).all()
 
 

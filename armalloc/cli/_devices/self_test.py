@@ -96,7 +96,7 @@ class SelfTest:
 
     def planned_pools(self) -> str:
         """A chain of kernels, in which each tensor takes the place of an earlier one."""
-        kinds = am.OffsetLifetimeManager, am.BlobLifetimeManager
+        kinds: Any = am.OffsetLifetimeManager, am.BlobLifetimeManager
         for kind, count in itertools.product(kinds, _COUNTS):
             manager = am.MemoryManagerOnDemand(kind(), am.PoolManager())
             group = am.MemoryGroup(manager)

@@ -6,9 +6,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from armalloc._tensor_info import TensorInfo
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes
-from armalloc.memory._storage import array_over
+from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.driver_map import DriverMap
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.status import device_allocation
@@ -21,16 +20,16 @@ SMALL = 16 << 10
 LARGE = 16 << 20
 
 
-def _bytes_of(host_bytes: HostBytes | None) -> NDArray[np.uint8]:
-    assert host_bytes is not None
-    return array_over(host_bytes, TensorInfo(host_bytes.size, np.uint8))
+def _host_side(storage: ClStorage) -> NDArray[np.uint8]:
+    assert storage.host_bytes is not None
+    return bytes_over(storage.host_bytes)
 
 
 def _round_trips(
     storage: ClStorage, after_writing: Callable[[], None], before_reading: Callable[[], None]
 ) -> bool:
     """Whether a kernel copies what the host wrote, and the host then sees that copy."""
-    host, device, buffer = _bytes_of(storage.host_bytes), storage.device, storage.buffer
+    host, device, buffer = _host_side(storage), storage.device, storage.buffer
     half = host.size // 2
     for value in (1, 2):  # a driver that copies does so at the first use, and not again
         host[:half], host[half:] = value, 0
@@ -72,7 +71,7 @@ def maps_the_memory_itself(storage: ClStorage) -> bool:
     def seen_after(flags: int, write: Callable[[NDArray[np.uint8]], object]) -> NDArray[np.uint8]:
         mapping = DriverMap(device.queue, buffer, buffer.size, 0, flags)
         try:
-            write(_bytes_of(HostBytes(mapping.address, buffer.size)))
+            write(bytes_over(HostBytes(mapping.address, buffer.size)))
         finally:
             mapping.unmap()
         device.copy_by_kernel(device.queue, (buffer, 0), (gathered, 0), samples.size, PAGE_SIZE)
@@ -92,7 +91,7 @@ def maps_the_memory_itself(storage: ClStorage) -> bool:
 
 def shows_device_writes(storage: ClStorage) -> bool:
     """Whether the host sees the device change this very storage. The change is undone."""
-    first, queue = _bytes_of(storage.host_bytes)[:1], storage.device.queue
+    first, queue = _host_side(storage)[:1], storage.device.queue
     before, seen = first.copy(), []
     with device_allocation(storage.size):
         for value in (~before, before):

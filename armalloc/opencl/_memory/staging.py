@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from armalloc.errors import StateError
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, new_host_bytes
+from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._memory.maps import gaps
@@ -96,5 +98,5 @@ class Staging:
     def _overlapping(self, start: int, end: int) -> list[_Window]:
         return [w for w in self._windows.copy().values() if w.start < end and start < w.end]
 
-    def _array(self, start: int, end: int) -> np.ndarray:
-        return np.frombuffer(self.host_bytes(start, end - start), np.uint8)
+    def _array(self, start: int, end: int) -> NDArray[np.uint8]:
+        return bytes_over(self.host_bytes(start, end - start))

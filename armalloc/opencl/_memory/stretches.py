@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from sys import is_finalizing
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +14,7 @@ import pyopencl as cl
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import ArmallocError, MemoryImportError
 from armalloc.memory._host_bytes import HostBytes
+from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
 from armalloc.opencl._driver.device import own_handle
 from armalloc.opencl._driver.fence import finish
@@ -192,8 +192,7 @@ class HeldStretch(HandedStretch):
         """After a map has failed, the host goes on writing, and the next map would lose that."""
         if self._is_held:
             return
-        pointer: Any = self.storage.host_bytes
-        array = np.frombuffer(pointer, np.uint8)
+        array = bytes_over(self.storage.host_bytes)
         saved = array.copy() if keep_contents else None
         self.storage.maps.enter(self.storage.buffer, 0, id(self))
         if saved is not None:
@@ -235,7 +234,7 @@ class LentStorage(MappedStorage):
         self, reap: Callable[[], None] = reap, is_exiting: Callable[[], bool] = is_finalizing
     ) -> None:
         try:
-            if not is_exiting():
+            if not is_exiting() and hasattr(self, "stretch"):  # Ctrl-C may cut its making short
                 self.abandon()
         finally:
             super().__del__(reap)
