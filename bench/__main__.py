@@ -40,13 +40,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--traces", type=Path, help="folder of public traces")
+    parser.add_argument("--models", type=Path, help="folder of public models, and their baselines")
     parser.add_argument("--minimalloc", type=Path, help="MiniMalloc's program, to time it")
     parser.add_argument("--long", action="store_true", help="add the 60-second searches")
     parser.add_argument("--json", type=Path, default=Path("bench-results.json"))
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    options = Options(args.traces, args.minimalloc, args.long)
+    options = Options(args.traces, args.minimalloc, args.long, args.models)
 
     facts = hardware()
     print("\n".join(f"{name}: {fact}" for name, fact in facts.items()))

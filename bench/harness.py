@@ -17,6 +17,7 @@ class Options:
     traces: Path | None = None
     minimalloc: Path | None = None
     long: bool = False
+    models: Path | None = None
 
     def trace_files(self, folder: str) -> list[Path]:
         files = sorted((self.traces / folder).glob("*.csv")) if self.traces else []
