@@ -149,10 +149,10 @@ def _quick_plans(graph: Graph, inplace: bool, reorder: bool) -> tuple[list[_Way]
         has_one_order = all(at - 1 in step.after for at, step in enumerate(demands.steps) if at)
         if has_one_order:
             break
-        order, least = best_order(demands)
+        order, peak, least = best_order(demands)
         if aliasing is aliasings[-1] and not is_mixed:
             floor = least
-        if order != list(written):
+        if order != list(written) and peak < min(way.plan.size for way in ways):
             add(tuple(order), aliasing)
         if min(way.plan.size for way in ways) <= floor:
             break

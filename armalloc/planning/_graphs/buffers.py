@@ -24,6 +24,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from armalloc.planning._graphs.step import Step
 from armalloc.planning._text import made_unique
 from armalloc.planning._trace import Trace
@@ -191,7 +193,8 @@ def _tabulate(
                 add_row(f"{step.name} scratch", time, time, size, graph.common_alignment)
     alone = (row for row in rows.values() if len(names[row]) == 1)
     ids = made_unique([_row_id(each) for each in names], alone)
-    return Buffers(Trace(lower, upper, sizes, alignments, ids), places, rows, scratch_rows)
+    trace = Trace(np.array(lower), np.array(upper), np.array(sizes), alignments, ids)
+    return Buffers(trace, places, rows, scratch_rows)
 
 
 def _row_id(names: list[str]) -> str:

@@ -21,6 +21,7 @@ SPARE_MOVES = 400_000  # that all windows share, the highest first
 
 class Ordering(NamedTuple):
     order: list[int]
+    peak: int
     floor: int  # proven: in every order, at least this many bytes are live at some step
 
 
@@ -69,7 +70,7 @@ def best_order(demands: Demands) -> Ordering:
         if found.is_exact and is_whole and found.peak > goal:
             floor = found.peak
         goal = found.peak
-    return Ordering(order, floor)
+    return Ordering(order, goal, floor)
 
 
 def _stretches(demands: Demands) -> list[range]:

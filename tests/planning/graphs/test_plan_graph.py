@@ -57,9 +57,9 @@ def test_the_order_of_a_small_graph_is_the_best_of_all(aliased):
     for seed in range(200):
         graph = random_graph(seed, most_steps=7)
         demands = demands_of(graph, aliasing)
-        found, floor = order.best_order(demands)
+        found, peak, floor = order.best_order(demands)
         peaks = {each: max(demands.profile(each)[1], default=0) for each in all_orders(graph)}
-        assert floor == peaks[tuple(found)] == min(peaks.values())
+        assert floor == peak == peaks[tuple(found)] == min(peaks.values())
         # The search's model of memory is the trace's, but for inputs that nothing reads.
         if {name for step in graph.steps for name in step.reads}.issuperset(graph.inputs):
             assert assign_buffers(graph, found, **aliasing._asdict()).trace.lower_bound == floor
@@ -95,9 +95,9 @@ def test_windows_of_any_length_keep_graphs_intact(monkeypatch):
     for seed in range(60):
         graph = random_graph(seed, most_steps=30)
         demands = demands_of(graph, Aliasing(True, True, True))
-        found, floor = order.best_order(demands)
+        found, peak, floor = order.best_order(demands)
         peaks = [max(demands.profile(each)[1], default=0) for each in (found, sorted(found))]
-        assert floor <= peaks[0] <= peaks[1]
+        assert floor <= peak == peaks[0] <= peaks[1]
         run_plan(am.plan_graph(graph, True, True))
 
 

@@ -26,6 +26,8 @@ LIMITS = {
 }
 MAX_RANK = 32
 
+_MOST_ROOT_FIELDS = 64  # the schema has ten so far, and those that it gains must be kept too
+_LONGEST_CUSTOM_CODE = 256  # it is repeated in the name of each step
 _REMEDY = "copy or convert it again"
 _OPTIONS = {
     "IF": ("IfOptions", "ThenSubgraphIndex", "ElseSubgraphIndex"),
@@ -60,6 +62,18 @@ def parse(data: bytes) -> Model:
         raise _damaged("a part of it lies outside the file, or makes no sense") from None
 
 
+def field_place(wrapper: Any, number: int) -> int | None:
+    """Where a table's field lies in the file, if it is there. The schema numbers them from 0."""
+    offset = wrapper._tab.Offset(4 + 2 * number)
+    return wrapper._tab.Pos + offset if offset else None
+
+
+def root_offsets(root: Any) -> dict[int, int]:
+    """Where each field of the root table points. All but the first, the version, are offsets."""
+    places = {number: field_place(root, number) for number in range(1, _MOST_ROOT_FIELDS)}
+    return {number: root._tab.Indirect(place) for number, place in places.items() if place}
+
+
 def _damaged(fault: str) -> TraceError:
     return TraceError(f"the model is truncated or damaged: {fault}; {_REMEDY}")
 
@@ -92,6 +106,8 @@ class _Reader:
         for entry in self._tables(root, "Metadata"):
             self._pick(self._has_data, entry.Buffer(), "buffer")
             metadata.append(self._text(entry.Name()))
+        for place in root_offsets(root).values():
+            self._require_within(place + 4)
         self._text(root.Description())
         root.MetadataBufferAsNumpy()
         for signature in self._tables(root, "SignatureDefs"):
@@ -110,10 +126,10 @@ class _Reader:
 
     def _code(self, code: Any) -> tuple[str, bool]:
         # The library's BuiltinCode reads the old, one-byte field alone unless the new one is large.
-        field = code._tab.Offset(10)
-        new = struct.unpack_from("<i", self._data, code._tab.Pos + field)[0] if field else 0
+        place = field_place(code, 3)
+        new = struct.unpack_from("<i", self._data, place)[0] if place else 0
         name = _BUILTINS.get(max(new, code.DeprecatedBuiltinCode()), "")
-        custom = self._text(code.CustomCode()).decode(errors="replace")
+        custom = self._text(code.CustomCode())[:_LONGEST_CUSTOM_CODE].decode(errors="replace")
         return (custom, True) if name == "CUSTOM" else (name, False)
 
     def _subgraph(self, subgraph: Any) -> Subgraph:

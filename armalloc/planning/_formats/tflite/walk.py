@@ -129,8 +129,9 @@ class _Walk:
         operators = [each for subgraph in model.subgraphs for each in subgraph.operators]
         self._tensor_count = len(tensors)
         # A handle points into its operator, not into the arena; it is a value only to order steps.
+        resources: dict[bytes, str] = {}
         self._handles = {
-            tensor: operator.variable
+            tensor: resources.setdefault(operator.variable, f"resource {len(resources)}")
             for operator in operators
             if operator.name == "VAR_HANDLE" and not operator.is_custom
             for tensor in operator.outputs
@@ -211,7 +212,7 @@ class _Walk:
         inputs = list(operator.inputs.values())
         operands = inputs + operator.outputs
         state = [f"tensor {tensor.index}" for tensor in operands if tensor.is_variable]
-        state += [f"resource {self._handles[each]!r}" for each in inputs if each in self._handles]
+        state += [self._handles[each] for each in inputs if each in self._handles]
         # What a custom or unknown kernel touches, and which resource a passed handle is, is hidden.
         is_opaque = operator.is_custom or not operator.name
         has_passed_handle = any(t.type == "RESOURCE" and t not in self._handles for t in operands)

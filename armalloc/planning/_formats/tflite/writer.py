@@ -14,6 +14,7 @@ import tflite
 
 from armalloc.errors import TraceError
 from armalloc.planning._formats.tflite.model import PLAN_METADATA
+from armalloc.planning._formats.tflite.reader import field_place, root_offsets
 
 _PLAN_VERSION = 1
 _KEPT_ALIGNMENT = 64  # the old bytes move by a multiple of this, so that weights stay aligned
@@ -42,12 +43,6 @@ def with_plan(data: bytes, offsets: Sequence[int], orders: Mapping[int, Sequence
     _shift_absolute_offsets(model, old, len(front))
     _permute_operators(model, old, orders)
     return front + old
-
-
-def _field(wrapper: Any, number: int) -> int | None:
-    """Where a table's field lies in the file, if it is there."""
-    offset = wrapper._tab.Offset(4 + 2 * number)
-    return wrapper._tab.Pos + offset if offset else None
 
 
 def _front(model: Any, old_size: int, plan: bytes) -> bytes:
@@ -82,16 +77,8 @@ def _front(model: Any, old_size: int, plan: bytes) -> bytes:
     entries = (model.Metadata(at) for at in range(model.MetadataLength()))
     kept = [old_start - each._tab.Pos for each in entries if each.Name() != PLAN_METADATA]
 
-    # Every field but the version is an offset, also those that later schemas have added.
-    vtable = model._tab.Pos - model._tab.Get(flatbuffers.number_types.SOffsetTFlags, model._tab.Pos)
-    field_count = (model._tab.Get(flatbuffers.number_types.VOffsetTFlags, vtable) - 4) // 2
-    fields = {
-        number: old_start - model._tab.Indirect(place)
-        for number in range(_VERSION + 1, field_count)
-        if (place := _field(model, number))
-    } | {_BUFFERS: vector(buffers), _METADATA: vector([*kept, entry])}
-    if min(fields.values()) <= old_start - old_size:
-        raise TraceError("the model is damaged: a part of it lies outside the file")
+    fields = {number: old_start - place for number, place in root_offsets(model).items()}
+    fields |= {_BUFFERS: vector(buffers), _METADATA: vector([*kept, entry])}
     builder.StartObject(max(fields) + 1)
     builder.PrependUint32Slot(_VERSION, model.Version(), 0)
     for number, target in fields.items():
@@ -102,10 +89,10 @@ def _front(model: Any, old_size: int, plan: bytes) -> bytes:
 
 def _shift_absolute_offsets(model: Any, old: bytearray, shift: int) -> None:
     """Data after the flatbuffer is found by its place in the file; 0 and 1 stand for none."""
-    places = {_field(model.Buffers(at), _BUFFER_OFFSET) for at in range(model.BuffersLength())}
+    places = {field_place(model.Buffers(at), _BUFFER_OFFSET) for at in range(model.BuffersLength())}
     for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
         operators = map(subgraph.Operators, range(subgraph.OperatorsLength()))
-        places.update(_field(operator, _LARGE_OPTIONS_OFFSET) for operator in operators)
+        places.update(field_place(operator, _LARGE_OPTIONS_OFFSET) for operator in operators)
     for place in filter(None, places):
         (offset,) = struct.unpack_from("<Q", old, place)
         if offset > 1:
@@ -115,7 +102,9 @@ def _shift_absolute_offsets(model: Any, old: bytearray, shift: int) -> None:
 def _permute_operators(model: Any, old: bytearray, orders: Mapping[int, Sequence[int]]) -> None:
     """The tables all lie after their vector, so any of its elements can point to any of them."""
     subgraphs = [model.Subgraphs(at) for at in range(model.SubgraphsLength())]
-    vectors = [(at := _field(each, _OPERATORS)) and each._tab.Indirect(at) for each in subgraphs]
+    vectors = [
+        (at := field_place(each, _OPERATORS)) and each._tab.Indirect(at) for each in subgraphs
+    ]
     for number, order in orders.items():
         if list(order) == sorted(order):
             continue

@@ -6,12 +6,13 @@ import struct
 import sys
 import warnings
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import armalloc as am
-from armalloc.planning._formats.tflite import reader
+from armalloc.planning._formats.tflite import kernels, reader
 from tests.planning.formats.tflite import interpreter, models
 from tests.planning.formats.tflite.models import Model, Subgraph, schema, table
 
@@ -210,6 +211,15 @@ def test_every_truncation_is_refused(read):
             read(data[:size])
 
 
+def test_a_field_that_planning_does_not_read_must_lie_in_the_file_too(read):
+    model = models.two_branches()
+    model.root.externalBufferGroups = []
+    data = bytearray(model.pack())
+    struct.pack_into("<I", data, reader.field_place(schema.Model.GetRootAs(data), 8), len(data))
+    with pytest.raises(am.TraceError, match="truncated or damaged"):
+        read(bytes(data))
+
+
 def test_damage_gives_a_plan_or_a_trace_error(read, tmp_path):
     samples = []
     for seed in (3, 11):
@@ -240,3 +250,11 @@ def test_a_missing_extra_says_how_to_install_it(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(ImportError, match=r"pip install 'armalloc\[tflite\]'"):
         read(b"")
+
+
+def test_the_manual_lists_the_views_and_the_in_place_operators():
+    manual = Path(__file__).parents[4] / "docs" / "tflite.md"
+    if not manual.exists():
+        pytest.skip("the manual is not beside these tests")
+    for operators in (kernels.VIEWS, kernels.IN_PLACE):
+        assert f"| {' '.join(f'`{name}`' for name in sorted(operators))} |" in manual.read_text()
