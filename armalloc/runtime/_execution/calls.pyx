@@ -7,6 +7,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF, PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from armalloc.memory._intact cimport array_is_intact
 
@@ -78,14 +79,16 @@ cdef class Operand:
             ClArray = sys.modules["pyopencl.array"].Array
         if type(array) is ClArray:
             given = ClArray.__new__(ClArray)
-            given.__dict__ = (<dict>array.__dict__).copy()
+            self.original_fields = array.__dict__
+            given.__dict__ = self.fields = self.original_fields.copy()
         else:  # a subclass may keep more than its dict holds
             given = array.with_queue(array.queue)
-        self.given, self.original, self.fields = given, array, given.__dict__
-        self.original_fields = self.fields.copy()
+            self.fields = given.__dict__
+            self.original_fields = self.fields.copy()
+        self.given, self.original = given, array
         while PyDict_Next(self.fields, &next_position, &name, &value):
             for index in range(WATCHED_FIELDS):
-                if name == <PyObject*>WATCHED[index]:
+                if name == PyTuple_GET_ITEM(WATCHED, index):
                     self.positions[index], self.watched[index] = position, value
             position = next_position
         return 0
