@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from armalloc._checks import Uncopyable, checked_count
 from armalloc._dropin.core import MAX_SIZE, Core
 from armalloc._dropin.replay import Replayer
+from armalloc._native.finalizer import finalizer
 from armalloc.errors import ArmallocError, StateError
 from armalloc.planning import Trace
 
@@ -60,6 +61,7 @@ class DropInPool(Uncopyable):
     def _core(self) -> Core:
         return self._replayer.core
 
+    @finalizer
     def __del__(self) -> None:
         # Blocks that outlive the pool should keep only their own regions.
         if self._started is not None:

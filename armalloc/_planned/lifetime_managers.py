@@ -147,7 +147,7 @@ class LifetimeManager(Uncopyable):
         """
         with self._lock:
             groups = [each for each in self._recorded.values() if each is not self._loose]
-            if any(each.holds and each.lives for each in groups):
+            if [each for each in groups if each.holds and each.lives]:
                 for each in groups:
                     if each.lives and not each.holds:
                         del self._recorded[each.number]

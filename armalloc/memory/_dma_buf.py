@@ -7,7 +7,6 @@ import logging
 import mmap
 import os
 import struct
-import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from armalloc._checks import Uncopyable, checked_count, round_up
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, StateError, TraceError
-from armalloc.memory._host_bytes import PAGE_SIZE
+from armalloc.memory._host_bytes import PAGE_SIZE, Lease
 from armalloc.memory._storage import HostStorage, HostView, MappableView
 
 # From linux/dma-buf.h.
@@ -51,12 +50,11 @@ class DmaBuf(Uncopyable):
             self._fd = os.dup(fd)
         except (OSError, TypeError, OverflowError) as error:
             raise TraceError(f"{fd!r} is not an open file descriptor ({error})") from None
-        close = weakref.finalize(self, os.close, self._fd)
-        close.atexit = False
+        self._lease = Lease(os.close, self._fd)
         status = os.fstat(self._fd)
         self._whole_size = status.st_size or _size_by_seeking(self._fd)
         if self._whole_size < self._offset + self._size:
-            close()
+            self._lease.end()
             where = f" from offset {self._offset:,}" if self._offset else ""
             raise TraceError(
                 f"descriptor {fd} has {self._whole_size:,} bytes, not {self._size:,}{where}"

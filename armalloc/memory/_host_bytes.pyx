@@ -2,7 +2,6 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
-from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
@@ -11,6 +10,7 @@ from armalloc._native.pages cimport map_pages, page_size, unmap_pages
 
 from sys import is_finalizing
 
+from armalloc._native.finalizer import finalizer
 from armalloc.errors import OutOfMemoryError
 
 
@@ -50,22 +50,15 @@ cdef class Lease:
             give_back(self.handle)
 
     def __del__(self):
-        # A pending Ctrl-C would strike inside the call, and both would be lost. So it is put off.
-        cdef bint interrupted = False
         try:
-            PyErr_CheckSignals()
-        except KeyboardInterrupt:
-            interrupted = True
-        finally:
-            try:
-                self.end()
-            except Exception:
-                # At exit a user's `free` may find its own globals gone.
-                if not interpreter_is_exiting():
-                    raise
-            finally:
-                if interrupted:
-                    PyErr_SetInterrupt()
+            end_at_death(self)
+        except Exception:
+            # At exit a user's `free` may find its own globals gone.
+            if not interpreter_is_exiting():
+                raise
+
+
+cdef object end_at_death = finalizer(Lease.end)
 
 
 # Hidden from the collector, which therefore never takes its owner or lease apart before it dies.

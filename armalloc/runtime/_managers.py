@@ -60,6 +60,8 @@ class BaseMemoryManager(Uncopyable):
                 manager.populate(self.allocator, self.num_pools)
             self.inter_layer_group.acquire()
         except BaseException:
+            if self.inter_layer_manager in empty:  # Ctrl-C may strike just as the group is acquired
+                self.inter_layer_group.release()
             for manager in empty:
                 manager.clear()
             raise

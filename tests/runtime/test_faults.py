@@ -1,14 +1,17 @@
 import contextlib
 import itertools
 import signal
+import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, Counting, chain, copy
+from tests.support import interruptions, new_memfd
 
 
 @pytest.mark.parametrize(
@@ -112,3 +115,45 @@ def test_the_registry():
     for allocators in ({"GpuAcc": None}, {"Npu": Counting()}):
         with pytest.raises(am.TraceError):
             am.Runtime(allocators)
+
+
+@pytest.mark.parametrize("import_memory", [True, False])
+def test_ctrl_c_is_heard_wherever_it_strikes_while_memory_is_freed(load, import_memory):
+    """Much of the freeing is done by destructors, whose exceptions Python drops."""
+
+    def press(frame, event, _):
+        nonlocal left
+        module = frame.f_globals.get("__name__", "")
+        callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+        is_freeing = module == "weakref" or not callers.isdisjoint({"__del__", "free"})
+        if is_freeing and event in ("call", "c_return"):
+            left -= 1
+            if left < 0:
+                raise KeyboardInterrupt
+
+    def use(loaded):
+        with open(new_memfd(DATA.nbytes), "rb") as file:
+            loaded.run({"x": am.DmaBuf(file.fileno(), DATA.nbytes)})
+        loaded.free_working_memory()
+
+    with load(chain(copy, copy, copy), import_memory=import_memory) as loaded:
+        use(loaded)
+        for place in itertools.count():
+            left, heard = place, False
+            try:
+                sys.setprofile(press)
+                use(loaded)
+                sys.setprofile(None)
+            except KeyboardInterrupt:
+                heard = True
+            assert heard == (left < 0)
+            if not heard:
+                break
+        assert place and (loaded.run({"x": DATA})["y"] == DATA).all()
+
+
+def test_ctrl_c_while_the_pools_are_taken_stays_ctrl_c():
+    with am.Runtime().load(chain(), num_pools=2) as loaded:
+        for _ in interruptions(lambda: loaded.run({"x": DATA})):
+            assert (loaded.run({"x": DATA}, timeout=0)["y"] == DATA).all()
+            loaded.free_working_memory()

@@ -3,7 +3,6 @@
 import operator
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from functools import cached_property, reduce
 from typing import Any, TypeVar, cast
@@ -14,6 +13,7 @@ import pyopencl as cl
 from armalloc._checks import checked_instance
 from armalloc.errors import StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.driver_map import DriverMap
 from armalloc.opencl._driver.fence import flush
@@ -104,7 +104,7 @@ def wait_on(waiting: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
         cl.enqueue_barrier(waiting, wait_for=[marker])
 
 
-_devices: "weakref.WeakValueDictionary[tuple[int, int], Device]" = weakref.WeakValueDictionary()
+_devices: "WeakValues[tuple[int, int], Device]" = WeakValues()
 
 
 class Device:

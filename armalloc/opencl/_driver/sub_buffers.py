@@ -10,21 +10,24 @@ over the same host memory stands in for each.
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import pyopencl as cl
 
+from armalloc._native.finalizer import finalizer
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, note_queue
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.host_aliases import HostAliases, aliases_of
 from armalloc.opencl._driver.quirks import crashes_in_rect_copies, tracks_overlaps
 
-_shared: "weakref.WeakValueDictionary[int, Cutter]" = weakref.WeakValueDictionary()
+_shared: "WeakValues[int, Cutter]" = WeakValues()
 
 
 class Cutter:
+    chain_length = 0  # also for `__del__`, where Ctrl-C cut `__init__` short
+
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
         context = parent.context
@@ -45,11 +48,13 @@ class Cutter:
         self._youngest: cl.Buffer | None = None
         self._windows: dict[tuple[int, ...], cl.Buffer] = {}
 
+    @finalizer
     def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
         if self.chain_length > 1:
             self._windows.clear()
+            queues = list(self.queues.values())  # first: Ctrl-C can strike after any call
             last, self._youngest = [self._youngest], None
-            retire(list(self.queues.values()), last)
+            retire(queues, last)
 
     def use_on(self, queue: cl.CommandQueue, role: int) -> None:
         """Learn of a queue. It must wait for the one that had the same `role` before it."""

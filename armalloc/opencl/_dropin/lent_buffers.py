@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
+from armalloc._native.finalizer import finalizer
 from armalloc.errors import StateError, TraceError
 from armalloc.opencl._driver.extensions import wrap_buffer
 
@@ -94,6 +95,7 @@ def _plain_type(base: Any) -> Any:
             if not end_loan(self):
                 raise StateError(RELEASED_TWICE)
 
+        @finalizer
         def __del__(self) -> None:
             end_loan(self)
 

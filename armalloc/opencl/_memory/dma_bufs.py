@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from sys import is_finalizing
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from armalloc._native.finalizer import finalizer
 from armalloc.errors import MemoryImportError, OutOfMemoryError
 from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import address_of, array_over
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.deferred_release import reap
 from armalloc.opencl._driver.device import READ_WRITE, Device
@@ -142,7 +143,7 @@ class ExternalMemory:
             self.leaving.clear()
 
 
-_imports: "weakref.WeakValueDictionary[Hashable, ExternalMemory]" = weakref.WeakValueDictionary()
+_imports: "WeakValues[Hashable, ExternalMemory]" = WeakValues()
 
 
 class ExternalStorage(DeviceStorage):
@@ -184,6 +185,7 @@ class ExternalStorage(DeviceStorage):
         move(self.memory, id(self), self.device.queue)
         self.device.queue.finish()
 
+    @finalizer
     def __del__(self, reap: Callable[[], None] = reap) -> None:
         memory, self.memory = self.memory, None
         try:

@@ -1,23 +1,22 @@
 """Orders the queues that take turns with one pool."""
 
-import weakref
 from typing import Any
 
 import pyopencl as cl
 
 from armalloc._checks import checked_instance
 from armalloc.errors import StateError
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.device import is_out_of_order, own_handle, wait_on
 from armalloc.opencl._driver.sub_buffers import Cutter
 
-_orders: "weakref.WeakValueDictionary[int, ClQueueOrder]" = weakref.WeakValueDictionary()
+_orders: "WeakValues[int, ClQueueOrder]" = WeakValues()
 
 
 def follow_pools(queue: cl.CommandQueue) -> None:
     """Make an allocator's queue wait for the last users of its pools."""
-    for reference in _orders.valuerefs():
-        order = reference()
-        if order and order._default == queue and (last := order._last) and last != queue:
+    for order in _orders.values():
+        if order._default == queue and (last := order._last) and last != queue:
             wait_on(queue, last)
 
 
@@ -28,7 +27,7 @@ class ClQueueOrder:
         self._default = default
         self._last: cl.CommandQueue | None = None
         self._cutters: list[Cutter] = []
-        _orders[id(self)] = self
+        _orders.setdefault(id(self), self)
 
     def cover(self, storages: list[Any]) -> None:
         self._cutters = [storage.cutter for storage in storages]

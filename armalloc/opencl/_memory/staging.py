@@ -1,7 +1,6 @@
 """The host's copy of a buffer that it cannot reach."""
 
 import threading
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from armalloc.errors import StateError
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, new_host_bytes
 from armalloc.memory._storage import bytes_over
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._memory.maps import gaps
@@ -20,7 +20,7 @@ from armalloc.opencl._memory.maps import gaps
 _ALWAYS_PINNED = 64 << 20
 _PINNED_SHARE = 16
 
-_by_buffer: "weakref.WeakValueDictionary[tuple[int, int], Staging]" = weakref.WeakValueDictionary()
+_by_buffer: "WeakValues[tuple[int, int], Staging]" = WeakValues()
 
 
 class _Window(NamedTuple):

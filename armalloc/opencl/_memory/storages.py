@@ -13,6 +13,7 @@ import pyopencl.array
 from numpy.typing import NDArray
 
 from armalloc._checks import round_up
+from armalloc._native.finalizer import finalizer
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
@@ -73,6 +74,7 @@ class ClStorage(Storage):
             raise
         note_queue(buffer, queue)
 
+    @finalizer
     def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
         # Released first: once the buffer is gone, the driver may give its handle to another thread.
         try:
@@ -191,6 +193,7 @@ class ClView(MappableView):
         # The wrapper is handed out again and again, and would crash the driver once released.
         self.buffer.release = _refuse_release
 
+    @finalizer
     def __del__(self) -> None:
         if self.buffer is not None and (self.maps or self._close_failed):
             self.storage.forget(self)
@@ -255,6 +258,7 @@ class DeviceStorage(ClStorage):
     def staging(self) -> Staging:
         return Staging.of(self.device, self.buffer)
 
+    @finalizer
     def __del__(self, reap: Callable[[], None] = reap) -> None:
         self.__dict__.pop("staging", None)  # before the driver can give the handle out again
         super().__del__(reap)

@@ -11,6 +11,7 @@ from sys import is_finalizing
 import numpy as np
 import pyopencl as cl
 
+from armalloc._native.finalizer import finalizer
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import ArmallocError, MemoryImportError
 from armalloc.memory._host_bytes import HostBytes
@@ -119,6 +120,7 @@ class _KeptUntilIdle:
         if queue.int_ptr not in self._queues:
             self._queues[queue.int_ptr] = own_handle(queue)
 
+    @finalizer
     def __del__(self, keep: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
         with contextlib.suppress(ArmallocError):  # then it is kept for good
             keep(list(self._queues.values()), self._kept)
@@ -230,6 +232,7 @@ class LentStorage(MappedStorage):
     def abandon(self) -> None:
         self.stretch.give_up(self)
 
+    @finalizer
     def __del__(
         self, reap: Callable[[], None] = reap, is_exiting: Callable[[], bool] = is_finalizing
     ) -> None:
