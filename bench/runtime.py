@@ -91,14 +91,34 @@ def empty_layers(backend: str, queue: Any, where: str, cl_arrays: bool = False) 
     yield Figure(f"{backend}{where}, each further layer", "s", ours, "plain loop", plain, at_most=2)
 
 
-def one_kernel(queue: Any) -> Figure:
+def doubling_layer(queue: Any) -> Callable[..., object]:
     import pyopencl as cl
 
     from armalloc.opencl._driver.device import build_quietly
 
     kernel = cl.Kernel(build_quietly(queue.context, DOUBLE), "twice")
-    info = am.TensorInfo(16 << 20, np.float32)
-    net = chain(lambda queue, x, y: kernel(queue, x.shape, None, x.data, y.data), 1, info)
+    return lambda queue, x, y: kernel(queue, x.shape, None, x.data, y.data)
+
+
+def tiny_kernel(queue: Any, where: str, cl_arrays: bool) -> Figure:
+    import pyopencl.array as cla
+
+    layer = doubling_layer(queue)
+    source, target = (cla.zeros(queue, SMALL.shape, SMALL.dtype) for _ in "xy")
+    with am.Runtime(queue=queue).load(chain(layer, 1), "GpuAcc") as loaded:
+        x, y = ({"x": source}, {"y": target}) if cl_arrays else imported(loaded)
+        launch = "layer(queue, x, y); queue.finish()"
+        ours, plain = in_turns(
+            timer("run(x, y)", 100, run=loaded.run, x=x, y=y),
+            timer(launch, 100, layer=layer, queue=queue, x=source, y=target),
+            rounds=41,
+        )
+    name = f"GpuAcc{where}, one tiny kernel"
+    return Figure(name, "s", ours, "its launch and finish()", plain, at_most=1.2)
+
+
+def one_kernel(queue: Any) -> Figure:
+    net = chain(doubling_layer(queue), 1, am.TensorInfo(16 << 20, np.float32))
     timers = []
     with contextlib.ExitStack() as stack:
         for imports in (True, False):
@@ -118,7 +138,9 @@ def figures(options: Options) -> Iterator[Figure]:
     for arrays, cl_arrays in (("imported", False), ("pyopencl Arrays", True)):
         # The main thread waits on a marker, to hear Ctrl-C. Others use the driver's own wait.
         yield from empty_layers("GpuAcc", queue, f", {arrays}, main thread", cl_arrays)
+        yield tiny_kernel(queue, f", {arrays}, main thread", cl_arrays)
         with ThreadPoolExecutor(1) as thread:
             in_thread = empty_layers("GpuAcc", queue, f", {arrays}, other thread", cl_arrays)
             yield from thread.submit(list, in_thread).result()
+            yield thread.submit(tiny_kernel, queue, f", {arrays}, other thread", cl_arrays).result()
     yield one_kernel(queue)
