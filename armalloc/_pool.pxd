@@ -14,8 +14,12 @@ cdef enum Holder:
 cdef class ViewEntry:
     cdef View view
     cdef uint64_t checked_turn  # the last in which the view's arrays were found as they were made
+    cdef tuple shape
+    cdef object dtype
     cdef object cl_array
     cdef tuple cl_fields  # what `cl_array` was made with
+
+    cdef bint is_intact(self) except -1
 
 
 @cython.final
@@ -28,7 +32,6 @@ cdef class ViewTable:
     cdef object placement
 
     cdef View view(self, Py_ssize_t index)
-    cdef bint is_intact(self, ViewEntry entry, Py_ssize_t index) except -1
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1
     cdef list renew_views(self)
 

@@ -44,7 +44,12 @@ cdef unsigned fork_count() noexcept:
 
 @cython.final
 cdef class ViewEntry:
-    pass
+    cdef bint is_intact(self) except -1:
+        """Whether earlier holders left the view's array objects as they found them."""
+        host = self.view.host
+        if host is not None and not array_is_intact(host, self.shape, self.dtype, True):
+            return False
+        return self.cl_array is None or cl_array_is_intact(self.cl_array, self.cl_fields)
 
 
 @cython.final
@@ -60,26 +65,18 @@ cdef class ViewTable:
 
     cdef View view(self, Py_ssize_t index):
         cdef ViewEntry entry = <ViewEntry>self.entries[index]
-        if entry is not None and (entry.checked_turn == self.turn or self.is_intact(entry, index)):
+        if entry is not None and (entry.checked_turn == self.turn or entry.is_intact()):
             entry.checked_turn = self.turn
             return entry.view
         cdef ViewEntry fresh = ViewEntry.__new__(ViewEntry)
+        info = self.lives[index].info
         storage = self.regions[self.placement.region_of[index]]._storage
-        fresh.view = storage.view(self.placement.offsets[index], self.lives[index].info)
-        fresh.checked_turn = self.turn
+        fresh.view = storage.view(self.placement.offsets[index], info)
+        fresh.shape, fresh.dtype, fresh.checked_turn = info.shape, info.dtype, self.turn
         with cython.critical_section(self):
             if self.entries[index] is entry:  # else another thread was first
                 self.entries[index] = fresh
             return (<ViewEntry>self.entries[index]).view
-
-    cdef bint is_intact(self, ViewEntry entry, Py_ssize_t index) except -1:
-        """Whether earlier holders left the view's array objects as they found them."""
-        host = entry.view.host
-        if host is not None:
-            info = self.lives[index].info
-            if not array_is_intact(host, info.shape, info.dtype, True):
-                return False
-        return entry.cl_array is None or cl_array_is_intact(entry.cl_array, entry.cl_fields)
 
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1:
         cdef ViewEntry entry = self.entries[index]

@@ -6,6 +6,7 @@ from armalloc._pool cimport (
     GROUP,
     PlannedPool,
     PoolManager,
+    ViewEntry,
     ViewTable,
     mark_block,
     pop_free,
@@ -61,6 +62,19 @@ cdef inline void* planned_table(void* pool, void* lifetimes) noexcept:
     if table == <void*>None or (<ViewTable>table).version != (<Versioned>lifetimes).version:
         return NULL
     return table
+
+
+cdef inline void* checked_view(PoolHold hold, Py_ssize_t index) noexcept:
+    """A view that was already used in this turn, or NULL. Needs the pools' critical section."""
+    if hold.state != HELD or hold.table == NULL:
+        return NULL
+    cdef void* entries = <void*>(<ViewTable>hold.table).entries
+    if index >= PyList_GET_SIZE(<object>entries):
+        return NULL
+    cdef void* entry = PyList_GET_ITEM(<object>entries, index)
+    if entry == <void*>None or (<ViewEntry>entry).checked_turn != (<ViewTable>hold.table).turn:
+        return NULL
+    return <void*>(<ViewEntry>entry).view
 
 
 # The two fast paths. Each does the whole job and returns true, or else changes nothing.

@@ -1,3 +1,5 @@
+cimport cython
+
 from armalloc._planned.pool_hold cimport PoolHold
 from armalloc.memory._view cimport View
 
@@ -16,6 +18,7 @@ cdef class Tensor:
     cdef object __weakref__
 
     cdef PoolHold current_hold(self)
+    @cython.final
     cdef View view(self)
     cdef object queue(self)
     cdef int require_unbound(self, str action) except -1

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from armalloc._planned.pool_hold cimport PoolHold
+from armalloc._planned.pool_hold cimport PoolHold, checked_view
 from armalloc._pool cimport ViewTable
 from armalloc.memory._view cimport View
 
@@ -177,6 +177,7 @@ cdef class Tensor:
         with cython.critical_section(self):
             return self.hold
 
+    @cython.final
     cdef View view(self):
         cdef View view
         cdef PoolHold hold
@@ -184,6 +185,10 @@ cdef class Tensor:
         with cython.critical_section(self):
             view, hold, index = self.own_view, self.hold, self.index
         if hold is not None:
+            with cython.critical_section(hold.pools):
+                known = checked_view(hold, index)
+                if known != NULL:
+                    return <View>known
             table = hold.held_table()
             if table is None or index >= len(table.entries):
                 raise StateError(f"{self!r} has memory only inside `with group:`")
