@@ -40,7 +40,7 @@ coverage: setup
 	tools/instrumented.sh coverage $(abspath $(BIN))/python $(ARGS)
 
 drivers: setup
-	ARGS="$(ARGS)" tools/test_drivers.sh $(DRIVERS)
+	ARGS="$(ARGS)" tools/test_drivers.sh $(if $(SHORT),--short) $(DRIVERS)
 
 dmabuf: setup
 	tools/test_dma_bufs.sh $(ARGS)

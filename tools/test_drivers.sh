@@ -2,10 +2,11 @@
 # Runs the tests that use OpenCL, and the demo, on each driver named. With --short, only the tests
 # in which drivers differ most. Usage: test_drivers.sh [--short] DRIVER...
 cd "$(dirname "$0")/.." || exit
-tests="tests/opencl tests/planned tests/runtime tests/dropin tests/memory tests/cli/test_demo.py
-    tests/test_docs.py tests/test_examples.py"
+tests="tests/opencl tests/planned tests/runtime tests/dropin tests/memory tests/numpy
+    tests/cli/test_demo.py tests/cli/test_devices.py tests/test_docs.py tests/test_examples.py"
 if [ "$1" = --short ]; then
-    tests=tests/opencl
+    tests="tests/opencl/test_release.py tests/opencl/test_quirks.py tests/opencl/test_memory.py
+        tests/opencl/dropin/test_races.py"
     shift
 fi
 

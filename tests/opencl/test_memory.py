@@ -258,7 +258,7 @@ def test_bad_arguments(allocator, cl, queue):
 def test_a_full_device_raises_from_populate_and_recovers(cl, queue):
     from armalloc.opencl import ClAllocator
 
-    if queue.device.host_unified_memory:
+    if queue.device.host_unified_memory or "llvmpipe" in queue.device.name:  # Zink denies it
         pytest.skip("this device's memory is the host's, which overcommits")
     allocator = ClAllocator(queue, "device")
     size = allocator.max_region_size // 2
