@@ -1,15 +1,18 @@
 """Plans of public models beside their baselines and TFLite Micro's planner, and of huge graphs."""
 
 import csv
+import multiprocessing
 import random
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
 from armalloc import Graph, Step, plan_graph, read_graph
+from bench._planning_scale import resident_peak
 from bench.harness import Figure, Options, Unavailable
 
 SMALL, LARGE = 10_000, 100_000  # steps
@@ -66,35 +69,38 @@ def in_the_interpreter(path: Path, graph: Graph) -> Figure:
     """Raises unless each plan gives the model's own outputs, in exactly the planned bytes."""
     from tests.planning.formats.tflite import interpreter
 
-    own = interpreter.run(path.read_bytes())
+    def run(model: Path) -> interpreter.Outcome:
+        with redirect_stdout(None):  # its wrapper prints a line for each model
+            return interpreter.run(model.read_bytes())
+
+    own = run(path)
     for inplace, reorder in ((False, False), (True, False), (False, True), (True, True)):
         plan = plan_graph(graph, inplace, reorder)
         with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
             plan.save(file.name)
-            planned = interpreter.run(Path(file.name).read_bytes())
+            planned = run(Path(file.name))
         if planned.outputs != own.outputs or not planned.head == plan.size <= own.head:
             raise AssertionError(f"{path.name} is planned wrongly: {inplace=}, {reorder=}")
     return Figure(f"{path.stem}, arena head", "B", [planned.head], "own planner", [own.head], 1)
 
 
 def scaling(shape: Callable[[int], Graph]) -> Iterator[Figure]:
-    def seconds(count: int) -> float:
-        started = time.process_time()
-        plan_graph(shape(count), inplace=True, reorder=True)
-        return time.process_time() - started
-
-    def peak(count: int) -> int:
-        tracemalloc.start()
-        try:
-            plan_graph(shape(count), inplace=True, reorder=True)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
+    costs = []
+    for count in (LARGE, SMALL):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            costs.append(fresh.submit(cost, shape, count).result())
+    (seconds, peak), (small_seconds, small_peak) = costs
     name, peer = f"{shape.__name__.replace('_', ' ')}, {LARGE:,} steps", f"{SMALL:,} steps"
     growth = LARGE / SMALL
-    yield Figure(f"{name}, time", "s", [seconds(LARGE)], peer, [seconds(SMALL)], 2 * growth)
-    yield Figure(f"{name}, memory", "B", [peak(LARGE)], peer, [peak(SMALL)], 1.5 * growth)
+    yield Figure(f"{name}, time", "s", [seconds], peer, [small_seconds], 2 * growth)
+    yield Figure(f"{name}, memory", "B", [peak], peer, [small_peak], 1.5 * growth)
+
+
+def cost(shape: Callable[[int], Graph], count: int) -> tuple[float, int]:
+    """The CPU seconds and the resident bytes that making and planning a graph take."""
+    started, resident = time.process_time(), resident_peak()
+    plan_graph(shape(count), inplace=True, reorder=True)
+    return time.process_time() - started, resident_peak() - resident
 
 
 def residual_blocks(count: int) -> Graph:

@@ -191,7 +191,7 @@ def _search(moves: list[_Move], live: int, goal: int, to_beat: int, budget: int)
         for done, (peak, live, ready, path) in sorted(level.items(), key=lambda item: item[1][:2]):
             if spent > 3 * budget:  # dead ends, which `limit` does not stop, have taken it all
                 return _Found(range(len(moves)), to_beat, False, spent)
-            options = []
+            options: list[tuple[int, int, int]] = []  # a step, and the peak and bytes after it
             for at in _members(ready):
                 if spent >= limit and (options or following):
                     is_exact = False

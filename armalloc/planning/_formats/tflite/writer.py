@@ -102,9 +102,8 @@ def _shift_absolute_offsets(model: Any, old: bytearray, shift: int) -> None:
 def _permute_operators(model: Any, old: bytearray, orders: Mapping[int, Sequence[int]]) -> None:
     """The tables all lie after their vector, so any of its elements can point to any of them."""
     subgraphs = [model.Subgraphs(at) for at in range(model.SubgraphsLength())]
-    vectors = [
-        (at := field_place(each, _OPERATORS)) and each._tab.Indirect(at) for each in subgraphs
-    ]
+    fields = [field_place(each, _OPERATORS) for each in subgraphs]
+    vectors = [model._tab.Indirect(field) if field else 0 for field in fields]
     for number, order in orders.items():
         if list(order) == sorted(order):
             continue
