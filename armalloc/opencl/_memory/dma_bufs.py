@@ -169,11 +169,7 @@ class ExternalStorage(DeviceStorage):
         self.claim()
 
     def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        try:
-            finish(queue)
-        except BaseException:
-            self.abandon()
-            raise
+        self._finish_or_abandon(queue)
         self._hand_over(ExternalMemory.leave)
 
     def abandon(self) -> None:

@@ -157,6 +157,13 @@ class ClStorage(Storage):
     def abandon(self) -> None:
         """Its user is done with it, but could not give it to its owner."""
 
+    def _finish_or_abandon(self, queue: cl.CommandQueue) -> None:
+        try:
+            finish(queue)
+        except BaseException:
+            self.abandon()
+            raise
+
     def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
         """Let the owner of imported memory use it directly.
 

@@ -18,7 +18,6 @@ from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
 from armalloc.opencl._driver.device import own_handle
-from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.quirks import tracks_overlaps
 from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes
 from armalloc.opencl._memory.storages import ClStorage, ClView, MappedStorage
@@ -219,11 +218,7 @@ class LentStorage(MappedStorage):
         self.stretch.lend(self)
 
     def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        try:
-            finish(queue)
-        except BaseException:
-            self.abandon()
-            raise
+        self._finish_or_abandon(queue)
         self.stretch.take_back(self)
 
     def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
