@@ -27,6 +27,7 @@ lint: $(VENV)/.built $(VENV)/.developing
 
 bench: setup
 	@$(INSTALL) --group bench
+	@tools/ensure_mallocs.sh
 	$(BIN)/python -m bench $(ARGS)
 
 soak: setup

@@ -25,7 +25,11 @@ def known_plans(traces: dict[str, Trace]) -> KnownPlans:
         quick = plan(trace)
         yield f"{name} from the quick plan", trace, quick.offsets
         # As tight, but no pass from the bottom up would come upon it.
-        yield f"{name} from the quick plan upside down", trace, quick.size - quick.offsets - trace.size
+        yield (
+            f"{name} from the quick plan upside down",
+            trace,
+            quick.size - quick.offsets - trace.size,
+        )
         yield f"{name} from omnimalloc's first fit", trace, omnimalloc_offsets(trace)
 
 

@@ -1,8 +1,9 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
+from armalloc._dropin.arena cimport Arena
+from armalloc._dropin.block cimport Block
 from armalloc._dropin.debug cimport Ledger
-from armalloc._dropin.heap cimport ARENA, Block, Heap, HeapRegion, heap_give, heap_take
-from armalloc._dropin.tape cimport TapeStep, Tape, tape_listens
+from armalloc._dropin.tape cimport Tape
 
 
 # Counters that change together are kept apart: compilers would merge neighbours into one vector
@@ -21,6 +22,26 @@ cdef struct Counters:
     uint64_t missed
     uint64_t bad_frees
 
+# What a walk through a whole heap finds.
+cdef struct Census:
+    uint64_t regions
+    uint64_t idle_blocks
+    uint64_t largest_hole
+    uint64_t taken_blocks
+    const char* fault  # a broken invariant, or NULL
+
+# Addresses that are known to read as zeros.
+cdef struct Zeros:
+    uint64_t start
+    uint64_t end
+
+# Small blocks that a core's user cuts from larger ones, and counts among the active ones.
+cdef struct Retailer:
+    void* context
+    void (*return_idle)(void* context) noexcept nogil
+    # Returns the active blocks that it cut, less the blocks that it cut them from.
+    int64_t (*check)(void* context, Census* census) noexcept nogil
+
 
 # A block is active from `take` or `obtain` until `retire`, which is the program's free. It then
 # waits, for as long as something else may touch it, until `recycle`.
@@ -29,48 +50,72 @@ cdef class Core:
     cdef readonly uint64_t max_region_size
     cdef readonly Ledger ledger  # None unless debugging
     cdef readonly uint64_t guard  # bytes after each request; 0 unless debugging
+    cdef readonly uint64_t alignment  # of arenas and their tenants
     cdef readonly uint64_t stagger  # bytes by which to set large blocks apart in the cache, or 0
-    cdef int* mutex  # guards the fields below
-    cdef Heap* heap
+    cdef readonly uint64_t largest_retailed  # requests up to this size get no place in an arena
+    cdef bint has_regions  # so a small block that lasts can keep a large stretch idle
+    cdef Retailer retailer
+    cdef int* mutex  # guards the fields below, and the heap
+    cdef Block** spare_nodes  # the heap's
+    cdef uint64_t max_idle
     cdef Tape tape
     cdef Counters counters
-    cdef uint64_t promised  # bytes of regions that are being opened
-    cdef HeapRegion** arenas  # of the plan in `tape.steps`
+    cdef Arena* arenas
     cdef size_t arena_count
-    cdef uint64_t active_planned  # active blocks of those arenas
-    cdef uint64_t arena_start  # the tick from which planned blocks belong to them
-    cdef Block* waiting_planned
+    cdef uint64_t arena_bytes  # if the pool held them all
+    cdef size_t arenas_held
+    cdef uint64_t tenants  # active or waiting
+    cdef uint64_t planned_peak  # the most bytes that a planned pass adds to the live ones
+    cdef uint64_t expected_peak  # of live bytes, in the present pass
+    cdef bint arenas_fit  # the limit leaves room for them in the present pass
 
-    # For subclasses to define. Called without the lock.
-    cdef int open_region(self, HeapRegion* region) except -1 nogil
-    cdef void close_region(self, HeapRegion* region) noexcept nogil
-
-    # For a subclass that keeps freed blocks: give them to the heap. Called with the lock.
-    cdef void empty_cache(self) noexcept nogil
-
-    # Call these with the lock.
-    cdef Block* take_in_pass(self, uint64_t size) noexcept nogil
-    cdef void record_allocation(self, Block* block) noexcept nogil
-    cdef void record_free(self, Block* block) noexcept nogil
-    cdef bint is_obstructed(self, TapeStep* step) noexcept nogil
-    cdef void stop_waiting(self, Block* block) noexcept nogil
-    cdef void drop_arenas(self) noexcept nogil
-    cdef bint resize(self, Block* block, uint64_t size) noexcept nogil
-    cdef void release_idle(self) noexcept nogil
+    # Call these with the lock. The first group is the heap, for a subclass to define.
+    cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil
+    cdef Block* grow(self, uint64_t size, bint exact) except? NULL nogil
+    cdef void put_back(self, Block* block) noexcept nogil
+    cdef void divide(self, Block* lower, Block* upper) noexcept nogil
+    cdef Block* reshape(self, Block* block, uint64_t size) noexcept nogil
+    cdef Zeros known_zeros(self, Block* block) noexcept nogil
+    cdef void shrink(self) noexcept nogil
+    cdef uint64_t held_bytes(self) noexcept nogil
+    cdef uint64_t pinned_bytes(self) noexcept nogil
+    cdef void walk(self, Census* census) noexcept nogil
     cdef void unlock_and_close(self) noexcept nogil
-    cdef HeapRegion* supply(self, uint64_t size) except? NULL nogil
+
+    cdef Block* take(self, uint64_t size) noexcept nogil
+    cdef Block* obtain(self, uint64_t size) except? NULL nogil
+    cdef Block* find_room(self, uint64_t size) except? NULL nogil
+    cdef Block* resize(self, Block* block, uint64_t size) noexcept nogil
+    cdef void retire(self, Block* block) noexcept nogil
+    cdef void recycle(self, Block* block) noexcept nogil
+    cdef void release_idle(self) noexcept nogil
+    cdef void return_retailed(self) noexcept nogil
+
+    cdef uint64_t record_allocation(self, int64_t event, bint in_arena) noexcept nogil
+    cdef Arena* next_arena(self, uint64_t size) noexcept nogil
+    cdef bint is_obstructed(self, uint64_t size) noexcept nogil
+    cdef bint can_afford(self, uint64_t size) noexcept nogil
+    cdef int furnish_arena(self, uint64_t size) except -1 nogil
+    cdef void dissolve(self, Arena* arena) noexcept nogil
+    cdef void dissolve_arenas(self) noexcept nogil
+    cdef void make_way(self, uint64_t size) noexcept nogil
+    cdef void note_overstay(self, Block* block) noexcept nogil
+    cdef void forget_plan(self) noexcept nogil
+    cdef void check_arena(self, Arena* arena, Census* census) noexcept nogil
 
     # Call these without it.
-    cdef int setup(self, uint64_t granule, uint64_t max_idle, uint64_t limit, bint debug) except -1
-    cdef Block* obtain(self, uint64_t size) except? NULL nogil
-    cdef void close(self) noexcept
+    cdef int setup(self, uint64_t limit, uint64_t max_idle, bint debug) except -1
+    cdef void clear(self, Block* block, Zeros zeros) noexcept nogil
+    cdef void begin_pass(self) noexcept
+    cdef object end_pass(self)
 
 
-# The steady path. Call these with the lock, and `unlock_and_close` after `recycle`.
+cdef inline void require(Census* census, bint holds, const char* fault) noexcept nogil:
+    if not holds and census.fault == NULL:
+        census.fault = fault
 
-cdef inline void activate(Core core, Block* block, uint64_t size) noexcept nogil:
-    cdef Counters* counters = &core.counters
-    block.requested, block.tick = size, 0
+
+cdef inline void count_allocation(Counters* counters, uint64_t size) noexcept nogil:
     counters.allocations += 1
     counters.active_blocks += 1
     counters.active_bytes += size
@@ -78,42 +123,11 @@ cdef inline void activate(Core core, Block* block, uint64_t size) noexcept nogil
         counters.peak_active_bytes = counters.active_bytes
 
 
-cdef inline void deactivate(Core core, Block* block) noexcept nogil:
-    core.counters.active_blocks -= 1
-    core.counters.active_bytes -= block.requested
+cdef inline void count_free(Counters* counters, uint64_t size) noexcept nogil:
+    counters.active_blocks -= 1
+    counters.active_bytes -= size
 
 
-cdef inline Block* take(Core core, uint64_t size) noexcept nogil:
-    """A block from the memory at hand, or NULL. `size` is from 1 to 2**SIZE_BITS."""
-    if tape_listens(&core.tape):
-        return core.take_in_pass(size)
-    cdef Block* block = heap_take(core.heap, size + core.guard)
-    if block != NULL:
-        activate(core, block, size)
-    return block
-
-
-cdef inline void retire(Core core, Block* block) noexcept nogil:
-    deactivate(core, block)
-    core.counters.waiting_blocks += 1
-    core.counters.waiting_bytes += block.requested
-    if block.tick:
-        core.record_free(block)
-
-
-cdef inline void recycle(Core core, Block* block) noexcept nogil:
-    core.counters.waiting_blocks -= 1
-    core.counters.waiting_bytes -= block.requested
-    if block.tick and block.region.tier == ARENA:
-        core.stop_waiting(block)
-    heap_give(core.heap, block)
-
-
-cdef inline void give(Core core, Block* block) noexcept nogil:
-    """Free a block that need not wait."""
-    if block.tick:
-        retire(core, block)
-        recycle(core, block)
-        return
-    deactivate(core, block)
-    heap_give(core.heap, block)
+cdef inline void activate(Core core, Block* block, uint64_t size) noexcept nogil:
+    block.requested, block.tick = size, 0
+    count_allocation(&core.counters, size)

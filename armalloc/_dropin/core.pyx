@@ -1,368 +1,483 @@
-"""What both drop-in pools stand on: a heap, its limit, its counters and its replay."""
+# cython: cdivision=True
+"""What every drop-in pool stands on: its limit, its counters and its replay, over some heap."""
 
 cimport cython
-from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
-from armalloc._dropin.heap_check cimport Census, take_census
-from armalloc._dropin.debug cimport GUARD_BYTES
-from armalloc._dropin.heap cimport (
+from armalloc._dropin.arena cimport sorted_downwards, take_tenants
+from armalloc._dropin.block cimport (
+    LARGE_ALIGNMENT,
     SIZE_BITS,
-    STEP_BITS,
-    STEP_MASK,
-    bin_of,
+    TAKEN,
+    address_of,
     bit,
-    class_size,
-    heap_add_arena,
-    heap_alignment,
-    heap_delete,
-    heap_fit_tightly,
-    heap_flush,
-    heap_grow,
-    heap_leave,
-    heap_new,
-    heap_place,
-    heap_prepare_growth,
-    heap_return,
-    heap_tight_size,
-    heap_trim,
+    drop_node,
+    end_of,
+    lowest_bit,
+    new_node,
+    push_block,
+    remove_block,
+    round_up,
+)
+from armalloc._dropin.debug cimport GUARD_BYTES
+from armalloc._dropin.tape cimport (
+    IN_HEAP,
+    LASTING,
+    MAX_TAPES,
+    RESIZED_BIT,
+    TapeStep,
+    pthread_self,
+    tape_expects,
+    tape_listens,
+    tape_record,
+    tape_record_free,
+    tapes_that_expect,
 )
 from armalloc._native.spinlock cimport assign_lock, lock, unlock
-from armalloc._dropin.tape cimport pthread_self, tape_expects, tape_record
 
 from armalloc.errors import ArmallocError, OutOfMemoryError
 
 MAX_SIZE = bit(SIZE_BITS)
+# The tape's constants, for the planner.
+MOST_TAPES, RESIZED = <int>MAX_TAPES, bit(RESIZED_BIT)
+PLACE_IN_HEAP, PLACE_LASTING = <int>IN_HEAP, <int>LASTING
 
 cdef enum:
     MAX_OBSTACLES = 256  # past so many waiting blocks, assume that one is in the way
+    TRIFLE = 64 << 10  # bytes that are not worth giving up an arena for
+    # One live tenant can keep a whole arena from a request that differs. So arenas are used only
+    # while the limit has room for so many times their bytes.
+    ARENA_HEADROOM = 4
 
 
 @cython.no_gc_clear
 cdef class Core:
-    """A subclass supplies the regions, calls `setup` first and calls `close` last."""
+    """A subclass supplies the heap, calls `setup` first and `forget_plan` last."""
 
-    cdef int setup(self, uint64_t granule, uint64_t max_idle, uint64_t limit, bint debug) except -1:
+    cdef int setup(self, uint64_t limit, uint64_t max_idle, bint debug) except -1:
         self.mutex = assign_lock()
         self.limit = self.max_region_size = limit
+        self.max_idle, self.alignment = max_idle, LARGE_ALIGNMENT
         if debug:
             self.ledger, self.guard = Ledger(), GUARD_BYTES
         self.tape.start = 1
-        self.heap = heap_new(granule, max_idle)
-        if self.heap == NULL:
-            raise MemoryError
         return 0
 
-    cdef void close(self) noexcept:
-        if self.heap == NULL:
-            return
-        lock(self.mutex)
-        while self.waiting_planned != NULL:
-            recycle(self, self.waiting_planned)
-        self.release_idle()
-        while self.heap.held:
-            heap_return(self.heap, self.heap.busy.next)
-        self.unlock_and_close()
-        heap_delete(self.heap)
+    def __dealloc__(self):
         free(self.tape.events)
 
-    # Regions
+    # The heap
 
-    cdef int open_region(self, HeapRegion* region) except -1 nogil:
-        """Set `region.handle` to `region.size` bytes; or return 0, where there are none."""
-        return 0
+    cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil:
+        """A block of idle memory, or NULL. An exact one is worth a search."""
+        return NULL
 
-    cdef void close_region(self, HeapRegion* region) noexcept nogil:
+    cdef Block* grow(self, uint64_t size, bint exact) except? NULL nogil:
+        """A block by any means within the limit. May let go of the lock; an error leaves it so."""
+        return NULL
+
+    cdef void put_back(self, Block* block) noexcept nogil:
         pass
 
-    cdef void empty_cache(self) noexcept nogil:
+    cdef void divide(self, Block* lower, Block* upper) noexcept nogil:
+        """Make a new node the taken block from its offset up. If that is all, `lower` is gone."""
+        pass
+
+    cdef Block* reshape(self, Block* block, uint64_t size) noexcept nogil:
+        """The block at another size, with its contents; or NULL, where it is best copied."""
+        return NULL
+
+    cdef Zeros known_zeros(self, Block* block) noexcept nogil:
+        """Of the block that was taken last."""
+        return Zeros(0, 0)
+
+    cdef void clear(self, Block* block, Zeros zeros) noexcept nogil:
+        memset(address_of(block), 0, block.requested)
+
+    cdef void shrink(self) noexcept nogil:
+        """Give back all idle memory, and from now on keep to `max_idle` as it is now."""
+        pass
+
+    cdef uint64_t held_bytes(self) noexcept nogil:
+        return 0
+
+    cdef uint64_t pinned_bytes(self) noexcept nogil:
+        """Of those held, the bytes that cannot make way for another block."""
+        return 0
+
+    cdef void walk(self, Census* census) noexcept nogil:
         pass
 
     cdef void unlock_and_close(self) noexcept nogil:
-        cdef HeapRegion* region = self.heap.returned
-        cdef HeapRegion* following
-        self.heap.returned = NULL
+        """Let go of the lock, and then of the memory that could not be given back under it."""
         unlock(self.mutex)
-        while region != NULL:
-            following = region.next
-            self.close_region(region)
-            free(region)
-            region = following
 
-    cdef HeapRegion* supply(self, uint64_t size) except? NULL nogil:
-        """Open a region within the limit. Lets go of the lock meanwhile; an error leaves it so."""
-        if size > self.max_region_size or self.heap.held + self.promised + size > self.limit:
-            return NULL
-        cdef HeapRegion* region = <HeapRegion*>malloc(sizeof(HeapRegion))
-        if region == NULL:
-            return NULL
-        cdef bint opened = False
-        region.size = size
-        self.promised += size
-        self.unlock_and_close()
-        try:
-            opened = self.open_region(region)
-        finally:
-            if not opened:
-                free(region)
-                lock(self.mutex)
-                self.promised -= size
-                unlock(self.mutex)
-        lock(self.mutex)
-        if not opened:
-            return NULL
-        self.promised -= size
-        self.counters.driver_calls += 1
-        self.counters.peak_managed_bytes = max(
-            self.counters.peak_managed_bytes, self.heap.held + size
-        )
-        return region
+    # A block's life
 
-    cdef Block* obtain(self, uint64_t size) except? NULL nogil:
-        """A block by any means: merge, grow, trim and grow by the least, or use any hole."""
-        cdef uint64_t peak, padded = size + self.guard
-        cdef HeapRegion* region = NULL
-        lock(self.mutex)
-        self.empty_cache()
-        heap_flush(self.heap)
-        cdef Block* block = take(self, size)
+    cdef Block* take(self, uint64_t size) noexcept nogil:
+        """A block from the memory at hand, or NULL. `size` is from 1 to 2**SIZE_BITS."""
+        cdef Arena* arena = self.next_arena(size)
+        cdef Block* block = NULL
+        cdef uint64_t offset
+        if arena != NULL and arena.block == NULL:
+            return NULL
+        if arena != NULL and not self.is_obstructed(size):
+            offset = arena.block.offset + tape_expects(&self.tape, size).offset
+            block = new_node(self.spare_nodes, arena.block.region, offset)
         if block != NULL:
-            self.unlock_and_close()
-            return block
-
-        block = heap_fit_tightly(self.heap, padded, False)
-        if block == NULL and padded <= self.max_region_size:
-            peak = max(self.counters.peak_active_bytes, self.counters.active_bytes + size)
-            region = self.supply(heap_prepare_growth(self.heap, padded, peak))
-            if region == NULL:
-                heap_trim(self.heap)
-                region = self.supply(heap_tight_size(self.heap, padded))
-            if region == NULL and self.arena_count:
-                self.release_idle()
-                region = self.supply(heap_tight_size(self.heap, padded))
-            if region == NULL:
-                block = heap_fit_tightly(self.heap, padded, True)
-            else:
-                block = heap_grow(self.heap, region, padded)
-                self.counters.growths += block != NULL
-        if block != NULL:
-            activate(self, block, size)
-            if tape_listens(&self.tape):
-                self.record_allocation(block)
-        self.unlock_and_close()
+            block.size = round_up(size + self.guard, self.alignment)
+            block.state, block.arena = TAKEN, arena
+            push_block(&arena.active, block)
+            self.tenants += 1
+        else:
+            block = self.fit(size + self.guard, False)
+            if block == NULL:
+                return NULL
+        activate(self, block, size)
+        block.tick = self.record_allocation(size, block.arena != NULL)
         return block
 
-    cdef bint resize(self, Block* block, uint64_t size) noexcept nogil:
-        """Change a block's size where it is, if it has the room and would not waste it."""
-        if self.guard or not block.size - block.size // 8 <= size <= block.size:
-            return False
-        if block.tick and (block.region.tier == ARENA or self.tape.recording):
-            return False  # the tape must see the change
-        self.counters.active_bytes += size - block.requested
-        self.counters.peak_active_bytes = max(
-            self.counters.peak_active_bytes, self.counters.active_bytes
-        )
-        block.requested = size
-        return True
+    cdef Block* obtain(self, uint64_t size) except? NULL nogil:
+        """A block by any means, or NULL. May let go of the lock; an error leaves it so."""
+        self.furnish_arena(size)
+        cdef Block* block = self.take(size)
+        if block == NULL:
+            block = self.find_room(size + self.guard)
+            if block != NULL:
+                activate(self, block, size)
+                block.tick = self.record_allocation(size, False)
+        return block
+
+    cdef Block* find_room(self, uint64_t size) except? NULL nogil:
+        """A block that is not yet counted, for which arenas and idle small blocks make way."""
+        self.make_way(size)
+        if size >= 16 * TRIFLE:
+            self.return_retailed()
+        cdef Block* block = self.fit(size, False)
+        if block == NULL:
+            block = self.grow(size, False)
+        if block == NULL and (self.arenas_held or self.retailer.context != NULL):
+            self.dissolve_arenas()
+            self.return_retailed()
+            block = self.grow(size, False)
+        return block
+
+    cdef Block* resize(self, Block* block, uint64_t size) noexcept nogil:
+        """An active block at another size, perhaps elsewhere; or NULL, with nothing changed."""
+        if block.arena != NULL:
+            self.dissolve(<Arena*>block.arena)
+        if size > block.size:
+            self.make_way(size - block.size)
+        cdef uint64_t old_size = block.requested, tick = block.tick
+        block = self.reshape(block, size + self.guard)
+        if block != NULL:
+            count_free(&self.counters, old_size)
+            tape_record_free(&self.tape, tick)
+            activate(self, block, size)
+            block.tick = self.record_allocation(size | bit(RESIZED_BIT), False)
+        return block
+
+    cdef void retire(self, Block* block) noexcept nogil:
+        count_free(&self.counters, block.requested)
+        self.counters.waiting_blocks += 1
+        self.counters.waiting_bytes += block.requested
+        tape_record_free(&self.tape, block.tick)
+        if block.arena != NULL:
+            remove_block(&(<Arena*>block.arena).active, block)
+            push_block(&(<Arena*>block.arena).waiting, block)
+
+    cdef void recycle(self, Block* block) noexcept nogil:
+        self.counters.waiting_blocks -= 1
+        self.counters.waiting_bytes -= block.requested
+        if block.arena == NULL:
+            self.put_back(block)
+            return
+        remove_block(&(<Arena*>block.arena).waiting, block)
+        drop_node(self.spare_nodes, block)
+        self.tenants -= 1
+
+    cdef void return_retailed(self) noexcept nogil:
+        if self.retailer.context != NULL:
+            self.retailer.return_idle(self.retailer.context)
 
     cdef void release_idle(self) noexcept nogil:
-        if self.active_planned == 0:
-            self.drop_arenas()
-        self.empty_cache()
-        heap_trim(self.heap)
+        self.dissolve_arenas()
+        self.return_retailed()
+        self.shrink()
 
     def trim(self):
         lock(self.mutex)
-        cdef uint64_t before = self.heap.held
+        cdef uint64_t before = self.held_bytes()
         self.release_idle()
-        cdef uint64_t returned = before - self.heap.held
+        cdef uint64_t returned = before - self.held_bytes()
         self.unlock_and_close()
         return returned
 
     def stop_holding(self):
         lock(self.mutex)
-        self.heap.max_empty_bytes = self.heap.quick_depth = 0
-        self.drop_arenas()
-        self.empty_cache()
-        heap_trim(self.heap)
+        self.max_idle = 0
+        self.forget_plan()
+        self.release_idle()
         self.unlock_and_close()
 
     # Replay
 
-    cdef Block* take_in_pass(self, uint64_t size) noexcept nogil:
-        cdef TapeStep* step = tape_expects(&self.tape, size)
-        cdef Block* block
-        if step != NULL and step.arena != NULL and not self.is_obstructed(step):
-            block = heap_place(self.heap, step.arena, step.offset, size + self.guard)
+    cdef uint64_t record_allocation(self, int64_t event, bint in_arena) noexcept nogil:
+        """Returns its tick, or 0 outside a pass."""
+        if not tape_listens(&self.tape):
+            return 0
+        cdef TapeStep* step = tape_expects(&self.tape, event)
+        if step == NULL:
+            self.counters.missed += self.tape.start > 1
+        elif step.arena >= 0 and self.arenas_fit and not in_arena:
+            self.counters.missed += 1
         else:
-            block = heap_take(self.heap, size + self.guard)
-        if block != NULL:
-            activate(self, block, size)
-            self.record_allocation(block)
-        return block
+            self.counters.replayed += step.arena != LASTING
+        cdef uint64_t tick = self.tape.start + self.tape.length
+        tape_record(&self.tape, event)
+        return tick
 
-    cdef bint is_obstructed(self, TapeStep* step) noexcept nogil:
-        """Whether a block that was freed on time still waits in this step's place."""
-        cdef uint64_t end = step.offset + step.event + self.guard
-        cdef Block* block = self.waiting_planned
+    cdef Arena* next_arena(self, uint64_t size) noexcept nogil:
+        """The arena in which the plan places this request, if it does."""
+        cdef TapeStep* step = tape_expects(&self.tape, size) if tape_listens(&self.tape) else NULL
+        if step == NULL or step.arena < 0 or not self.arenas_fit:
+            return NULL
+        cdef Arena* arena = &self.arenas[step.arena]
+        return NULL if arena.shunned == self.tape.start else arena
+
+    cdef bint is_obstructed(self, uint64_t size) noexcept nogil:
+        """Whether a block that was freed on time still waits in this request's planned place."""
+        cdef Arena* arena = self.next_arena(size)
+        if arena == NULL or arena.waiting == NULL:
+            return False
+        cdef uint64_t start = arena.block.offset + tape_expects(&self.tape, size).offset
+        cdef Block* block = arena.waiting
         cdef int seen = 0
         while block != NULL and seen < MAX_OBSTACLES:
-            if block.region == step.arena and (
-                block.offset < end and step.offset < block.offset + block.size
-            ):
+            if block.offset < start + size + self.guard and start < end_of(block):
                 return True
             block = block.next
             seen += 1
         return block != NULL
 
-    cdef void record_allocation(self, Block* block) noexcept nogil:
-        cdef TapeStep* step = tape_expects(&self.tape, block.requested)
-        if block.region.tier == ARENA:
-            self.active_planned += 1
-            self.counters.replayed += 1
-        elif self.tape.start > 1 and (step == NULL or step.arena != NULL):
-            self.counters.missed += 1
-        block.tick = self.tape.start + self.tape.length
-        tape_record(&self.tape, block.requested)
+    cdef bint can_afford(self, uint64_t size) noexcept nogil:
+        """Whether so many more bytes fit beside the arenas, in what a plain pool would hold."""
+        cdef uint64_t peak = max(self.counters.peak_active_bytes, self.expected_peak)
+        peak = max(peak + peak // 16 + TRIFLE, self.counters.peak_managed_bytes)
+        return self.pinned_bytes() + size <= peak
 
-    cdef void record_free(self, Block* block) noexcept nogil:
-        if self.tape.recording and block.tick >= self.tape.start:
-            tape_record(&self.tape, ~<int64_t>(block.tick - self.tape.start))
-        if block.region.tier == ARENA:
-            if self.arena_count and block.tick >= self.arena_start:
-                self.active_planned -= 1
-            block.previous, block.next = NULL, self.waiting_planned
-            if block.next != NULL:
-                block.next.previous = block
-            self.waiting_planned = block
+    cdef int furnish_arena(self, uint64_t size) except -1 nogil:
+        """Give the arena of this request its memory, or else do without it in this pass."""
+        cdef Arena* arena = self.next_arena(size)
+        if arena == NULL or arena.block != NULL:
+            return 0
+        cdef uint64_t needed = arena.size
+        cdef Block* block = self.fit(needed, True)
+        # The heap would have to grow by the request itself.
+        if block == NULL and (needed <= size + size // 8 or self.can_afford(needed)):
+            block = self.grow(needed, True)
+            arena = self.next_arena(size)  # a finalizer may have used the pool meanwhile
+        if arena != NULL and arena.block == NULL:
+            if block != NULL and arena.size == needed:
+                arena.block = block
+                self.arenas_held += 1
+                return 0
+            arena.shunned = self.tape.start
+        if block != NULL:
+            self.put_back(block)
+        return 0
 
-    cdef void stop_waiting(self, Block* block) noexcept nogil:
-        if block.next != NULL:
-            block.next.previous = block.previous
-        if block.previous != NULL:
-            block.previous.next = block.next
-        else:
-            self.waiting_planned = block.next
+    cdef void dissolve(self, Arena* arena) noexcept nogil:
+        """Make an arena's tenants ordinary blocks of the heap, and the rest of it holes."""
+        cdef Block* rest = arena.block
+        cdef Block* following = take_tenants(arena)
+        cdef Block* tenant
+        cdef Block* gap
+        cdef bint is_last
+        if following != NULL:
+            arena.shunned = self.tape.start
+        while following != NULL:
+            tenant, following = following, following.next
+            if end_of(tenant) < end_of(rest):
+                gap = new_node(self.spare_nodes, rest.region, end_of(tenant))
+                if gap != NULL:  # or else the tenant keeps those bytes
+                    self.divide(rest, gap)
+                    self.put_back(gap)
+            is_last = tenant.offset == rest.offset
+            self.divide(rest, tenant)
+            tenant.arena = NULL
+            self.tenants -= 1
+            if is_last:
+                rest = NULL
+        if rest != NULL:
+            self.put_back(rest)
+        arena.block = NULL
+        self.arenas_held -= 1
 
-    cdef void drop_arenas(self) noexcept nogil:
-        """Forget the plan. Each arena is returned once its last block is gone."""
+    cdef void dissolve_arenas(self) noexcept nogil:
         cdef size_t index
         for index in range(self.arena_count):
-            heap_leave(self.heap, self.arenas[index])
+            if self.arenas[index].block != NULL:
+                self.dissolve(&self.arenas[index])
+
+    cdef void make_way(self, uint64_t size) noexcept nogil:
+        """Give the heap the arenas that it can use, rather than let it outgrow a plain pool."""
+        if self.arenas_held == 0 or self.can_afford(size):
+            return
+        if self.tape.matching == 0:
+            self.dissolve_arenas()
+            return
+        cdef Arena* arena
+        cdef size_t index
+        for index in range(self.arena_count):
+            arena = &self.arenas[index]
+            if arena.block != NULL and arena.active == NULL and arena.waiting == NULL:
+                if not self.has_regions or arena.size <= 2 * size:
+                    self.dissolve(arena)
+
+    cdef void note_overstay(self, Block* block) noexcept nogil:
+        """A tenant that outlives its pass for the second time comes from the heap from now on."""
+        cdef size_t index, position = block.tick - self.tape.start
+        cdef TapeStep* steps
+        for steps in self.tape.planned[:self.tape.planned_count]:
+            index = 0
+            while index <= position and steps[index].event == self.tape.events[index]:
+                index += 1
+            if index > position:
+                steps[position].overstays += 1
+                if steps[position].overstays > 1:
+                    steps[position].arena = IN_HEAP
+
+    cdef void forget_plan(self) noexcept nogil:
+        cdef int index
+        self.dissolve_arenas()
+        for index in range(self.tape.planned_count):
+            free(self.tape.planned[index])
         free(self.arenas)
-        free(self.tape.steps)
-        self.arenas, self.tape.steps = NULL, NULL
-        self.arena_count = self.tape.step_count = self.active_planned = 0
-        self.tape.following = False
+        self.arenas = NULL
+        self.arena_count = self.arena_bytes = self.planned_peak = 0
+        self.tape.planned_count = self.tape.matching = 0
 
-    # One thread at a time calls the methods from here to `end_pass`, and only that one in a pass.
-
-    def alignment_for(self, uint64_t size):
-        return heap_alignment(self.heap, size)
-
-    @property
-    def has_plan(self):
-        return self.arena_count != 0
+    # One thread at a time calls the methods from here to `end_pass`.
 
     def drop_plan(self):
         lock(self.mutex)
-        self.drop_arenas()
+        self.forget_plan()
         self.unlock_and_close()
 
-    def adopt_plan(
-        self,
-        const int64_t[:] events,
-        const int64_t[:] arena_of,
-        const int64_t[:] offsets,
-        const int64_t[:] arena_sizes,
-    ):
-        """Replace the idle regions with the arenas of a plan. False where they do not fit."""
-        cdef size_t index, opened = 0, count = len(arena_sizes), length = len(events)
-        cdef HeapRegion** arenas = <HeapRegion**>calloc(count, sizeof(HeapRegion*))
-        cdef TapeStep* steps = <TapeStep*>calloc(length, sizeof(TapeStep))
-        cdef uint64_t size
-        try:
-            if arenas == NULL or steps == NULL:
-                return False
-            self.drop_plan()
-            self.trim()
-            for size in arena_sizes:
-                lock(self.mutex)
-                arenas[opened] = self.supply(size)
-                if arenas[opened] == NULL:
-                    unlock(self.mutex)
-                    return False
-                heap_add_arena(self.heap, arenas[opened])
-                unlock(self.mutex)
-                opened += 1
-            for index in range(length):
-                steps[index].event, steps[index].offset = events[index], offsets[index]
-                if arena_of[index] >= 0:
-                    steps[index].arena = arenas[arena_of[index]]
-            lock(self.mutex)
-            self.arenas, self.arena_count, self.arena_start = arenas, count, self.tape.start
-            self.tape.steps, self.tape.step_count = steps, length
-            unlock(self.mutex)
-            arenas, steps, opened = NULL, NULL, 0
-            return True
-        finally:
-            lock(self.mutex)
-            for index in range(opened):
-                heap_leave(self.heap, arenas[index])
-            self.unlock_and_close()
-            free(arenas)
-            free(steps)
+    def has_room_for(self, uint64_t arena_bytes):
+        """Whether the limit lets a pass that starts now use arenas."""
+        return self.counters.active_bytes + ARENA_HEADROOM * arena_bytes <= self.limit
 
-    def begin_pass(self):
+    def clear_for_arenas(self):
+        """Give back the idle memory that would be of no use to arenas."""
+
+    def adopt_plan(self, list tapes, list arena_sizes, uint64_t peak):
+        """Each tape has a row for each event: the event, its arena and its offset."""
+        cdef size_t row, index, count = min(len(tapes), <Py_ssize_t>MAX_TAPES)
+        cdef size_t arena_count = len(arena_sizes)
+        cdef uint64_t arena_bytes = sum(arena_sizes)
+        cdef const int64_t[:, :] rows
+        cdef TapeStep* steps[MAX_TAPES]
+        cdef Arena* arenas = <Arena*>calloc(arena_count + 1, sizeof(Arena))
+        memset(steps, 0, sizeof(steps))
+        try:
+            for index in range(count):
+                rows = tapes[index]
+                steps[index] = <TapeStep*>calloc(len(rows) + 1, sizeof(TapeStep))
+                if steps[index] == NULL or arenas == NULL:
+                    raise MemoryError
+                for row in range(<size_t>len(rows)):
+                    steps[index][row] = TapeStep(rows[row, 0], rows[row, 2], rows[row, 1], 0)
+            for index in range(arena_count if count else 0):
+                arenas[index].size = arena_sizes[index]
+        except BaseException:
+            for index in range(count):
+                free(steps[index])
+            free(arenas)
+            raise
         lock(self.mutex)
+        self.forget_plan()
+        self.tape.planned, self.tape.planned_count = steps, count
+        self.arenas, self.arena_count, self.arena_bytes = arenas, arena_count, arena_bytes
+        self.planned_peak = peak
+        self.unlock_and_close()
+
+    cdef void begin_pass(self) noexcept:
+        lock(self.mutex)
+        cdef uint64_t live = self.counters.active_bytes
         self.tape.thread = pthread_self()
         self.tape.recording, self.tape.overflowed = True, False
-        self.tape.following = self.arena_count and self.active_planned == 0
-        unlock(self.mutex)
+        self.tape.matching = bit(self.tape.planned_count) - 1
+        self.expected_peak = live + self.planned_peak
+        self.arenas_fit = live + ARENA_HEADROOM * self.arena_bytes <= self.limit
+        if not self.arenas_fit:
+            self.dissolve_arenas()
+        self.unlock_and_close()
 
-    def end_pass(self):
-        """The events of the pass, as int64 bytes; none, where there were too many."""
+    cdef object end_pass(self):
+        """The number of the planned tape that the pass matched, or else its events as bytes."""
         lock(self.mutex)
-        cdef size_t length = 0 if self.tape.overflowed else self.tape.length
-        self.tape.recording = self.tape.following = False
+        cdef unsigned matched = tapes_that_expect(&self.tape, 0)
+        cdef size_t index, length = 0 if self.tape.overflowed else self.tape.length
+        cdef Block* survivor
+        cdef int noted = 0
+        for index in range(self.arena_count if self.tenants else 0):
+            survivor = self.arenas[index].active
+            while survivor != NULL and noted < MAX_OBSTACLES:
+                self.note_overstay(survivor)
+                survivor, noted = survivor.next, noted + 1
+            if self.arenas[index].active != NULL:
+                self.dissolve(&self.arenas[index])
+        self.tape.recording, self.tape.matching = False, 0
         self.tape.start += self.tape.length + 1
-        self.tape.length = 0
-        unlock(self.mutex)
+        self.tape.length = self.expected_peak = 0
+        self.unlock_and_close()
+        if matched:
+            return lowest_bit(matched)
         return (<char*>self.tape.events)[:length * sizeof(int64_t)] if length else b""
 
     # Seeing inside
 
-    def bin_number(self, uint64_t size):
-        return bin_of(class_size(self.heap, max(size, <uint64_t>1)))
-
-    def alloc_size(self, bin_number):
-        steps = (1 << STEP_BITS) + (bin_number & STEP_MASK)
-        return steps << (bin_number >> STEP_BITS) >> STEP_BITS
-
     def settle(self):
         """Recycle the waiting blocks that have come free."""
-
-    def inspect_guards(self):
-        """Tell the ledger of every live block that was overrun."""
 
     def count(self):
         self.settle()
         lock(self.mutex)
         cdef Counters counters = self.counters
-        cdef uint64_t held = self.heap.held
+        cdef uint64_t held = self.held_bytes()
         unlock(self.mutex)
         return dict(counters, managed_bytes=held)
 
+    cdef void check_arena(self, Arena* arena, Census* census) noexcept nogil:
+        if arena.block == NULL:
+            require(census, arena.active == NULL and arena.waiting == NULL, "a tenant has no arena")
+            return
+        cdef uint64_t ceiling = end_of(arena.block)
+        cdef Block* previous = NULL
+        cdef Block* block = sorted_downwards(arena.active)
+        arena.active = block
+        while block != NULL:
+            require(census, end_of(block) <= ceiling, "tenants overlap")
+            require(census, block.offset >= arena.block.offset, "a tenant is outside its arena")
+            ceiling, block.previous = block.offset, previous
+            previous, block = block, block.next
+
     def census(self):
         """Walk the whole heap, count its blocks and check its invariants."""
+        cdef Census census = Census(0, 0, 0, 0, NULL)
+        cdef size_t index
         lock(self.mutex)
-        cdef Census census = take_census(self.heap)
-        cdef uint64_t blocks = self.counters.active_blocks + self.counters.waiting_blocks
-        # A plan is a user of its arenas, also while another thread is adopting it.
-        if census.fault == NULL and census.taken_blocks < blocks + self.arena_count:
-            census.fault = "a block in use is not in the heap"
-        if self.heap.held > self.limit:
-            census.fault = "the limit is passed"
+        self.walk(&census)
+        cdef int64_t known = census.taken_blocks + self.tenants - self.arenas_held
+        for index in range(self.arena_count):
+            self.check_arena(&self.arenas[index], &census)
+        if self.retailer.context != NULL:
+            known += self.retailer.check(self.retailer.context, &census)
+        cdef int64_t in_use = self.counters.active_blocks + self.counters.waiting_blocks
+        require(&census, known == in_use, "the blocks in use are miscounted")
         unlock(self.mutex)
         if census.fault != NULL:
             raise ArmallocError(f"the pool's books are damaged: {census.fault.decode()}")

@@ -2,51 +2,20 @@
 
 from libc.stdint cimport uint64_t
 
+from armalloc._dropin.block cimport QUICK, TAKEN, Block, HeapRegion, bit, level_of, round_up
 
-cdef extern from *:
-    int leading_zeros "__builtin_clzll"(unsigned long long) nogil
 
 cdef enum:
     STEP_BITS = 6  # 64 size classes to each power of two, so rounding adds under 1/64
     STEP_MASK = (1 << STEP_BITS) - 1
     LEVELS = 58
-    SIZE_BITS = 56  # larger requests are refused, so that no sum overflows
     TIERS = 8
-    ARENA = TIERS  # the tier of a region whose blocks are placed by a plan
-    SEALED = TIERS + 1  # the tier of a region that serves no more, and goes with its last block
+    SEALED = TIERS  # the tier of a region that serves no more, and goes with its last block
     QUICK_CLASSES = 9  # blocks of up to 8 granules are kept whole, for the next request
     QUICK_DEPTH = 16
 
-cdef enum State:
-    HOLE
-    QUICK
-    TAKEN
-
-cdef struct HeapRegion:
-    void* handle  # the supplier's
-    uint64_t size
-    uint64_t touched  # no byte from here on was ever handed out
-    uint64_t users  # blocks that are not holes; for an arena, one more while its plan keeps it
-    int tier
-    bint worn  # it is returned, not kept, once it is empty
-    Block* first
-    HeapRegion* previous
-    HeapRegion* next
-
-# The blocks of a region tile it, from `first` through `above`, and no two holes touch.
-# The blocks of an arena or a sealed region are not chained, and leave no holes.
-cdef struct Block:
-    HeapRegion* region
-    uint64_t offset
-    uint64_t size
-    Block* below
-    Block* above
-    Block* previous  # these two chain a bin or a quick list; while TAKEN they are the taker's
-    Block* next
-    State state
-    bint fresh  # none of it was handed out before
-    uint64_t requested  # this and `tick` are the taker's
-    uint64_t tick
+# The blocks of a region tile it, from `first` through `above`. Those of a sealed region are not
+# chained, and leave no holes.
 
 # Regions made for requests of like size. A request looks in its own tier and the next, so a
 # block pins no region that dwarfs it. A bit is set exactly where the bin or level has holes.
@@ -85,36 +54,22 @@ cdef void heap_delete(Heap* heap) noexcept nogil
 cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil
 cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept nogil
 cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept nogil
-cdef Block* heap_place(Heap* heap, HeapRegion* arena, uint64_t offset, uint64_t size) noexcept nogil
 # False, with nothing changed, for a block that is not taken.
 cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil
 
-cdef uint64_t heap_alignment(Heap* heap, uint64_t size) noexcept nogil
 cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil
 cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil
-cdef void heap_add_arena(Heap* heap, HeapRegion* region) noexcept nogil
+cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil
+cdef void heap_keep_at_most(Heap* heap, uint64_t max_empty_bytes) noexcept nogil
 cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil
-cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil
 cdef void heap_flush(Heap* heap) noexcept nogil
 cdef void heap_trim(Heap* heap) noexcept nogil
 cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil
 
 
-cdef inline uint64_t bit(int index) noexcept nogil:
-    return <uint64_t>1 << index
-
-
-cdef inline int level_of(uint64_t size) noexcept nogil:
-    return 63 - leading_zeros(size)
-
-
 cdef inline int bin_of(uint64_t size) noexcept nogil:
     cdef int level = level_of(size)
     return level << STEP_BITS | (size >> (level - STEP_BITS)) & STEP_MASK
-
-
-cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
-    return (size + unit - 1) & ~(unit - 1)
 
 
 cdef inline uint64_t class_size(Heap* heap, uint64_t size) noexcept nogil:
@@ -144,7 +99,6 @@ cdef inline bint heap_give(Heap* heap, Block* block) noexcept nogil:
     ):
         return heap_merge(heap, block)
     block.state = QUICK
-    block.fresh = False
     block.next = heap.quick[granules]
     heap.quick[granules] = block
     heap.quick_count[granules] += 1

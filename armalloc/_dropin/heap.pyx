@@ -1,16 +1,26 @@
 # cython: cdivision=True
 """A two-level segregated-fit heap that keeps its books outside the memory."""
 
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 
+from armalloc._dropin.block cimport (
+    HOLE,
+    LARGE_ALIGNMENT,
+    absorb_above,
+    drop_node,
+    end_of,
+    free_nodes,
+    lowest_bit,
+    new_node,
+    push_block,
+    split_block,
+    unchain,
+)
 
-cdef extern from *:
-    int lowest_bit "__builtin_ctzll"(unsigned long long) nogil
 
 cdef enum:
     SMALL_BITS = 15  # tier 0 serves requests under 32 KiB
     TIER_BITS = 3  # each later tier spans a factor of eight
-    LARGE_ALIGNMENT = 512  # of every block outside tier 0
     SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
     SWAPS_PER_PEAK = 2
     MAX_SWAPS = 32
@@ -28,14 +38,9 @@ cdef inline uint64_t unit_of(Heap* heap, int tier) noexcept nogil:
     return max(heap.granule, <uint64_t>LARGE_ALIGNMENT) if tier else heap.granule
 
 
-cdef uint64_t heap_alignment(Heap* heap, uint64_t size) noexcept nogil:
-    """What divides the offset of every block of this size."""
-    return unit_of(heap, tier_of(class_size(heap, size)))
-
-
 cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil:
     """The smallest region that can serve a request."""
-    return round_up(size, heap_alignment(heap, size))
+    return round_up(size, unit_of(heap, tier_of(class_size(heap, size))))
 
 
 # Bins
@@ -44,11 +49,7 @@ cdef inline void file_hole(Heap* heap, Block* block) noexcept nogil:
     cdef Tier* tier = &heap.tiers[block.region.tier]
     cdef int index = bin_of(block.size)
     block.state = HOLE
-    block.previous = NULL
-    block.next = tier.bins[index]
-    if block.next != NULL:
-        block.next.previous = block
-    tier.bins[index] = block
+    push_block(&tier.bins[index], block)
     tier.step_bits[index >> STEP_BITS] |= bit(index & STEP_MASK)
     tier.level_bits |= bit(index >> STEP_BITS)
 
@@ -83,25 +84,6 @@ cdef inline Block* first_hole(Tier* tier, int index) noexcept nogil:
 
 # Blocks
 
-cdef inline Block* new_node(Heap* heap, HeapRegion* region, uint64_t offset) noexcept nogil:
-    cdef Block* block = heap.spare_nodes
-    if block != NULL:
-        heap.spare_nodes = block.next
-    else:
-        block = <Block*>malloc(sizeof(Block))
-        if block == NULL:
-            return NULL
-    block.region, block.offset = region, offset
-    block.below = block.above = NULL
-    return block
-
-
-cdef inline void drop_node(Heap* heap, Block* block) noexcept nogil:
-    block.state = HOLE
-    block.next = heap.spare_nodes
-    heap.spare_nodes = block
-
-
 cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
     cdef HeapRegion* region = block.region
     if region.users == 0:
@@ -110,31 +92,19 @@ cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
         heap.tiers[region.tier].empty -= region.size
     region.users += 1
     block.state = TAKEN
-    block.fresh = block.offset >= region.touched
-    region.touched = max(region.touched, block.offset + block.size)
     return block
 
 
 cdef inline Block* carve(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
     """Take the start of a hole; or all of it, if there is no memory to record the rest."""
     unfile_hole(heap, hole)
-    cdef Block* rest = new_node(heap, hole.region, hole.offset + size) if hole.size > size else NULL
+    cdef Block* rest = NULL
+    if hole.size > size:
+        rest = new_node(&heap.spare_nodes, hole.region, hole.offset + size)
     if rest != NULL:
-        rest.size, rest.below, rest.above = hole.size - size, hole, hole.above
-        if rest.above != NULL:
-            rest.above.below = rest
-        hole.size, hole.above = size, rest
+        split_block(hole, rest)
         file_hole(heap, rest)
     return occupy(heap, hole)
-
-
-cdef inline void absorb_above(Heap* heap, Block* block) noexcept nogil:
-    cdef Block* above = block.above
-    block.size += above.size
-    block.above = above.above
-    if block.above != NULL:
-        block.above.below = block
-    drop_node(heap, above)
 
 
 cdef inline Block* good_hole(Heap* heap, uint64_t size) noexcept nogil:
@@ -179,31 +149,37 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept 
     return NULL
 
 
-cdef Block* heap_place(
-    Heap* heap, HeapRegion* arena, uint64_t offset, uint64_t size
-) noexcept nogil:
-    """A block of an arena. The caller knows that the place is vacant."""
-    cdef Block* block = new_node(heap, arena, offset)
-    if block == NULL:
-        return NULL
-    block.size = round_up(size, heap.granule)
-    return occupy(heap, block)
+cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil:
+    """As `Core.divide`."""
+    cdef HeapRegion* region = lower.region
+    if region.tier == SEALED:
+        upper.size = end_of(lower) - upper.offset
+        upper.state, lower.size = TAKEN, lower.size - upper.size
+        lower.below = lower.above = NULL
+    else:
+        split_block(lower, upper)
+    if lower.size:
+        region.users += 1
+        return
+    if region.first == lower:
+        region.first = upper
+    unchain(&heap.spare_nodes, lower)
 
 
 cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
     if block.state != TAKEN:
         return False
     cdef HeapRegion* region = block.region
-    if region.tier >= ARENA:
-        drop_node(heap, block)
+    if region.tier == SEALED:
+        drop_node(&heap.spare_nodes, block)
     else:
         if block.above != NULL and block.above.state == HOLE:
             unfile_hole(heap, block.above)
-            absorb_above(heap, block)
+            absorb_above(&heap.spare_nodes, block)
         if block.below != NULL and block.below.state == HOLE:
             block = block.below
             unfile_hole(heap, block)
-            absorb_above(heap, block)
+            absorb_above(&heap.spare_nodes, block)
         file_hole(heap, block)
     heap_leave(heap, region)
     return True
@@ -235,18 +211,12 @@ cdef inline void move_region(HeapRegion* region, HeapRegion* ring) noexcept nogi
     append_region(region, ring)
 
 
-cdef void heap_add_arena(Heap* heap, HeapRegion* region) noexcept nogil:
-    """Add a region for `heap_place`. The caller is its first user."""
-    region.tier, region.users, region.touched, region.first = ARENA, 1, 0, NULL
-    region.worn = False
-    append_region(region, &heap.busy)
-    heap.held += region.size
-
-
 cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept nogil:
     """Add a region of at least `heap_tight_size` and serve the request from it, or return it."""
-    heap_add_arena(heap, region)
-    cdef Block* hole = new_node(heap, region, 0)
+    region.tier, region.users = SEALED, 1
+    append_region(region, &heap.busy)
+    heap.held += region.size
+    cdef Block* hole = new_node(&heap.spare_nodes, region, 0)
     if hole == NULL:
         heap_return(heap, region)
         return NULL
@@ -263,14 +233,14 @@ cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept no
 
 cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil:
     """Give up the holes of a region that has a taken block, now and to come."""
-    if region.tier >= ARENA:
+    if region.tier == SEALED:
         return
     heap_flush(heap)
     cdef Block* block = region.first
     while block != NULL:
         if block.state == HOLE:
             unfile_hole(heap, block)
-            drop_node(heap, block)
+            drop_node(&heap.spare_nodes, block)
         block = block.above
     heap.tiers[region.tier].held -= region.size
     region.tier, region.first = SEALED, NULL
@@ -281,7 +251,7 @@ cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
     region.users -= 1
     if region.users:
         return
-    if region.tier >= ARENA:
+    if region.tier == SEALED:
         heap_return(heap, region)
         return
     move_region(region, &heap.empty)
@@ -299,9 +269,9 @@ cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil:
     while block != NULL:
         if block.state == HOLE:
             unfile_hole(heap, block)
-        drop_node(heap, block)
+        drop_node(&heap.spare_nodes, block)
         block = block.above
-    if region.tier < ARENA:
+    if region.tier != SEALED:
         heap.tiers[region.tier].held -= region.size
         if region.users == 0:
             heap.empty_bytes -= region.size
@@ -316,7 +286,7 @@ cdef void heap_trim(Heap* heap) noexcept nogil:
     heap_flush(heap)
     while heap.empty_bytes:
         heap_return(heap, heap.empty.next)
-    free_spare_nodes(heap)
+    free_nodes(&heap.spare_nodes)
 
 
 cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil:
@@ -366,21 +336,17 @@ cdef Heap* heap_new(uint64_t granule, uint64_t max_empty_bytes) noexcept nogil:
     if heap != NULL:
         heap.granule = max(granule, bit(STEP_BITS))
         heap.granule_bits = level_of(heap.granule)
-        heap.max_empty_bytes = max_empty_bytes
-        heap.quick_depth = QUICK_DEPTH if max_empty_bytes else 0
+        heap_keep_at_most(heap, max_empty_bytes)
         heap.busy.previous = heap.busy.next = &heap.busy
         heap.empty.previous = heap.empty.next = &heap.empty
     return heap
 
 
-cdef void free_spare_nodes(Heap* heap) noexcept nogil:
-    cdef Block* block
-    while heap.spare_nodes != NULL:
-        block = heap.spare_nodes
-        heap.spare_nodes = block.next
-        free(block)
+cdef void heap_keep_at_most(Heap* heap, uint64_t max_empty_bytes) noexcept nogil:
+    heap.max_empty_bytes = max_empty_bytes
+    heap.quick_depth = QUICK_DEPTH if max_empty_bytes else 0
 
 
 cdef void heap_delete(Heap* heap) noexcept nogil:
-    free_spare_nodes(heap)
+    free_nodes(&heap.spare_nodes)
     free(heap)

@@ -1,30 +1,21 @@
 # cython: cdivision=True
 """A full walk of the heap, which counts its blocks and checks its invariants."""
 
+from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
+from armalloc._dropin.block cimport HOLE, QUICK, TAKEN, Block, HeapRegion, bit
+from armalloc._dropin.core cimport require
 from armalloc._dropin.heap cimport (
-    ARENA,
-    HOLE,
     LEVELS,
-    QUICK,
     QUICK_CLASSES,
     SEALED,
     STEP_BITS,
     STEP_MASK,
-    TAKEN,
     TIERS,
-    Block,
-    HeapRegion,
     Tier,
     bin_of,
-    bit,
 )
-
-
-cdef inline void require(Census* census, bint holds, const char* fault) noexcept nogil:
-    if not holds and census.fault == NULL:
-        census.fault = fault
 
 
 cdef void walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept nogil:
@@ -39,7 +30,6 @@ cdef void walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept n
         if block.state == HOLE:
             require(census, below == NULL or below.state != HOLE, "two holes touch")
         else:
-            require(census, end <= region.touched, "used memory counts as untouched")
             users += 1
         if block.state == TAKEN:
             census.taken_blocks += 1
@@ -86,11 +76,9 @@ cdef uint64_t walk_quick_list(Heap* heap, int granules, Census* census) noexcept
     return count
 
 
-cdef Census take_census(Heap* heap) noexcept nogil:
-    cdef Census census
-    cdef uint64_t held[TIERS + 2]
-    cdef uint64_t empty[TIERS + 2]
-    memset(&census, 0, sizeof(census))
+cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
+    cdef uint64_t held[TIERS + 1]
+    cdef uint64_t empty[TIERS + 1]
     memset(held, 0, sizeof(held))
     memset(empty, 0, sizeof(empty))
 
@@ -101,27 +89,26 @@ cdef Census take_census(Heap* heap) noexcept nogil:
         ring = &heap.empty if index else &heap.busy
         region = ring.next
         while region != ring:
-            require(&census, (region.users == 0) == index, "a region in the wrong ring")
+            require(census, (region.users == 0) == index, "a region in the wrong ring")
             census.regions += 1
             held[region.tier] += region.size
             empty[region.tier] += region.size * index
-            if region.tier >= ARENA:
+            if region.tier == SEALED:
                 census.taken_blocks += region.users
             else:
-                walk_region(heap, region, &census)
+                walk_region(heap, region, census)
             region = region.next
 
-    cdef uint64_t listed = 0, all_held = held[<int>ARENA] + held[<int>SEALED], all_empty = 0
+    cdef uint64_t listed = 0, all_held = held[<int>SEALED], all_empty = 0
     for index in range(TIERS):
-        require(&census, held[index] == heap.tiers[index].held, "a tier miscounts its bytes")
-        require(&census, empty[index] == heap.tiers[index].empty, "a tier miscounts empty bytes")
+        require(census, held[index] == heap.tiers[index].held, "a tier miscounts its bytes")
+        require(census, empty[index] == heap.tiers[index].empty, "a tier miscounts empty bytes")
         all_held += held[index]
         all_empty += empty[index]
-        listed += walk_bins(heap, index, &census)
+        listed += walk_bins(heap, index, census)
     for index in range(QUICK_CLASSES):
-        listed += walk_quick_list(heap, index, &census)
-    require(&census, listed == census.idle_blocks, "an idle block is not listed")
-    require(&census, all_held == heap.held, "held bytes are miscounted")
-    require(&census, all_empty == heap.empty_bytes, "empty bytes are miscounted")
-    require(&census, all_empty <= heap.max_empty_bytes, "too much is idle")
-    return census
+        listed += walk_quick_list(heap, index, census)
+    require(census, listed == census.idle_blocks, "an idle block is not listed")
+    require(census, all_held == heap.held, "held bytes are miscounted")
+    require(census, all_empty == heap.empty_bytes, "empty bytes are miscounted")
+    require(census, all_empty <= heap.max_empty_bytes, "too much is idle")

@@ -1,10 +1,10 @@
 """The methods that the two drop-in pools share."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from armalloc._checks import Uncopyable, checked_count
 from armalloc._dropin.core import MAX_SIZE, Core
+from armalloc._dropin.one_pass import Pass
 from armalloc._dropin.replay import Replayer
 from armalloc._native.finalizer import finalizer
 from armalloc.errors import ArmallocError, StateError
@@ -25,8 +25,8 @@ class PoolStats:
     largest_hole: int
     allocations: int
     hits: int  # allocations served from memory that was already held
-    driver_calls: int  # regions and sub-buffers made
-    replayed: int  # allocations that a plan placed
+    driver_calls: int  # times that it took more memory, and sub-buffers made
+    replayed: int  # temporaries that came as a plan foresaw
     missed: int  # allocations of later passes that the heap had to serve instead
     plans: int
 
@@ -63,7 +63,7 @@ class DropInPool(Uncopyable):
 
     @finalizer
     def __del__(self) -> None:
-        # Blocks that outlive the pool should keep only their own regions.
+        # Blocks that outlive the pool should keep only their own memory.
         if self._started is not None:
             self._started.core.stop_holding()
 
@@ -86,19 +86,18 @@ class DropInPool(Uncopyable):
     @property
     def trace(self) -> Trace | None:
         """The temporaries of the pass that was last planned; None before the first."""
-        recording = self._replayer.recording
-        return None if recording is None else recording.trace
+        return self._replayer.trace
 
-    def planned(self) -> AbstractContextManager[None]:
+    def planned(self) -> Pass:
         """Mark one pass of a loop. The first is recorded and planned; later ones replay the plan.
 
-        A pass that differs is served from the heap, and a lasting change is planned again. Only
-        the calling thread's allocations belong to the pass.
+        Up to eight different passes are replayed, and the heap serves any other. Only the calling
+        thread's allocations belong to the pass.
         """
         return self._replayer.one_pass()
 
     def trim(self) -> int:
-        """Give back every region that has no live block, and return their bytes."""
+        """Give back all idle memory that can be, and return its bytes."""
         return self._core.trim()
 
     def stats(self) -> PoolStats:
@@ -115,13 +114,17 @@ class DropInPool(Uncopyable):
             raise StateError("this pool keeps no origins; make it with debug=True")
         return [LiveBlock(*entry) for entry in ledger.live.copy().values()]
 
+    def _inspect_guards(self) -> None:
+        """Tell the ledger of every live block that was overrun."""
+        raise NotImplementedError
+
     def check(self) -> None:
         """Raise `ArmallocError` for damaged books, a double free or, in debug mode, an overrun."""
         core = self._core
         core.census()
         faults = []
         if core.ledger is not None:
-            core.inspect_guards()
+            self._inspect_guards()
             faults = core.ledger.take_overruns()
         if bad_frees := core.count()["bad_frees"]:
             faults.append(f"{bad_frees} frees named no live block, and were ignored")

@@ -1,13 +1,14 @@
-# The recording of a pass, and its comparison with the plan. Needs no GIL; the caller locks.
+# The recording of a pass, and its comparison with planned tapes. Needs no GIL; the caller locks.
 #
 # An event is an allocation's size, or ~position of the allocation that it frees. While a pass has
-# matched the plan's tape event for event, exactly the blocks that the plan expects are alive, so
-# the next allocation's planned place is vacant.
+# matched a planned tape event for event, exactly the blocks that the plan expects are alive, so the
+# next allocation's planned place is vacant. Tapes may begin alike: a block that is alive where they
+# part has no planned place, so a pass may go on along either.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport realloc
 
-from armalloc._dropin.heap cimport HeapRegion
+from armalloc._dropin.block cimport lowest_bit
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -17,34 +18,48 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:
     MAX_EVENTS = 1 << 21
+    MAX_TAPES = 8
+    RESIZED_BIT = 62  # set in an allocation that is the block just freed, at a new size
+    # In place of an arena's number:
+    IN_HEAP = -1  # the plan leaves the place of this temporary to the heap
+    LASTING = -2  # it outlives the pass
 
 cdef struct TapeStep:
     int64_t event
-    HeapRegion* arena  # NULL for a free, and for an allocation that outlives the pass
     uint64_t offset
+    int32_t arena
+    int32_t overstays  # how often its block has outlived a pass, against the plan
 
 cdef struct Tape:
     bint recording
-    bint following  # implies recording, and that every event so far matched `steps`
     bint overflowed
+    unsigned matching  # while recording, a bit for each planned tape that began as this pass did
     pthread_t thread
     uint64_t start  # the tick of this pass's first event; ticks rise from 1 and never repeat
     int64_t* events
     size_t length
     size_t capacity
-    TapeStep* steps
-    size_t step_count
+    TapeStep* planned[MAX_TAPES]  # each ends with an event of 0
+    int planned_count
 
 
 cdef inline bint tape_listens(Tape* tape) noexcept nogil:
     return tape.recording and pthread_equal(tape.thread, pthread_self())
 
 
+cdef inline unsigned tapes_that_expect(Tape* tape, int64_t event) noexcept nogil:
+    cdef unsigned found = 0, left = tape.matching
+    while left:
+        if tape.planned[lowest_bit(left)][tape.length].event == event:
+            found |= left & -left
+        left &= left - 1
+    return found
+
+
 cdef inline TapeStep* tape_expects(Tape* tape, int64_t event) noexcept nogil:
-    """The plan's next step, if it is this event."""
-    if tape.following and tape.length < tape.step_count and tape.steps[tape.length].event == event:
-        return &tape.steps[tape.length]
-    return NULL
+    """The next step of a planned tape, if one goes on with this event."""
+    cdef unsigned found = tapes_that_expect(tape, event)
+    return &tape.planned[lowest_bit(found)][tape.length] if found else NULL
 
 
 cdef inline void tape_record(Tape* tape, int64_t event) noexcept nogil:
@@ -54,10 +69,15 @@ cdef inline void tape_record(Tape* tape, int64_t event) noexcept nogil:
         if capacity <= MAX_EVENTS:
             events = realloc(tape.events, capacity * sizeof(int64_t))
         if events == NULL:
-            tape.overflowed = True
-            tape.recording = tape.following = False
+            tape.overflowed, tape.recording, tape.matching = True, False, 0
             return
         tape.events, tape.capacity = <int64_t*>events, capacity
-    tape.following = tape_expects(tape, event) != NULL
+    tape.matching = tapes_that_expect(tape, event)
     tape.events[tape.length] = event
     tape.length += 1
+
+
+cdef inline void tape_record_free(Tape* tape, uint64_t tick) noexcept nogil:
+    """Whichever thread frees a block of this pass, the pass must know."""
+    if tape.recording and tick >= tape.start:
+        tape_record(tape, ~<int64_t>(tick - tape.start))

@@ -1,5 +1,5 @@
 # cython: cdivision=True
-"""NumPy's data allocator interface (NEP 49) over the heap.
+"""NumPy's data allocator interface (NEP 49) over a core.
 
 NumPy holds the GIL when it allocates or frees a small block, since its own cache of them relies on
 that. Such calls skip the lock here, so every other call holds the GIL as well as the lock.
@@ -7,15 +7,23 @@ Where there is no GIL, no call skips the lock.
 """
 
 cimport cython
-cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport SIZE_MAX, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strcpy
-from posix.mman cimport MADV_DONTNEED, madvise
 
+from armalloc._dropin.block cimport Block, address_of, bit, level_of
+from armalloc._dropin.core cimport (
+    Census,
+    Core,
+    Retailer,
+    Zeros,
+    count_allocation,
+    count_free,
+    require,
+)
 from armalloc._dropin.debug cimport (
     GUARD,
     GUARD_BYTES,
@@ -24,36 +32,39 @@ from armalloc._dropin.debug cimport (
     PyErr_Restore,
     is_intact,
 )
-from armalloc._dropin.core cimport Core, activate, deactivate, give, take
-from armalloc._dropin.heap cimport Block, HeapRegion, heap_give
-from armalloc._native.pages cimport map_pages, page_size, unmap_pages
-from armalloc._native.spinlock cimport FREE_THREADED, lock, unlock
+from armalloc._dropin.tape cimport tape_record_free
 from armalloc._native.address_map cimport (
     AddressMap,
     address_map_add,
     address_map_get,
-    address_map_has_room,
     address_map_pop,
     address_map_put,
 )
-from armalloc.numpy._cache cimport (
-    ALIGNMENT,
-    CACHED_BELOW,
-    CELLS,
-    Cache,
-    Cell,
-    cache_adopt,
-    cache_forget,
-    cache_give,
-    cache_take,
-    cell_is_idle,
+from armalloc._native.spinlock cimport FREE_THREADED, lock, unlock
+from armalloc.numpy._slabs cimport (
+    CELL_BITS,
+    CLASSES,
+    FREE,
+    NO_CELL,
+    SLAB_BITS,
+    Slab,
+    Slabs,
+    close_slab,
+    entries_of,
+    give_cell,
+    holds,
+    live_entry,
+    new_slab,
+    open_slab,
+    slab_of,
+    take_cell,
+    window_key,
 )
 
 import gc
 
-cnp.import_array()
 
-cdef extern from "numpy/arrayobject.h":
+cdef extern from "numpy/ndarraytypes.h":
     ctypedef struct PyDataMemAllocator:
         void* ctx
         void* (*malloc)(void* ctx, size_t size) noexcept nogil
@@ -66,27 +77,34 @@ cdef extern from "numpy/arrayobject.h":
         uint8_t version
         PyDataMemAllocator allocator
 
-    object PyDataMem_SetHandler(object handler)
-
 cdef enum:
-    # From here up, zeros come from fresh pages, which cost nothing until they are touched.
-    LAZY_ZEROS = 32 << 20
+    LONG_CLEARING = 1 << 20  # other threads run while so many bytes are set to zero
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class HostCore(Core):
-    """Kept alive by its capsule, to which every array refers."""
+cdef class Handler:
+    """Kept alive by its capsule, to which every array refers. The core's lock guards it."""
 
+    cdef Core core
+    cdef size_t largest_cell
+    cdef size_t unlocked_sizes  # arrays of 1 to so many bytes skip the lock
+    cdef size_t cell_mask  # one less than the alignment of cells
+    cdef Slabs slabs
+    cdef AddressMap blocks  # each active one, by address
+    cdef AddressMap cell_ticks  # of the live cells that a pass recorded, by address
     cdef PyDataMem_Handler handler
-    cdef AddressMap blocks  # each active or cached block, by address; guarded by the lock
-    cdef size_t unlocked_sizes  # blocks of 1 to so many bytes skip the lock
-    cdef Cache cache
 
-    def __cinit__(self, uint64_t limit, uint64_t max_idle, bint debug):
-        self.setup(ALIGNMENT, max_idle, limit, debug)
-        if not (FREE_THREADED or debug):
-            self.unlocked_sizes = min(limit, <uint64_t>CACHED_BELOW - 1)
+    def __cinit__(self, Core core not None, size_t alignment=0):
+        self.core = core
+        self.cell_mask = max(alignment, bit(CELL_BITS)) - 1
+        # Under a low limit slabs are small, so that one of each class leaves room.
+        self.slabs.slab_bits = min(level_of(max(core.limit // 64, bit(10))), <int>SLAB_BITS)
+        if not core.guard and bit(self.slabs.slab_bits) <= core.limit // 4:
+            self.largest_cell = (bit(self.slabs.slab_bits) // 8) & ~self.cell_mask
+        self.unlocked_sizes = 0 if FREE_THREADED else self.largest_cell
+        core.largest_retailed = self.largest_cell
+        core.retailer = Retailer(<void*>self, return_spare_slabs, check_slabs)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
         self.handler.allocator = PyDataMemAllocator(
@@ -94,49 +112,35 @@ cdef class HostCore(Core):
         )
 
     def __dealloc__(self):
-        self.close()
+        if self.core is None:
+            return
+        lock(self.core.mutex)
+        drop_spare_slabs(&self.slabs, self.core)
+        self.core.retailer.context = NULL
+        self.core.unlock_and_close()
+        free(self.slabs.by_window.entries)
         free(self.blocks.entries)
+        free(self.cell_ticks.entries)
 
-    cdef int open_region(self, HeapRegion* region) except -1 nogil:
-        region.handle = map_pages(region.size, 0)
-        return region.handle != NULL
-
-    cdef void close_region(self, HeapRegion* region) noexcept nogil:
-        unmap_pages(region.handle, region.size)
-
-    cdef void empty_cache(self) noexcept nogil:
-        cdef Cell* cell
-        cdef int index
-        for index in range(CELLS):
-            cell = &self.cache.cells[index]
-            if cell_is_idle(cell):
-                address_map_pop(&self.blocks, cell.address)
-                heap_give(self.heap, cell.block)
-        memset(&self.cache, 0, sizeof(Cache))
-
-    def make_handler(self):
+    def make_capsule(self):
         capsule = PyCapsule_New(&self.handler, "mem_handler", drop_handler)
         Py_INCREF(self)
         return capsule
 
     def inspect_guards(self):
+        """Tell the ledger of every live block that was overrun."""
         cdef uintptr_t address
         cdef Block* block
         cdef bint overrun
-        for key, entry in self.ledger.live.copy().items():
+        for key, entry in self.core.ledger.live.copy().items():
             address = key
-            lock(self.mutex)
+            lock(self.core.mutex)
             block = <Block*>address_map_get(&self.blocks, <void*>address)
-            overrun = block != NULL and not is_intact(address_of(block) + block.requested)
-            unlock(self.mutex)
+            overrun = block != NULL and is_overrun(block)
+            unlock(self.core.mutex)
             # By now the address may be another array's, whose guard is not yet written.
-            if overrun and self.ledger.live.get(key) is entry:
-                self.ledger.report(entry, False)
-
-
-def set_handler(handler):
-    """Make `handler` the allocator of the current context, and return the one it replaces."""
-    return PyDataMem_SetHandler(handler)
+            if overrun and self.core.ledger.live.get(key) is entry:
+                self.core.ledger.report(entry, False)
 
 
 cdef void drop_handler(object capsule) noexcept:
@@ -144,209 +148,320 @@ cdef void drop_handler(object capsule) noexcept:
     Py_DECREF(<object>(<PyDataMem_Handler*>handler).allocator.ctx)
 
 
-cdef inline uint8_t* address_of(Block* block) noexcept nogil:
-    return <uint8_t*>block.region.handle + block.offset
+# Slabs. Call these with the lock.
+
+cdef inline uint32_t class_of(Handler self, size_t size) noexcept nogil:
+    return ((size - 1) | self.cell_mask) >> CELL_BITS
 
 
-cdef inline void* address_or_null(Block* block) noexcept nogil:
-    return NULL if block == NULL else address_of(block)
-
-
-cdef inline bint skips_lock(HostCore core, size_t size) noexcept nogil:
-    return size - 1 < core.unlocked_sizes
-
-
-cdef inline void* allocate(HostCore core, size_t size) noexcept nogil:
-    cdef Cell* cell = NULL
-    if not skips_lock(core, size):
-        return address_or_null(allocate_locked(core, size))
-    if not core.tape.recording:
-        cell = cache_take(&core.cache, size)
-    if cell == NULL:
-        return allocate_unlocked(core, size)
-    activate(core, cell.block, size)
-    return cell.address
-
-
-cdef void* allocate_unlocked(HostCore core, size_t size) noexcept nogil:
-    cdef Block* block = take(core, size) if address_map_has_room(&core.blocks) else NULL
+cdef Slab* add_slab(Handler self, uint32_t size_class) except? NULL nogil:
+    """May let go of the lock; an error leaves it so."""
+    cdef Block* block = self.core.find_room(bit(self.slabs.slab_bits))
     if block == NULL:
-        return address_or_null(allocate_locked(core, size))
-    cdef void* address = address_of(block)
-    address_map_put(&core.blocks, address, block)
-    if block.tick == 0 and block.size <= CACHED_BELOW and core.heap.quick_depth:
-        cache_adopt(&core.cache, address, block)
+        return NULL
+    cdef Slab* slab = new_slab(&self.slabs, block, size_class)
+    if slab == NULL or not address_map_add(
+        &self.slabs.by_window, window_key(&self.slabs, slab.start), slab
+    ):
+        free(slab)
+        self.core.put_back(block)
+        return NULL
+    open_slab(&self.slabs, slab)
+    return slab
+
+
+cdef void drop_slab(Slabs* slabs, Core core, Slab* slab) noexcept nogil:
+    close_slab(slabs, slab)
+    address_map_pop(&slabs.by_window, window_key(slabs, slab.start))
+    if slabs.spare[slab.size_class] == slab:
+        slabs.spare[slab.size_class] = NULL
+    core.put_back(slab.block)
+    free(slab)
+
+
+cdef void drop_spare_slabs(Slabs* slabs, Core core) noexcept nogil:
+    cdef Slab* slab
+    for slab in slabs.spare[:CLASSES]:
+        if slab != NULL and slab.live == 0:
+            drop_slab(slabs, core, slab)
+    memset(slabs.spare, 0, sizeof(slabs.spare))
+
+
+cdef void return_spare_slabs(void* handler) noexcept nogil:
+    drop_spare_slabs(&(<Handler>handler).slabs, (<Handler>handler).core)
+
+
+cdef inline bint is_spare(Handler self, Slab* slab) noexcept nogil:
+    return self.slabs.spare[slab.size_class] == slab
+
+
+cdef inline bint may_stay_empty(Handler self, Slab* slab) noexcept nogil:
+    cdef Slab** spare = &self.slabs.spare[slab.size_class]
+    if (spare[0] == NULL or spare[0].live) and self.core.max_idle >= CLASSES << SLAB_BITS:
+        spare[0] = slab
+    return spare[0] == slab
+
+
+cdef int64_t check_slabs(void* handler, Census* census) noexcept nogil:
+    cdef AddressMap* table = &(<Handler>handler).slabs.by_window
+    cdef int64_t cells = 0, live, listed
+    cdef size_t index, cell, count
+    cdef Slab* slab
+    for index in range(table.capacity):
+        slab = <Slab*>table.entries[index].value
+        if slab == NULL:
+            continue
+        count, live, listed = slab.used_bytes // slab.cell_size, 0, 0
+        for cell in range(count):
+            live += not entries_of(slab)[cell] & FREE
+        cell = slab.first_free
+        while cell < count and entries_of(slab)[cell] & FREE and listed <= <int64_t>count:
+            cell, listed = entries_of(slab)[cell] & NO_CELL, listed + 1
+        require(census, cell == NO_CELL and live + listed == <int64_t>count, "cells are lost")
+        require(census, live == slab.live, "a slab miscounts its cells")
+        require(census, slab.start == <uintptr_t>address_of(slab.block), "a slab has moved")
+        cells += live - 1
+    return cells
+
+
+cdef void record_cell(Handler self, void* address, size_t size) noexcept nogil:
+    cdef uint64_t tick = self.core.record_allocation(size, False)
+    if tick:  # without room for it, the pass just sees no free
+        address_map_add(&self.cell_ticks, address, <void*>tick)
+
+
+cdef inline void* allocate_cell(Handler self, Slab* slab, size_t size) noexcept nogil:
+    cdef void* address = take_cell(&self.slabs, slab, size)
+    count_allocation(&self.core.counters, size)
+    if self.core.tape.recording:
+        record_cell(self, address, size)
     return address
 
 
-cdef Block* allocate_locked(HostCore core, size_t size) noexcept with gil:
-    cdef Block* block = NULL
-    size = max(size, <size_t>1)
-    lock(core.mutex)
-    if size <= core.limit:
-        block = take(core, size)
-    if block == NULL:
-        unlock(core.mutex)
-        block = allocate_slowly(core, size)
-        lock(core.mutex)
-    if block != NULL and not address_map_add(&core.blocks, address_of(block), block):
-        give(core, block)
-        block = NULL
-    unlock(core.mutex)
-    if core.guard and block != NULL:
-        memset(address_of(block), POISON, size)
-        memset(address_of(block) + size, GUARD, GUARD_BYTES)
-        with_exception_aside(core, note_allocation, block)
-    return block
+cdef inline bint free_cell(Handler self, Slab* slab, uint16_t* entry, void* address) noexcept nogil:
+    """True if the slab must now be dropped."""
+    count_free(&self.core.counters, entry[0])
+    if slab.first_free == NO_CELL:
+        open_slab(&self.slabs, slab)
+    give_cell(slab, entry)
+    if self.cell_ticks.count:
+        tape_record_free(&self.core.tape, <uint64_t>address_map_pop(&self.cell_ticks, address))
+    return slab.live == 0 and not may_stay_empty(self, slab)
 
 
-cdef Block* allocate_slowly(HostCore core, size_t size) noexcept nogil:
-    if size > core.limit:
+# Allocation
+
+cdef inline Slab* unlocked_slab(Handler self, size_t size) noexcept nogil:
+    return self.slabs.open[class_of(self, size)] if size - 1 < self.unlocked_sizes else NULL
+
+
+cdef void* allocate(Handler self, size_t size, bint zeroed) noexcept nogil:
+    cdef Slab* slab = unlocked_slab(self, size)
+    if slab == NULL:
+        return allocate_locked(self, max(size, <size_t>1), zeroed)
+    cdef void* address = allocate_cell(self, slab, size)
+    return memset(address, 0, size) if zeroed else address
+
+
+cdef void* allocate_locked(Handler self, size_t size, bint zeroed) noexcept with gil:
+    if size > self.core.limit:
         return NULL
-    cdef Block* block = core.obtain(size)
-    if block == NULL:
-        with_exception_aside(core, collect_garbage, NULL)
-        block = core.obtain(size)
-    return block
+    cdef void* address = try_to_allocate(self, size, zeroed)
+    if address == NULL:
+        with_exception_aside(self, collect_garbage, NULL)
+        address = try_to_allocate(self, size, zeroed)
+    return address
 
 
-cdef void* pool_malloc(void* core, size_t size) noexcept nogil:
-    return allocate(<HostCore>core, size)
-
-
-cdef void* pool_calloc(void* core, size_t count, size_t item_size) noexcept nogil:
-    cdef size_t size = count * item_size
-    if (count | item_size) >> (sizeof(size_t) * 4) and item_size and count > SIZE_MAX // item_size:
-        size = SIZE_MAX
+cdef void* try_to_allocate(Handler self, size_t size, bint zeroed) except? NULL:
+    cdef Slab* slab = NULL
     cdef void* address
-    if size < CACHED_BELOW:
-        address = allocate(<HostCore>core, size)
-        return NULL if address == NULL else memset(address, 0, size)
-    cdef Block* block = allocate_locked(<HostCore>core, size)
+    lock(self.core.mutex)
+    if size <= self.largest_cell:
+        slab = self.slabs.open[class_of(self, size)]
+        if slab == NULL:
+            slab = add_slab(self, class_of(self, size))
+    if slab != NULL:
+        address = allocate_cell(self, slab, size)
+        self.core.unlock_and_close()
+        return memset(address, 0, size) if zeroed else address
+
+    cdef Block* block = self.core.obtain(size)
+    if block != NULL and not address_map_add(&self.blocks, address_of(block), block):
+        free_block(self, block)
+        block = NULL
     if block == NULL:
+        self.core.unlock_and_close()
         return NULL
-    if not block.fresh or (<HostCore>core).guard:
-        zero(address_of(block), size)
+    cdef Zeros zeros = self.core.known_zeros(block) if zeroed else Zeros(0, 0)
+    self.core.unlock_and_close()
+    if zeroed and size >= LONG_CLEARING:
+        with nogil:
+            self.core.clear(block, zeros)
+    elif zeroed:
+        self.core.clear(block, zeros)
+    if self.core.guard:
+        arm(self, block, size if zeroed else 0)
     return address_of(block)
 
 
-cdef inline void zero(uint8_t* address, size_t size) noexcept nogil:
-    cdef size_t head, pages
-    if size >= LAZY_ZEROS:
-        head = -<uintptr_t>address % page_size()
-        pages = (size - head) // page_size() * page_size()
-        if madvise(address + head, pages, MADV_DONTNEED) == 0:
-            memset(address, 0, head)
-            address, size = address + head + pages, size - head - pages
-    memset(address, 0, size)
-
-
-cdef void* pool_realloc(void* core, void* address, size_t size) noexcept nogil:
-    if address == NULL:
-        return address_or_null(allocate_locked(<HostCore>core, size))
-    return reallocate(<HostCore>core, address, size)
-
-
-cdef void* reallocate(HostCore core, void* address, size_t size) noexcept with gil:
-    lock(core.mutex)
-    cdef Block* block = NULL
-    if cache_forget(&core.cache, address):
-        block = <Block*>address_map_get(&core.blocks, address)
-    cdef bint in_place = block != NULL and core.resize(block, size)
-    unlock(core.mutex)
-    if block == NULL:
-        report_bad_free(core)
+cdef void* pool_calloc(void* handler, size_t count, size_t item_size) noexcept nogil:
+    if (count | item_size) >> (sizeof(size_t) * 4) and item_size and count > SIZE_MAX // item_size:
         return NULL
-    if in_place:
-        return address
-    cdef Block* moved = allocate_locked(core, size)
-    if moved == NULL:
-        return NULL
-    memcpy(address_of(moved), address, min(size, block.requested))
-    release_locked(core, address)
-    return address_of(moved)
+    return allocate(<Handler>handler, count * item_size, True)
 
 
-cdef inline Block* pop_live(HostCore core, void* address) noexcept nogil:
-    if not cache_forget(&core.cache, address):
-        return NULL
-    return <Block*>address_map_pop(&core.blocks, address)
+# Freeing
+
+cdef inline void free_block(Handler self, Block* block) noexcept nogil:
+    self.core.retire(block)
+    self.core.recycle(block)
 
 
-cdef void release_locked(HostCore core, void* address) noexcept with gil:
-    lock(core.mutex)
-    cdef Block* block = pop_live(core, address)
-    if block == NULL:
-        unlock(core.mutex)
-        report_bad_free(core)
-        return
-    if core.guard:
-        unlock(core.mutex)
-        with_exception_aside(core, note_free, block)
-        memset(address, POISON, block.requested)
-        lock(core.mutex)
-    give(core, block)
-    core.unlock_and_close()
-
-
-cdef inline void release(HostCore core, void* address, size_t size) noexcept nogil:
+cdef void release(Handler self, void* address, size_t size) noexcept nogil:
     """`size` may be wrong, so it tells only whether the caller holds the GIL."""
-    if not skips_lock(core, size):
-        release_locked(core, address)
+    if address == NULL:
         return
-    cdef Cell* cell = cache_give(&core.cache, address)
-    if cell == NULL:
-        release_unlocked(core, address)
-    else:
-        deactivate(core, cell.block)
+    cdef Slab* slab = slab_of(&self.slabs, address) if size - 1 < self.unlocked_sizes else NULL
+    cdef uint16_t* entry = NULL if slab == NULL else live_entry(slab, address)
+    if entry == NULL:
+        release_locked(self, address)
+    elif free_cell(self, slab, entry, address):
+        lock(self.core.mutex)
+        drop_slab(&self.slabs, self.core, slab)
+        self.core.unlock_and_close()
 
 
-cdef void release_unlocked(HostCore core, void* address) noexcept nogil:
-    cdef Block* block = pop_live(core, address)
-    if block == NULL:
-        report_bad_free(core)
-        return
-    give(core, block)
-    if core.heap.returned != NULL:
-        lock(core.mutex)
-        core.unlock_and_close()
+cdef void release_locked(Handler self, void* address) noexcept with gil:
+    lock(self.core.mutex)
+    cdef Block* block = <Block*>address_map_pop(&self.blocks, address)
+    cdef Slab* slab = slab_of(&self.slabs, address) if block == NULL else NULL
+    cdef uint16_t* entry = NULL if slab == NULL else live_entry(slab, address)
+    if block != NULL:
+        if self.core.guard:
+            unlock(self.core.mutex)
+            with_exception_aside(self, note_free, block)
+            memset(address, POISON, block.requested)
+            lock(self.core.mutex)
+        free_block(self, block)
+    elif entry == NULL:
+        report_bad_free(self)
+    elif free_cell(self, slab, entry, address):
+        drop_slab(&self.slabs, self.core, slab)
+    self.core.unlock_and_close()
 
 
-cdef void pool_free(void* core, void* address, size_t size) noexcept nogil:
-    if address != NULL:
-        release(<HostCore>core, address, size)
-
-
-cdef void report_bad_free(HostCore core) noexcept nogil:
-    lock(core.mutex)
-    core.counters.bad_frees += 1
-    unlock(core.mutex)
+cdef void report_bad_free(Handler self) noexcept nogil:
+    """Call it with the lock."""
+    self.core.counters.bad_frees += 1
+    unlock(self.core.mutex)
     fputs("armalloc: ignored a free of memory that is not live in this pool\n", stderr)
+    lock(self.core.mutex)
+
+
+# The commonest calls. They reach the others through pointers, since a compiler that inlined those
+# would make every call save its registers.
+
+cdef void* (*allocate_otherwise)(Handler, size_t, bint) noexcept nogil
+cdef void (*release_otherwise)(Handler, void*, size_t) noexcept nogil
+allocate_otherwise, release_otherwise = allocate, release
+
+
+cdef inline void* allocate_quickly(Handler self, size_t size) noexcept nogil:
+    cdef Slab* slab = unlocked_slab(self, size)
+    if slab == NULL or self.core.tape.recording:
+        return allocate_otherwise(self, size, False)
+    count_allocation(&self.core.counters, size)
+    return take_cell(&self.slabs, slab, size)
+
+
+cdef inline void release_quickly(Handler self, void* address, size_t size) noexcept nogil:
+    cdef Slab* slab = unlocked_slab(self, size)
+    cdef uint16_t* entry = live_entry(slab, address) if holds(slab, address) else NULL
+    if entry == NULL or self.cell_ticks.count or (slab.live == 1 and not is_spare(self, slab)):
+        release_otherwise(self, address, size)
+        return
+    count_free(&self.core.counters, entry[0])
+    give_cell(slab, entry)
+
+
+cdef void* pool_malloc(void* handler, size_t size) noexcept nogil:
+    return allocate_quickly(<Handler>handler, size)
+
+
+cdef void pool_free(void* handler, void* address, size_t size) noexcept nogil:
+    release_quickly(<Handler>handler, address, size)
+
+
+# Resizing
+
+cdef void* pool_realloc(void* handler, void* address, size_t size) noexcept nogil:
+    if address == NULL:
+        return allocate_locked(<Handler>handler, max(size, <size_t>1), False)
+    return reallocate(<Handler>handler, address, max(size, <size_t>1))
+
+
+cdef void* reallocate(Handler self, void* address, size_t size) noexcept with gil:
+    lock(self.core.mutex)
+    cdef Block* block = <Block*>address_map_get(&self.blocks, address)
+    cdef Slab* slab = slab_of(&self.slabs, address) if block == NULL else NULL
+    cdef uint16_t* entry = NULL if slab == NULL else live_entry(slab, address)
+    if block == NULL and entry == NULL:
+        report_bad_free(self)
+        unlock(self.core.mutex)
+        return NULL
+    cdef size_t old_size = entry[0] if block == NULL else block.requested
+    if block != NULL and self.largest_cell < size <= self.core.limit and not self.core.guard:
+        block = self.core.resize(block, size)
+        if block != NULL:
+            address_map_pop(&self.blocks, address)
+            address = address_of(block)
+            address_map_put(&self.blocks, address, block)
+            self.core.unlock_and_close()
+            return address
+    self.core.unlock_and_close()
+    cdef void* moved = allocate_locked(self, size, False)
+    if moved != NULL:
+        memcpy(moved, address, min(size, old_size))
+        release_locked(self, address)
+    return moved
+
+
+# Debugging
+
+cdef inline bint is_overrun(Block* block) noexcept nogil:
+    return not is_intact(<unsigned char*>address_of(block) + block.requested)
+
+
+cdef void arm(Handler self, Block* block, size_t written) noexcept:
+    memset(address_of(block) + written, POISON, block.requested - written)
+    memset(address_of(block) + block.requested, GUARD, GUARD_BYTES)
+    with_exception_aside(self, note_allocation, block)
 
 
 # The steps that run Python. An error in one is printed, as in a finalizer.
 
-ctypedef void (*PythonStep)(HostCore, Block*) noexcept
+ctypedef void (*PythonStep)(Handler, Block*) noexcept
 
 
-cdef void with_exception_aside(HostCore core, PythonStep step, Block* block) noexcept with gil:
+cdef void with_exception_aside(Handler self, PythonStep step, Block* block) noexcept:
     cdef PyObject* kind
     cdef PyObject* value
     cdef PyObject* traceback
     PyErr_Fetch(&kind, &value, &traceback)
-    step(core, block)
+    step(self, block)
     PyErr_Restore(kind, value, traceback)
 
 
-cdef void collect_garbage(HostCore _core, Block* _block) noexcept:
+cdef void collect_garbage(Handler _self, Block* _block) noexcept:
     gc.collect()
 
 
-cdef void note_allocation(HostCore core, Block* block) noexcept:
-    core.ledger.add(<uintptr_t>address_of(block), block.requested)
+cdef void note_allocation(Handler self, Block* block) noexcept:
+    self.core.ledger.add(<uintptr_t>address_of(block), block.requested)
 
 
-cdef void note_free(HostCore core, Block* block) noexcept:
-    entry = core.ledger.live.pop(<uintptr_t>address_of(block), None)
-    if entry is not None and not is_intact(address_of(block) + block.requested):
-        core.ledger.report(entry, True)
+cdef void note_free(Handler self, Block* block) noexcept:
+    entry = self.core.ledger.live.pop(<uintptr_t>address_of(block), None)
+    if entry is not None and is_overrun(block):
+        self.core.ledger.report(entry, True)

@@ -12,6 +12,8 @@ MARK_BYTES = 256  # at each end of a block
 
 
 class HostBlocks:
+    slack = 4 * MIB  # that a pool may hold beyond what it needs, for huge pages
+
     def make_pool(self, **options):
         return armalloc.numpy.Pool(**options)
 
@@ -42,6 +44,8 @@ class HostBlocks:
 
 
 class DeviceBlocks:
+    slack = 0
+
     def __init__(self, *queues):
         import pyopencl
 

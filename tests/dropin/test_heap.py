@@ -1,4 +1,4 @@
-"""What both pools promise, through the heap that they share."""
+"""What both pools promise, whichever heap they have."""
 
 import copy
 import gc
@@ -22,17 +22,17 @@ def test_neighbours_merge_into_one_hole(blocks, pool):
     assert pool.stats().largest_hole == 6 * MIB
 
 
-def test_empty_regions_go_back_before_growth(blocks, pool):
+def test_idle_memory_is_not_kept_beside_growth(blocks, pool):
     for size in range(MIB, 20 * MIB, MIB // 3):
         blocks.allocate(pool, size)
-        assert pool.managed_bytes <= size * 1.02
+        assert pool.managed_bytes <= size * 1.02 + blocks.slack
 
 
-def test_many_small_regions_make_way_for_a_large_one(blocks, pool):
+def test_many_small_blocks_make_way_for_a_large_one(blocks, pool):
     small = [blocks.allocate(pool, 4 * KIB) for _ in range(1000)]
     del small
     blocks.allocate(pool, 4 * MIB)
-    assert pool.managed_bytes == 4 * MIB
+    assert 4 * MIB <= pool.managed_bytes <= 4 * MIB + blocks.slack // 2
 
 
 @pytest.mark.parametrize("small", [8, 20 * KIB, 100 * KIB])
@@ -188,7 +188,7 @@ def test_near_the_peak_a_small_block_pins_no_large_region(blocks, pool):
     del large[0]
     small = blocks.allocate(pool, 3 * MIB)
     large.append(blocks.allocate(pool, 8 * MIB))
-    assert pool.managed_bytes == pool.active_bytes == 80 * MIB + small.size
+    assert pool.managed_bytes - blocks.slack <= pool.active_bytes == 80 * MIB + small.size
 
 
 def test_a_loop_near_the_peak_stops_swapping_regions(blocks, pool):
@@ -197,5 +197,5 @@ def test_a_loop_near_the_peak_stops_swapping_regions(blocks, pool):
         for size in (8 * MIB, 3 * MIB):
             blocks.allocate(pool, size)
         calls.append(pool.stats().driver_calls)
-    assert calls[0] < calls[40] == calls[-1]
+    assert calls[0] <= calls[40] == calls[-1]
     assert pool.stats().active_blocks == len(kept)

@@ -1,5 +1,7 @@
 import gc
+import random
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,8 +11,8 @@ from tests.dropin.blocks import KIB, MIB, assert_disjoint
 SIZES = [3 * MIB, MIB, 2 * MIB, 100, 2 * MIB + 512]
 
 
-def near(size):
-    return pytest.approx(size, rel=0.002)
+def near(blocks, size):
+    return pytest.approx(size, rel=0.002, abs=blocks.slack)
 
 
 def chain(blocks, pool, sizes=SIZES):
@@ -41,7 +43,7 @@ def test_later_passes_replay_in_the_least_memory(blocks, pool):
     assert run(blocks, pool) == (5, 0)
     calls = pool.stats().driver_calls
     assert run(blocks, pool, times=3) == (15, 0)
-    assert pool.managed_bytes == near(4 * MIB)
+    assert pool.managed_bytes == near(blocks, 4 * MIB)
     assert (pool.stats().driver_calls, pool.stats().plans) == (calls, 1)
 
 
@@ -81,16 +83,108 @@ def test_a_block_that_is_freed_late_is_not_overwritten(blocks, pool):
     assert pool.stats().replayed == 1
 
 
-def test_a_survivor_suspends_its_arena_until_it_is_gone(blocks, pool):
+def test_a_survivor_is_safe_and_replay_goes_on(blocks, pool):
     run(blocks, pool)
     with pool.planned():
         survivor = chain(blocks, pool)
     blocks.mark(survivor, 99)
-    assert run(blocks, pool, times=5) == (0, 25)
+    assert run(blocks, pool, times=5) == (25, 0)
     assert blocks.marks(survivor) == {99}
-    del survivor
-    assert run(blocks, pool) == (5, 0)
     assert pool.stats().plans == 1
+
+
+def peak_held(blocks, one_pass, passes, planned, **options):
+    """Of a new pool. `one_pass` gets an allocator and the pass's number; its result is kept."""
+    pool, results = blocks.make_pool(**options), []
+    for number in range(passes):
+        with pool.planned() if planned else nullcontext():
+            results.append(one_pass(lambda size: blocks.allocate(pool, size), number))
+    pool.trim()
+    return pool.stats().peak_managed_bytes, pool.managed_bytes
+
+
+@pytest.mark.parametrize("every", [3, 20, 45])
+@pytest.mark.parametrize("size", [16, 20 * KIB, 300 * KIB, 2 * MIB])
+def test_results_that_survive_now_and_then_pin_no_arena(blocks, size, every):
+    def one_pass(allocate, number):
+        allocate(8 * MIB)
+        temporaries = [allocate(3 * MIB), allocate(2 * MIB), allocate(size)]
+        return temporaries[-1] if number % every == 2 else None
+
+    (plain, _), (planned, trimmed) = (peak_held(blocks, one_pass, 140, each) for each in (0, 1))
+    assert planned <= 1.15 * plain + blocks.slack
+    assert trimmed <= 1.15 * plain - 8 * MIB
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_passes_that_differ_fit_wherever_the_plain_pool_does(blocks, seed):
+    def one_pass(allocate, number):
+        usual, odd, live = random.Random(seed), random.Random(number), {}
+        for _ in range(12):
+            size, name = usual.randrange(1, 3 * MIB), usual.randrange(4)
+            live.pop(name, None)
+            live[name] = allocate(odd.randrange(1, 9 * MIB) if odd.random() < 0.05 else size)
+
+    def fits(limit, planned):
+        try:
+            return bool(peak_held(blocks, one_pass, 12, planned, limit=limit))
+        except MemoryError:
+            return False
+
+    gc.freeze()  # each refusal collects garbage, which is slow over all of pytest's objects
+    try:
+        limit = next(size for size in range(8 * MIB, 40 * MIB, MIB) if fits(size, False))
+        assert fits(limit, True)
+    finally:
+        gc.unfreeze()
+
+
+SHAPES = {
+    "scaled": [[size * (8 + scale) // 4 for size in SIZES] for scale in range(8)],
+    "unlike": [[12 * MIB // count + KIB] * count + [MIB] * (count - 1) for count in range(1, 9)],
+    "beginning alike": [[200, MIB, 100, 5 * MIB + scale * MIB, 3 * MIB] for scale in range(8)],
+    "one the start of another": [SIZES[:length] for length in range(1, 6)],
+}
+
+
+@pytest.mark.parametrize("order", ["in turn", "in runs", "at random"])
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+def test_shapes_that_take_turns_are_all_replayed(blocks, pool, shapes, order):
+    turns = [shape for shape in shapes for _ in range(3 if order == "in runs" else 1)] * 4
+    if order == "at random":
+        random.Random(0).shuffle(turns := turns * 2)
+    for shape in turns + shapes:
+        run(blocks, pool, shape)
+    settled = pool.stats()
+    for shape in turns[:24]:
+        assert run(blocks, pool, shape) == (len(shape), 0)
+        assert pool.managed_bytes <= 1.15 * settled.peak_active_bytes + blocks.slack
+    assert (pool.stats().plans, pool.stats().driver_calls) == (settled.plans, settled.driver_calls)
+
+
+def test_a_ninth_shape_does_not_unsettle_the_others(blocks, pool):
+    shapes = [[40 * KIB + number] for number in range(9)]
+    for shape in shapes * 6:
+        run(blocks, pool, shape)
+    plans = pool.stats().plans
+    assert sum(run(blocks, pool, shape)[0] for shape in shapes * 3) == 24
+    assert pool.stats().plans == plans
+
+
+def test_a_shape_that_comes_no_more_stops_sizing_the_arenas(blocks, pool):
+    run(blocks, pool, [30 * MIB])
+    run(blocks, pool, [MIB], times=270)
+    pool.trim()
+    assert run(blocks, pool, [MIB]) == (1, 0)
+    assert pool.managed_bytes <= MIB + blocks.slack
+
+
+def test_an_idle_arena_serves_the_code_between_passes(blocks, pool):
+    for _ in range(4):
+        run(blocks, pool, [20 * MIB])
+        blocks.allocate(pool, 20 * MIB)
+    assert pool.stats().peak_managed_bytes == near(blocks, 20 * MIB)
+    assert (pool.stats().replayed, pool.stats().missed) == (3, 0)
 
 
 def test_a_lasting_change_is_planned_again(blocks, pool):
@@ -98,7 +192,7 @@ def test_a_lasting_change_is_planned_again(blocks, pool):
         sizes = [size * scale for size in SIZES]
         run(blocks, pool, sizes, times=12)
         assert run(blocks, pool, sizes) == (5, 0)
-        assert (pool.stats().plans, pool.managed_bytes) == (scale, near(4 * MIB * scale))
+        assert (pool.stats().plans, pool.managed_bytes) == (scale, near(blocks, 4 * MIB * scale))
 
 
 def test_a_loop_that_never_repeats_is_planned_once_and_keeps_no_arena(blocks, pool):
@@ -151,7 +245,7 @@ def test_other_threads_are_not_recorded(blocks, pool):
 
 def test_trim_gives_back_the_arena_and_keeps_the_plan(blocks, pool):
     run(blocks, pool, times=2)
-    assert pool.trim() == near(4 * MIB)
+    assert pool.trim() == near(blocks, 4 * MIB)
     assert run(blocks, pool) == (5, 0)
     assert pool.stats().plans == 1
 

@@ -1,4 +1,3 @@
-import asyncio
 import ctypes
 import os
 import random
@@ -19,35 +18,6 @@ from tests.dropin.blocks import KIB, MIB, assert_disjoint
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
-def test_with_nests_and_restores():
-    outer, inner = Pool(), Pool()
-    with outer:
-        with inner, inner:
-            first = np.empty(100, np.uint8)
-        second = np.empty(200, np.uint8)
-    assert (inner.active_bytes, outer.active_bytes) == (first.size, second.size)
-    assert (get_handler_name(first), get_handler_name()) == ("armalloc", "default_allocator")
-
-
-def test_leaving_without_entering_is_refused():
-    with pytest.raises(am.StateError):
-        Pool().__exit__(None, None, None)
-
-
-def test_tasks_that_interleave_keep_their_own_pools():
-    async def work(size):
-        with Pool() as pool:
-            await asyncio.sleep(0)
-            array = np.empty(size, np.uint8)
-            await asyncio.sleep(0)
-        return pool.active_bytes - array.size, get_handler_name()
-
-    async def both():
-        return await asyncio.gather(work(100), work(200))
-
-    assert asyncio.run(both()) == [(0, "default_allocator")] * 2
 
 
 def test_install_serves_worker_threads():

@@ -6,7 +6,7 @@ from typing import final
 import pyopencl
 from typing_extensions import Self, disjoint_base
 
-from armalloc._dropin.core import Core
+from armalloc._dropin.region_core import RegionCore
 
 PATIENCE_SECONDS: float
 LONGEST_PATIENCE_SECONDS: float
@@ -14,7 +14,7 @@ LAST_RESORT_SECONDS: float
 MAX_KEPT_SLOTS: int
 
 @final
-class DeviceCore(Core):
+class DeviceCore(RegionCore):
     def __new__(
         cls,
         make_buffer: Callable[[int], pyopencl.Buffer],
@@ -25,6 +25,7 @@ class DeviceCore(Core):
         limit: int,
         debug: bool,
     ) -> Self: ...
+    def inspect_guards(self) -> None: ...
 
 @disjoint_base
 class Lender:

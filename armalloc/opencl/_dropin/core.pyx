@@ -13,10 +13,10 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uint64_t, uintptr_t
 
-from armalloc._dropin.core cimport Core, give, recycle, retire, take
-from armalloc._dropin.heap cimport SIZE_BITS, Block, HeapRegion, bit, heap_seal
+from armalloc._dropin.block cimport SIZE_BITS, Block, HeapRegion, bit
+from armalloc._dropin.heap cimport heap_seal
+from armalloc._dropin.region_core cimport RegionCore, give, take
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
-from armalloc._dropin.tape cimport TapeStep, tape_expects, tape_listens
 from armalloc.opencl._dropin.cut cimport Cut
 from armalloc.opencl._driver.fence cimport Fence
 
@@ -69,7 +69,7 @@ cdef class FencedCut:
 
 @cython.final
 @cython.no_gc_clear
-cdef class DeviceCore(Core):
+cdef class DeviceCore(RegionCore):
     cdef object make_buffer
     cdef tuple queues
     cdef bint needs_fences
@@ -85,7 +85,8 @@ cdef class DeviceCore(Core):
     def __cinit__(self, make_buffer, alignment, max_region_size, queues, fenced, limit, debug):
         self.parents, self.shared, self.fenced = set(), deque(), deque()
         self.turns = itertools.count()
-        self.setup(alignment, bit(SIZE_BITS), limit, debug)
+        self.setup(limit, bit(SIZE_BITS), debug)
+        self.make_heap(alignment)
         self.max_region_size = min(limit, max_region_size)
         self.stagger = self.heap.granule
         self.make_buffer = make_buffer
@@ -176,12 +177,10 @@ cdef class DeviceCore(Core):
     cdef int prepare(self, uint64_t size) except -1:
         """Recycle what has come free, and give the queues a moment to clear a planned place."""
         self.poll(SHARED_POLLS)
-        cdef TapeStep* step
         cdef bint obstructed = True
         while obstructed and self.fenced:
             lock(self.mutex)
-            step = tape_expects(&self.tape, size) if tape_listens(&self.tape) else NULL
-            obstructed = step != NULL and step.arena != NULL and self.is_obstructed(step)
+            obstructed = self.is_obstructed(size)
             unlock(self.mutex)
             obstructed = obstructed and self.pass_fence(PATIENCE_SECONDS)
         return 0
@@ -199,17 +198,17 @@ cdef class DeviceCore(Core):
             unlock(self.mutex)
             far_ahead = block == NULL and lead > 1 and self.pass_fence(self.patience(lead))
         if block == NULL:
-            block = self.obtain(size)
+            block = self.lock_and_obtain(size)
         while block == NULL and self.pass_fence(PATIENCE_SECONDS):
-            block = self.obtain(size)
+            block = self.lock_and_obtain(size)
         if block == NULL:
             gc.collect()
             self.settle()
-            block = self.obtain(size)
+            block = self.lock_and_obtain(size)
         # Queues hold up waiting blocks, and the device's reuse of regions that were returned.
         if block == NULL and self.count()["active_bytes"] + size <= self.limit:
             self.drain()
-            block = self.obtain(size)
+            block = self.lock_and_obtain(size)
         if block == NULL:
             raise self.exhausted(size)
         return block
@@ -223,6 +222,12 @@ cdef class DeviceCore(Core):
         if not self.counts_commands or self.counts_maps:
             return PATIENCE_SECONDS
         return max(PATIENCE_SECONDS, min(PATIENCE_SECONDS * lead * lead, LONGEST_PATIENCE_SECONDS))
+
+    cdef Block* lock_and_obtain(self, uint64_t size) except? NULL:
+        lock(self.mutex)
+        cdef Block* block = self.obtain(size)
+        self.unlock_and_close()
+        return block
 
     cdef int drain(self) except -1:
         cdef Fence fence = Fence(self.queues)
@@ -297,7 +302,7 @@ cdef class DeviceCore(Core):
 
     cdef inline void reclaim(self, Cut cut) noexcept:
         lock(self.mutex)
-        recycle(self, cut.block)
+        self.recycle(cut.block)
         self.unlock_and_close()
 
     cdef bint pass_fence(self, double seconds) except -1:
@@ -341,7 +346,7 @@ cdef class DeviceCore(Core):
 
     def trim(self):
         self.catch_up()
-        return Core.trim(self)
+        return RegionCore.trim(self)
 
 
 cdef inline object pop_oldest(waiting):
@@ -365,7 +370,7 @@ cdef void take_back(Cut cut) noexcept:
         if safe:
             give(core, cut.block)
         else:
-            retire(core, cut.block)
+            core.retire(cut.block)
         emptied = core.heap.returned != NULL
         unlock_unless_gil(core.mutex)
         if emptied:

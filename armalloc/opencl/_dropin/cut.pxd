@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from armalloc._dropin.heap cimport Block
+from armalloc._dropin.block cimport Block
 
 
 # A sub-buffer of a region, kept for the next block of the same offset and size. Whoever owns that

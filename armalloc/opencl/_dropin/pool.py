@@ -1,6 +1,7 @@
 """The OpenCL drop-in pool."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import pyopencl as cl
 
@@ -59,6 +60,13 @@ class Pool(DropInPool, Lender):
         self._lend_from(core)
 
     @property
+    def _device_core(self) -> DeviceCore:
+        return cast(DeviceCore, self._core)
+
+    def _inspect_guards(self) -> None:
+        self._device_core.inspect_guards()
+
+    @property
     def active_blocks(self) -> int:
         """Buffers handed out and not yet freed."""
         return self._core.count()["active_blocks"]
@@ -80,10 +88,10 @@ class Pool(DropInPool, Lender):
 
     def bin_number(self, size: int) -> int:
         """The size class of a request."""
-        return self._core.bin_number(min(checked_count(size, "size"), MAX_SIZE))
+        return self._device_core.bin_number(min(checked_count(size, "size"), MAX_SIZE))
 
     def alloc_size(self, bin_number: int) -> int:
         """The bytes that a request of a size class takes."""
         if checked_count(bin_number, "bin_number") > self.bin_number(MAX_SIZE):
             raise TraceError(f"there is no bin {bin_number}; take one from bin_number()")
-        return self._core.alloc_size(bin_number)
+        return self._device_core.alloc_size(bin_number)

@@ -1,0 +1,1 @@
+"""A heap that moves pages. Only other Cython modules use it."""

@@ -1,0 +1,128 @@
+"""How a pool becomes NumPy's allocator, and stops being it.
+
+It is compiled because Python raises Ctrl-C at the first line of any function, so an `__exit__`
+written in Python may never run.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport PyObject
+
+import inspect
+import math
+from contextvars import ContextVar
+
+from armalloc.errors import StateError
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyDataMem_SetHandler(object handler)
+
+cdef extern from "Python.h":
+    PyObject* PyEval_GetFrame()
+
+cdef int SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# NumPy keeps its allocator in a context variable, so the entries are kept in one too, each with the
+# allocator that it replaced. Generators end in any order, so any may go first. Copies of a context
+# share the dictionary, so it is never changed in place.
+cdef object entries = ContextVar("entries", default={})
+
+
+@cython.final
+@cython.internal
+cdef class Entry:
+    """A `with` block that is open, or an `install`, which never ends."""
+
+    cdef Scope scope
+    cdef PyObject* frame  # that entered; only its identity is used
+    cdef bint is_install
+    cdef bint ended  # in another thread or task, which cannot change this one's allocator
+
+
+cdef class Scope:
+    """The part of `Pool` that `with` uses."""
+
+    cdef public object _handler  # a capsule
+    cdef object core
+    cdef dict suspending  # the entries that generators made, by their frame's address
+
+    def _serve_from(self, core, handler):
+        self.core, self._handler, self.suspending = core, handler, {}
+
+    cdef Entry push(self):
+        if self.core is None:
+            raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
+        cdef Entry entry = Entry.__new__(Entry)
+        entry.scope, entry.frame = self, PyEval_GetFrame()
+        entries.set({**entries.get(), entry: PyDataMem_SetHandler(self._handler)})
+        return entry
+
+    def _install(self):
+        cdef Entry entry
+        for entry in entries.get():
+            if entry.is_install:
+                remove(entry)
+        self.push().is_install = True
+
+    def __enter__(self):
+        remove_ended()
+        cdef Entry entry = self.push()
+        if entry.frame != NULL and (<object>entry.frame).f_code.co_flags & SUSPENDS:
+            self.suspending.setdefault(<size_t>entry.frame, []).append(entry)
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef Entry entry = self.entry_to_end()
+        if entry is None:
+            raise StateError("this pool was not entered here; leave it where it was entered")
+        if entry in entries.get():
+            remove(entry)
+        else:
+            entry.ended = True
+        remove_ended()
+        # NumPy lets an allocator give no reason, so add it to NumPy's own error here.
+        if isinstance(error, MemoryError) and hasattr(error, "shape") and hasattr(error, "dtype"):
+            raise self.core.exhausted(math.prod(error.shape) * error.dtype.itemsize) from error
+
+    cdef Entry entry_to_end(self):
+        """That of the calling frame, or else, as for an `ExitStack`, this pool's latest."""
+        cdef PyObject* frame = PyEval_GetFrame()
+        cdef Entry entry, latest = None
+        if self.suspending and (own := self.suspending.get(<size_t>frame)):
+            if len(own) == 1:
+                del self.suspending[<size_t>frame]
+            return own.pop()
+        for entry in reversed(entries.get()):
+            if entry.scope is self and not (entry.is_install or entry.ended):
+                if entry.frame == frame:
+                    return entry
+                if latest is None:
+                    latest = entry
+        if latest is not None and (own := self.suspending.get(<size_t>latest.frame)):
+            if latest in own:
+                own.remove(latest)
+            if not own:
+                del self.suspending[<size_t>latest.frame]
+        return latest
+
+
+cdef int remove(Entry entry) except -1:
+    cdef dict present = entries.get().copy()
+    cdef list order = list(present)
+    replaced = present.pop(entry)
+    if entry is order[-1]:
+        PyDataMem_SetHandler(replaced)
+    else:
+        present[order[order.index(entry) + 1]] = replaced
+    entries.set(present)
+    return 0
+
+
+cdef int remove_ended() except -1:
+    cdef Entry entry
+    for entry in entries.get():
+        if entry.ended:
+            remove(entry)
+    return 0

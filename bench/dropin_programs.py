@@ -1,0 +1,86 @@
+"""Real programs in fresh processes: the NumPy pool beside NumPy's allocator on four mallocs.
+
+`python -m bench.dropin_programs WORKLOAD...` runs some of them once.
+"""
+
+import ctypes.util
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+
+from bench._report import describe
+from bench._workloads import WORKLOADS
+from bench.harness import Figure, Options
+
+POOL, PLAIN, TUNED = "numpy.Pool", "plain NumPy", "tuned glibc"
+GIB = str(1 << 30)
+# Most of their faults are in hash tables and other memory that NumPy's allocator never sees.
+FAULTS_ELSEWHERE = {"pandas", "skimage"}
+
+Costs = dict[str, list[float]]
+
+
+def peers() -> dict[str, dict[str, str]]:
+    """The environment of each."""
+    found = {PLAIN: {}, TUNED: {"MALLOC_MMAP_THRESHOLD_": GIB, "MALLOC_TRIM_THRESHOLD_": GIB}}
+    for name, package in ("mimalloc", "libmimalloc2.0"), ("jemalloc", "libjemalloc2"):
+        if library := ctypes.util.find_library(name):
+            found[name] = {"LD_PRELOAD": library}
+        else:
+            print(f"  not run: {name}; on Debian, `sudo apt install {package}`")
+    return found
+
+
+def run_once(workload: str, environment: dict[str, str], pooled: bool) -> dict[str, float]:
+    command = [sys.executable, "-m", "bench._in_fresh_process", workload, *["--pool"] * pooled]
+    # BLAS's idle threads spin, which would count as CPU time.
+    environment = os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+def measure(workload: str, contenders: dict[str, dict[str, str]], rounds: int) -> dict[str, Costs]:
+    costs: dict[str, Costs] = {name: {} for name in contenders}
+    for _ in range(rounds):
+        for name, environment in contenders.items():
+            for what, value in run_once(workload, environment, name == POOL).items():
+                costs[name].setdefault(what, []).append(value)
+    expected = costs[PLAIN]["result"][0]
+    if not all(math.isclose(result, expected, rel_tol=1e-5) for result in costs[POOL]["result"]):
+        raise AssertionError(f"the pool changed the result of {workload}")
+    return costs
+
+
+def compare(workloads: Iterable[str], rounds: int) -> Iterator[Figure]:
+    others = peers()
+    seconds: dict[str, list[float]] = {name: [] for name in (POOL, *others)}
+    for workload in workloads:
+        costs = measure(workload, {POOL: {}, **others}, rounds)
+        ours = costs[POOL]
+        bound = 1.15 + (4 << 20) / statistics.median(ours["live"])
+        yield Figure(f"{workload}, peak held", "B", ours["held"], "live", ours["live"], bound)
+        theirs = costs[PLAIN]["resident"]
+        yield Figure(f"{workload}, peak resident", "B", ours["resident"], PLAIN, theirs, 1.05)
+        theirs, target = costs[TUNED]["faults"], None if workload in FAULTS_ELSEWHERE else 1.0
+        yield Figure(f"{workload}, page faults", "faults", ours["faults"], TUNED, theirs, target)
+        for name in others:
+            theirs = costs[name]["seconds"]
+            yield Figure(f"{workload}, CPU time", "s", ours["seconds"], name, theirs)
+        for name, each in costs.items():
+            seconds[name].append(statistics.median(each["seconds"]))
+    means = {name: [statistics.geometric_mean(each)] for name, each in seconds.items()}
+    for name in others:
+        yield Figure("CPU time, geometric mean", "s", means[POOL], name, means[name], 1.0)
+
+
+def figures(options: Options) -> Iterator[Figure]:
+    return compare(WORKLOADS, rounds=5)
+
+
+if __name__ == "__main__":
+    for figure in compare(sys.argv[1:] or WORKLOADS, rounds=1):
+        print(describe(figure), flush=True)

@@ -1,0 +1,142 @@
+"""Leaving a `with` block always works."""
+
+import _thread
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy._core.multiarray import get_handler_name
+
+import armalloc as am
+from armalloc.numpy import Pool
+
+
+def serving(*pools):
+    """The pool from which an array now comes, or None."""
+    _array = np.empty(100)
+    return next((pool for pool in pools if pool.active_bytes), None)
+
+
+def inside(block):
+    """A generator that is suspended in the block."""
+
+    def generate():
+        with block:
+            yield
+
+    next(generator := generate())
+    return generator
+
+
+def test_with_nests_and_restores():
+    outer, inner = Pool(), Pool()
+    with outer:
+        with inner, inner:
+            first = np.empty(100, np.uint8)
+        second = np.empty(200, np.uint8)
+    assert (inner.active_bytes, outer.active_bytes) == (first.size, second.size)
+    assert (get_handler_name(first), get_handler_name()) == ("armalloc", "default_allocator")
+
+
+def test_leaving_without_entering_is_refused():
+    with pytest.raises(am.StateError), Pool():
+        Pool().__exit__(None, None, None)
+
+
+def test_tasks_that_interleave_keep_their_own_pools():
+    async def work(size):
+        with Pool() as pool:
+            await asyncio.sleep(0)
+            array = np.empty(size, np.uint8)
+            await asyncio.sleep(0)
+        return pool.active_bytes - array.size, get_handler_name()
+
+    async def both():
+        return await asyncio.gather(work(100), work(200))
+
+    assert asyncio.run(both()) == [(0, "default_allocator")] * 2
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_generators_end_in_any_order(order, planned):
+    one, other = Pool(), Pool()
+    pools = dict(enumerate([one, other, one]))
+    generators = [inside(pool.planned() if planned else pool) for pool in pools.values()]
+    for number in order:
+        generators[number].close()
+        del pools[number]
+        assert serving(one, other) is [None, *pools.values()][-1]
+    assert get_handler_name() == "default_allocator"
+
+
+def test_a_generator_may_end_in_another_thread():
+    pool, own = Pool(), Pool()
+    generator = inside(pool.planned())
+
+    def end_it():
+        with own:
+            generator.close()
+            return serving(pool, own)
+
+    with ThreadPoolExecutor(1) as worker:
+        assert worker.submit(end_it).result() is own
+    for _ in range(2):
+        with pool.planned():
+            np.empty(100)
+    assert (get_handler_name(), pool.stats().replayed) == ("default_allocator", 1)
+
+
+def test_an_exit_stack_leaves_the_right_pool():
+    first, second = Pool(), Pool()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(first)
+        with second:
+            stack.close()
+            assert serving(first, second) is second
+    assert get_handler_name() == "default_allocator"
+
+
+def test_install_outlasts_the_block_that_it_is_in():
+    first, second, third = Pool(), Pool(), Pool()
+
+    def install():
+        with first:
+            third.install()
+            second.install()
+        with third:
+            assert serving(first, second, third) is third
+        return serving(first, second, third)
+
+    assert contextvars.Context().run(install) is second
+
+
+def test_planned_decorates_a_function():
+    pool = Pool()
+    step = pool.planned()(lambda size: np.empty(size).size)
+    assert [step(10), step(10)] == [10, 10] and pool.stats().replayed == 1
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_ctrl_c_in_the_middle_of_an_expression(planned):
+    class Interrupting(int):
+        # All in C, as an operation on arrays is: Python hears the signal only at its next check.
+        __neg__ = staticmethod(
+            itertools.starmap(_thread.interrupt_main, [[signal.SIGINT]]).__next__
+        )
+
+    pool, operand = Pool(), Interrupting()
+    with pytest.raises(KeyboardInterrupt) as _kept:
+        with pool.planned() if planned else pool:
+            _ = -operand
+        serving()
+    assert get_handler_name() == "default_allocator"
+    for _ in range(3):
+        with pool.planned():
+            np.empty(100)
+    assert pool.stats().replayed > 0
