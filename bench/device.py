@@ -197,7 +197,7 @@ def demo_at_4k(bench: Bench) -> Iterator[Figure]:
     ) as loaded:
         frames = contenders.on_opencl(loaded, layers, photo, bench.queue)
         number = 10 if bench.discrete else 1
-        ours, unpooled, pooled = in_turns(*(timer(f, number) for f in frames.values()), rounds=9)
+        ours, unpooled, pooled = in_turns(*(timer(f.frame, number) for f in frames), rounds=9)
         yield Figure("the demo at 4K, a frame", "s", ours, "unpooled buffers", unpooled)
         yield Figure("the demo at 4K, a frame", "s", ours, "MemoryPool", pooled, bench.on_card(1))
         bound = [loaded.trace.lower_bound]

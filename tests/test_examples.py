@@ -30,3 +30,10 @@ def test_without_a_device(name, expected):
 def test_with_a_device(context):
     assert output_of("custom_allocator") == "Please enter a number: Your number was 3\n"
     assert "ClAllocator: 3 in 8,192 bytes" in output_of("planned_pools")
+
+
+def test_the_denoiser_holds_and_copies_less_than_the_plain_way(context):
+    rows = [line.replace(",", "").split() for line in output_of("denoiser").splitlines()[-2:]]
+    (held, copied), (plain_held, plain_copied) = (map(int, row[1:3]) for row in rows)
+    assert held == 3 * 4 * 720 * 1280 < plain_held
+    assert copied == 0 if context.devices[0].host_unified_memory else copied <= plain_copied

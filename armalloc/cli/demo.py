@@ -47,14 +47,16 @@ def run(args: argparse.Namespace) -> int:
         frame[...] = photo
         loaded.run({"photo": frame}, {"result": result})
 
-        expected = pipeline.run_directly(numpy_layers.LAYERS, np.empty, photo)
+        expected = np.empty_like(photo)
+        pipeline.run_directly(numpy_layers.LAYERS, np.empty, photo, expected)
         difference = np.abs(result.astype(np.int16) - expected).max()
         trace, copied = loaded.trace, loaded.bytes_copied
+        sharers = np.array([len(names.split(" = ")) for names in trace.ids])  # of each buffer
         _report(
             {
                 "device": "NumPy on the host" if queue is None else queue.device.name.strip(),
-                "pipeline": f"{photo.shape[1]} x {photo.shape[0]}, {len(trace)} intermediates",
-                "without reuse": f"{trace.total_bytes:,} bytes",
+                "pipeline": f"{photo.shape[1]} x {photo.shape[0]}, {sharers.sum()} intermediates",
+                "without reuse": f"{sharers @ trace.size:,} bytes",
                 "planned": f"{loaded.pool_bytes:,} bytes",
                 "lower bound": f"{trace.lower_bound:,} bytes",
                 "mapping copied": f"yes, {copied:,} bytes" if copied else "no, 0 bytes",
@@ -104,11 +106,14 @@ def _save(result: NDArray[np.uint8], path: Path) -> None:
     _report({"saved": str(path)})
 
 
-def _time(frames: contenders.Frames) -> None:
-    rounds = [[timeit.timeit(f, number=1) for f in frames.values()] for _ in range(_FRAMES + 1)]
-    say(f"time per frame, median of {_FRAMES}:")
-    for name, seconds in zip(frames, zip(*rounds[1:], strict=True), strict=True):
-        _report({f"  {name}": f"{1e3 * statistics.median(seconds):.2f} ms"})
+def _time(entrants: list[contenders.Contender]) -> None:
+    rounds = [
+        [timeit.timeit(each.frame, number=1) for each in entrants] for _ in range(_FRAMES + 1)
+    ]
+    say(f"time per frame, median of {_FRAMES}, and memory held:")
+    for each, seconds in zip(entrants, zip(*rounds[1:], strict=True), strict=True):
+        milliseconds = f"{1e3 * statistics.median(seconds):.2f} ms"
+        _report({f"  {each.name}": f"{milliseconds:<12}{each.bytes_held:,} bytes"})
 
 
 def _report(facts: dict[str, str]) -> None:

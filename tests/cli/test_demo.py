@@ -20,6 +20,10 @@ def test_the_demo_runs_on_opencl_in_planned_memory(queue, tmp_path, capsys):
     assert "49 intermediates" in output and "no, 0 bytes" in output
     bound = figure(output, "lower bound")
     assert bound <= figure(output, "planned") <= 1.02 * bound < figure(output, "without reuse") / 2
+    held = dict(re.findall(r"^  (\w+).* ms +([\d,]+) bytes", output, re.MULTILINE))
+    planned, unpooled, pooled = (int(size.replace(",", "")) for size in held.values())
+    assert planned == figure(output, "planned") < 3 * 4 * 512 * 600  # less than three planes
+    assert 0.99 * bound < unpooled < pooled
     before, after = (np.array(Image.open(p), float) for p in (PHOTOGRAPH, tmp_path / "out.png"))
     assert np.abs(np.diff(after, axis=1)).mean() > 1.2 * np.abs(np.diff(before, axis=1)).mean()
 

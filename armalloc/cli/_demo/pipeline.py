@@ -8,6 +8,7 @@ import numpy as np
 import armalloc as am
 
 LEVELS = 6
+IN_PLACE = {"boost", "add"}  # each pixel of their result needs only the same one of their inputs
 Layers = Mapping[str, Callable[..., object]]
 
 
@@ -40,19 +41,25 @@ def as_network(layers: Layers, shape: tuple[int, ...]) -> am.Network:
     network = am.Network()
 
     def record(kernel: str, shape: Any, dtype: Any, *inputs: Any) -> Any:
-        return network.add_layer(layers[kernel], inputs, am.TensorInfo(shape, dtype))
+        info = am.TensorInfo(shape, dtype)
+        return network.add_layer(layers[kernel], inputs, info, inplace=kernel in IN_PLACE)
 
     photo = network.add_input("photo", am.TensorInfo(shape, np.uint8))
     network.add_output("result", enhance(record, photo))
     return network
 
 
-def run_directly(layers: Layers, empty: Callable[..., Any], photo: Any, *queue: Any) -> Any:
-    """Without armalloc: each step takes a new array from `empty`, freed after its last use."""
+def run_directly(
+    layers: Layers, empty: Callable[..., Any], photo: Any, result: Any, *queue: Any
+) -> None:
+    """Without armalloc: a step works in place, or takes a new array from `empty`."""
 
     def run(kernel: str, shape: Any, dtype: Any, *inputs: Any) -> Any:
-        result = empty(shape, dtype)
-        layers[kernel](*queue, *inputs, result)
-        return result
+        if kernel in IN_PLACE:
+            out = inputs[0]
+        else:
+            out = result if kernel == "recolour" else empty(shape, dtype)
+        layers[kernel](*queue, *inputs, out)
+        return out
 
-    return enhance(run, photo)
+    enhance(run, photo)
