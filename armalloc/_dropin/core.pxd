@@ -53,7 +53,7 @@ cdef class Core:
     cdef readonly uint64_t alignment  # of arenas and their tenants
     cdef readonly uint64_t stagger  # bytes by which to set large blocks apart in the cache, or 0
     cdef readonly uint64_t largest_retailed  # requests up to this size get no place in an arena
-    cdef bint has_regions  # so a small block that lasts can keep a large stretch idle
+    cdef readonly bint has_regions  # so a small block that lasts can keep a large stretch idle
     cdef Retailer retailer
     cdef int* mutex  # guards the fields below, and the heap
     cdef Block** spare_nodes  # the heap's
@@ -90,24 +90,12 @@ cdef class Core:
     cdef void recycle(self, Block* block) noexcept nogil
     cdef void release_idle(self) noexcept nogil
     cdef void return_retailed(self) noexcept nogil
-
     cdef uint64_t record_allocation(self, int64_t event, bint in_arena) noexcept nogil
-    cdef Arena* next_arena(self, uint64_t size) noexcept nogil
-    cdef bint is_obstructed(self, uint64_t size) noexcept nogil
-    cdef bint can_afford(self, uint64_t size) noexcept nogil
-    cdef int furnish_arena(self, uint64_t size) except -1 nogil
-    cdef void dissolve(self, Arena* arena) noexcept nogil
-    cdef void dissolve_arenas(self) noexcept nogil
-    cdef void make_way(self, uint64_t size) noexcept nogil
-    cdef void note_overstay(self, Block* block) noexcept nogil
     cdef void forget_plan(self) noexcept nogil
-    cdef void check_arena(self, Arena* arena, Census* census) noexcept nogil
 
     # Call these without it.
     cdef int setup(self, uint64_t limit, uint64_t max_idle, bint debug) except -1
     cdef void clear(self, Block* block, Zeros zeros) noexcept nogil
-    cdef void begin_pass(self) noexcept
-    cdef object end_pass(self)
 
 
 cdef inline void require(Census* census, bint holds, const char* fault) noexcept nogil:

@@ -1,13 +1,14 @@
 """Turns the tapes of a loop's passes into one set of arenas, and a place for each temporary."""
 
-from collections.abc import Sequence
-from itertools import combinations
+from collections.abc import Iterable, Sequence
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from armalloc._dropin.core import PLACE_IN_HEAP, PLACE_LASTING, RESIZED, Core
+from armalloc._dropin.core import Core
+from armalloc._dropin.one_pass import PLACE_IN_HEAP, PLACE_LASTING, RESIZED
 from armalloc.planning import Trace
 from armalloc.planning._regions import cut_into_regions, quick_offsets
 
@@ -54,11 +55,23 @@ class Places(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The arguments of `Core.adopt_plan`."""
+    """The arguments of `adopt_plan`."""
 
     tapes: list[Column]
     arena_sizes: list[int]
     peak: int
+
+    def leave_to_heap(self, events: Iterable[tuple[int, int]]) -> None:
+        """Unplace the allocations that have these positions and sizes, in whichever tape."""
+        for steps, (position, size) in product(self.tapes, events):
+            if position < len(steps) and steps[position, 0] == size and steps[position, 1] >= 0:
+                steps[position, 1] = PLACE_IN_HEAP
+
+    def without_arenas(self) -> "Layout":
+        tapes = [steps.copy() for steps in self.tapes]
+        for steps in tapes:
+            steps[steps[:, 1] >= 0, 1] = PLACE_IN_HEAP
+        return Layout(tapes, [], self.peak)
 
 
 def peak_of(lower: Column, upper: Column, size: Column) -> int:

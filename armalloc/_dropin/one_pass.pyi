@@ -1,4 +1,4 @@
-"""The `with` block of `planned()`."""
+"""How a pass begins and ends, and how a core is given the plan that passes follow."""
 
 import threading
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import ParamSpec, TypeVar, final
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Self
 
 from armalloc._dropin.core import Core
@@ -13,13 +15,23 @@ from armalloc._dropin.core import Core
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+MOST_TAPES: int
+RESIZED: int
+PLACE_IN_HEAP: int
+PLACE_LASTING: int
+
+def has_room_for(core: Core, arena_bytes: int) -> bool: ...
+def adopt_plan(
+    core: Core, tapes: list[NDArray[np.int64]], arena_sizes: list[int], peak: int
+) -> None: ...
+
 @final
 class Pass:
     def __new__(
         cls,
         core: Core,
         turn: threading.Lock,
-        review: Callable[[int | bytes], None],
+        review: Callable[[int | bytes, bool], None],
         scope: AbstractContextManager[object] | None,
     ) -> Self: ...
     def __enter__(self) -> None: ...

@@ -1,14 +1,127 @@
-"""The `with` block of `planned()`. Python raises Ctrl-C at the first line of any function, so an
-`__exit__` written in Python may never run. These are compiled, and tidy up before they run any.
+"""How a pass begins and ends, and how a core is given the plan that passes follow.
+
+Python raises Ctrl-C at the first line of any function, so an `__exit__` written in Python may never
+run. This one is compiled, and tidies up before it runs any.
 """
 
 cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
+from armalloc._dropin.arena cimport Arena
+from armalloc._dropin.block cimport Block, bit, lowest_bit
 from armalloc._dropin.core cimport Core
+from armalloc._dropin.tape cimport (
+    IN_HEAP,
+    LASTING,
+    MAX_TAPES,
+    RESIZED_BIT,
+    TapeStep,
+    pthread_self,
+    tapes_that_expect,
+)
+from armalloc._dropin.tenancy cimport dissolve, dissolve_arenas
+from armalloc._native.spinlock cimport lock
 
 import functools
 
 from armalloc.errors import StateError
+
+# The tape's constants, for the planner.
+MOST_TAPES, RESIZED = <int>MAX_TAPES, bit(RESIZED_BIT)
+PLACE_IN_HEAP, PLACE_LASTING = <int>IN_HEAP, <int>LASTING
+
+cdef enum:
+    # One live tenant can keep a whole arena from a request that differs. So arenas are used only
+    # while the limit has room for so many times their bytes.
+    ARENA_HEADROOM = 4
+
+# Only the thread whose turn it is calls these functions.
+
+
+cpdef bint has_room_for(Core core, uint64_t arena_bytes) noexcept:
+    """Whether the limit lets a pass that starts now use arenas."""
+    return core.counters.active_bytes + ARENA_HEADROOM * arena_bytes <= core.limit
+
+
+def adopt_plan(Core core not None, list tapes, list arena_sizes, uint64_t peak):
+    """Each tape has a row for each event: the event, its arena and its offset."""
+    cdef size_t row, index, count = min(len(tapes), <Py_ssize_t>MAX_TAPES)
+    cdef size_t arena_count = len(arena_sizes)
+    cdef uint64_t arena_bytes = sum(arena_sizes)
+    cdef const int64_t[:, :] rows
+    cdef TapeStep* steps[MAX_TAPES]
+    cdef Arena* arenas = <Arena*>calloc(arena_count + 1, sizeof(Arena))
+    if arenas == NULL:
+        raise MemoryError
+    memset(steps, 0, sizeof(steps))
+    try:
+        for index in range(count):
+            rows = tapes[index]
+            steps[index] = <TapeStep*>calloc(len(rows) + 1, sizeof(TapeStep))
+            if steps[index] == NULL:
+                raise MemoryError
+            for row in range(<size_t>len(rows)):
+                steps[index][row] = TapeStep(rows[row, 0], rows[row, 2], rows[row, 1])
+        for index in range(arena_count):
+            arenas[index].size = arena_sizes[index]
+    except BaseException:
+        for index in range(count):
+            free(steps[index])
+        free(arenas)
+        raise
+    lock(core.mutex)
+    core.forget_plan()
+    core.tape.planned, core.tape.planned_count = steps, count
+    core.arenas, core.arena_count, core.arena_bytes = arenas, arena_count, arena_bytes
+    core.planned_peak = peak
+    core.unlock_and_close()
+
+
+cdef void begin_pass(Core core) noexcept:
+    lock(core.mutex)
+    core.tape.thread = pthread_self()
+    core.tape.recording, core.tape.overflowed = True, False
+    core.tape.matching = bit(core.tape.planned_count) - 1
+    core.expected_peak = core.counters.active_bytes + core.planned_peak
+    core.arenas_fit = has_room_for(core, core.arena_bytes)
+    if not core.arenas_fit:
+        dissolve_arenas(core)
+    core.unlock_and_close()
+
+
+cdef bint evict_survivors(Core core) noexcept:
+    """Dissolve each arena that has an active tenant. True if that leaves a region pinned."""
+    cdef bint pinned = False
+    cdef uint64_t used
+    cdef Block* tenant
+    cdef size_t index
+    for index in range(core.arena_count if core.tenants else 0):
+        used, tenant = 0, core.arenas[index].active
+        while tenant != NULL:
+            used, tenant = used + tenant.size, tenant.next
+        if used:
+            pinned |= core.has_regions and core.arenas[index].size > used + (used >> 3)
+            dissolve(core, &core.arenas[index])
+    return pinned
+
+
+cdef tuple end_pass(Core core):
+    """The number of the planned tape that the pass matched, or else its events as bytes; and
+    whether a block that survived it pins a region.
+    """
+    lock(core.mutex)
+    cdef unsigned matched = tapes_that_expect(&core.tape, 0)
+    cdef size_t length = 0 if core.tape.overflowed else core.tape.length
+    cdef bint pinned = evict_survivors(core)
+    core.tape.recording, core.tape.matching = False, 0
+    core.tape.start += core.tape.length + 1
+    core.tape.length = core.expected_peak = 0
+    core.unlock_and_close()
+    if matched:
+        return lowest_bit(matched), pinned
+    return (<char*>core.tape.events)[:length * sizeof(int64_t)] if length else b"", pinned
 
 
 @cython.final
@@ -32,19 +145,19 @@ cdef class Pass:
             self.scope.__enter__()
         self.entered, self.has_turn = True, self.turn.acquire(False)
         if self.has_turn:
-            self.core.begin_pass()
+            begin_pass(self.core)
 
     def __exit__(self, kind, error, traceback):
         cdef bint had_turn = self.has_turn
         self.entered = self.has_turn = False
         try:
             try:
-                outcome = self.core.end_pass() if had_turn else None
+                outcome = end_pass(self.core) if had_turn else None
             finally:
                 if self.scope is not None:
                     self.scope.__exit__(kind, error, traceback)
             if had_turn and kind is None:
-                self.review(outcome)
+                self.review(*outcome)
         finally:
             if had_turn:
                 self.turn.release()
@@ -53,7 +166,7 @@ cdef class Pass:
         if self.has_turn:
             self.has_turn = False
             try:
-                self.core.end_pass()
+                end_pass(self.core)
             finally:
                 self.turn.release()
 

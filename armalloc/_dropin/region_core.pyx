@@ -23,6 +23,7 @@ from armalloc._dropin.heap cimport (
     heap_trim,
 )
 from armalloc._dropin.heap_check cimport walk_heap
+from armalloc._dropin.tenancy cimport can_afford
 from armalloc._native.spinlock cimport lock, unlock
 
 
@@ -114,7 +115,7 @@ cdef class RegionCore(Core):
             region = self.supply(heap_prepare_growth(self.heap, size, peak))
         if region == NULL:
             # Empty regions may be other arenas' own, so they stay unless the pool would swell.
-            if not (exact and self.can_afford(size + self.heap.empty_bytes)):
+            if not (exact and can_afford(self, size + self.heap.empty_bytes)):
                 heap_trim(self.heap)
             region = self.supply(heap_tight_size(self.heap, size))
         if region == NULL:
@@ -146,9 +147,6 @@ cdef class RegionCore(Core):
         walk_heap(self.heap, census)
         if self.heap.held > self.limit:
             census.fault = "the limit is passed"
-
-    def clear_for_arenas(self):
-        self.trim()
 
     def bin_number(self, uint64_t size):
         return bin_of(class_size(self.heap, max(size, <uint64_t>1)))

@@ -2,17 +2,21 @@
 
 import contextvars
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from armalloc._dropin.core import MOST_TAPES, Core
-from armalloc._dropin.layout import Recording, lay_out
-from armalloc._dropin.one_pass import Pass
+from armalloc._dropin.core import Core
+from armalloc._dropin.layout import Layout, Recording, lay_out
+from armalloc._dropin.one_pass import MOST_TAPES, Pass, adopt_plan, has_room_for
 from armalloc.planning import Trace
 
 PASSES_TO_PAY = 8  # a plan that is replayed this often was worth making
 PASSES_TO_DROP = 32  # so many passes in a row that match no tape end the plan
 PASSES_TO_FORGET = 256  # a planned tape that is away for so long stops sizing the arenas
+MOST_PINS = 2  # once survivors have pinned regions in so many passes, plans have no arenas
+
+NO_PLAN = Layout([], [], 0)
 
 
 @dataclass
@@ -36,18 +40,22 @@ class Replayer:
         self._patience = 1
         self._replays = 0  # since the last plan
         self._strays = 0  # passes since the last replay
-        self._arena_bytes = 0
+        self._layout = NO_PLAN  # the core's
+        self._pins = 0
+        self._survivors: set[tuple[int, int]] = set()  # positions and sizes, from those passes
 
     def one_pass(self, scope: AbstractContextManager[object] | None = None) -> Pass:
         return Pass(self.core, self._turn, self._review, scope)
 
-    def _review(self, outcome: int | bytes) -> None:
+    def _review(self, outcome: int | bytes, pinned: bool) -> None:
         if not self.enabled:
             return
         self._passes += 1
         if isinstance(outcome, int):
             self._note_replay(outcome)
         elif outcome:
+            if pinned:
+                without_pools(self._note_pin, outcome)
             self._note_stray(outcome)
         elif self.trace is None:
             self.trace = Trace([], [], [])
@@ -80,10 +88,18 @@ class Replayer:
             self._patience *= 2
             self._plan(self._planned | kept | dict(due[len(kept) - MOST_TAPES :]))
         elif self._strays == PASSES_TO_DROP and self._planned:
-            self.core.drop_plan()
+            had_arenas = self._uses_arenas(self._layout)
+            self._adopt(NO_PLAN)
             self._planned = {}
-            if self._arena_bytes and self.core.has_room_for(self._arena_bytes):
+            if had_arenas:
                 self.core.trim()
+
+    def _note_pin(self, tape: bytes) -> None:
+        self._pins += 1
+        recording = Recording(tape, self.core)
+        positions = recording.lower[recording.lasting]
+        self._survivors.update(zip(positions, recording.events[positions], strict=True))
+        self._adopt(self._layout)
 
     def _planned_within(self, passes: int) -> dict[bytes, Sightings]:
         oldest = self._passes - passes
@@ -92,24 +108,39 @@ class Replayer:
     def _plan(self, candidates: dict[bytes, Sightings]) -> None:
         latest = sorted(candidates.items(), key=lambda item: item[1].last)[-MOST_TAPES:]
         # Whatever interrupts this, the core and `_planned` never disagree on a tape's number.
-        self.core.drop_plan()
+        self._adopt(NO_PLAN)
         self._planned = dict(latest)
         self._replays = self._strays = 0
         for tape in self._planned:
             self._unplanned.pop(tape, None)
-        # In an empty context, so that the planner's own arrays come from no pool. Without memory
-        # for them, the loop runs as on a plain pool.
-        with suppress(MemoryError):
-            contextvars.Context().run(self._adopt)
+        without_pools(self._lay_out)
 
-    def _adopt(self) -> None:
+    def _lay_out(self) -> None:
         core, counts = self.core, self.core.count()
         recordings = [Recording(tape, core) for tape in self._planned]
         results = int(recordings[-1].size[recordings[-1].lasting].sum())
         others = max(counts["active_bytes"] - results, 0)
-        layout = lay_out(recordings, core, counts["peak_managed_bytes"] - others)
-        self.trace, self._arena_bytes = recordings[-1].trace, sum(layout.arena_sizes)
+        plain_bytes = counts["peak_managed_bytes"] - others if core.has_regions else 0
+        layout = lay_out(recordings, core, plain_bytes)
+        self.trace = recordings[-1].trace
         self.plans += len(self.trace) > 0
-        if self._arena_bytes and core.has_room_for(self._arena_bytes):
-            core.clear_for_arenas()
-        core.adopt_plan(*layout)
+        if core.has_regions and self._uses_arenas(layout):
+            core.trim()  # its regions are of other sizes
+        self._adopt(layout)
+
+    def _uses_arenas(self, layout: Layout) -> bool:
+        arena_bytes = sum(layout.arena_sizes)
+        return arena_bytes > 0 and self._pins < MOST_PINS and has_room_for(self.core, arena_bytes)
+
+    def _adopt(self, layout: Layout) -> None:
+        layout.leave_to_heap(self._survivors)
+        if self._pins >= MOST_PINS:
+            layout = layout.without_arenas()
+        self._layout = layout
+        adopt_plan(self.core, *layout)
+
+
+def without_pools(step: Callable[..., None], *arguments: object) -> None:
+    """Keep the planner's own arrays out of every pool. If it lacks memory, the loop goes on."""
+    with suppress(MemoryError):
+        contextvars.Context().run(step, *arguments)

@@ -28,7 +28,6 @@ cdef struct TapeStep:
     int64_t event
     uint64_t offset
     int32_t arena
-    int32_t overstays  # how often its block has outlived a pass, against the plan
 
 cdef struct Tape:
     bint recording
@@ -56,9 +55,9 @@ cdef inline unsigned tapes_that_expect(Tape* tape, int64_t event) noexcept nogil
     return found
 
 
-cdef inline TapeStep* tape_expects(Tape* tape, int64_t event) noexcept nogil:
-    """The next step of a planned tape, if one goes on with this event."""
-    cdef unsigned found = tapes_that_expect(tape, event)
+cdef inline TapeStep* tape_next_step(Tape* tape, int64_t event) noexcept nogil:
+    """The step of a planned tape that goes on with this event, if this thread is in a pass."""
+    cdef unsigned found = tapes_that_expect(tape, event) if tape_listens(tape) else 0
     return &tape.planned[lowest_bit(found)][tape.length] if found else NULL
 
 

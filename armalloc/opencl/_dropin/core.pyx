@@ -16,6 +16,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from armalloc._dropin.block cimport SIZE_BITS, Block, HeapRegion, bit
 from armalloc._dropin.heap cimport heap_seal
 from armalloc._dropin.region_core cimport RegionCore, give, take
+from armalloc._dropin.tenancy cimport is_obstructed
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc.opencl._dropin.cut cimport Cut
 from armalloc.opencl._driver.fence cimport Fence
@@ -180,7 +181,7 @@ cdef class DeviceCore(RegionCore):
         cdef bint obstructed = True
         while obstructed and self.fenced:
             lock(self.mutex)
-            obstructed = self.is_obstructed(size)
+            obstructed = is_obstructed(self, size)
             unlock(self.mutex)
             obstructed = obstructed and self.pass_fence(PATIENCE_SECONDS)
         return 0
@@ -250,16 +251,18 @@ cdef class DeviceCore(RegionCore):
         key = (mixed + size * 0xC2B2AE3D27D4EB4FULL) >> 34
         cdef Cut cut = <Cut>(<Parent>block.region.handle).cuts.get(key)
         if cut is None or cut.offset != offset or cut.size != size or cut.broken:
-            return self.make_slot(block.region, key, offset, size)
+            return self.make_slot(block, key, offset, size)
         return cut
 
-    cdef Cut make_slot(self, HeapRegion* region, key, uint64_t offset, uint64_t size):
+    cdef Cut make_slot(self, Block* block, key, uint64_t offset, uint64_t size):
+        cdef HeapRegion* region = block.region
         cdef Parent other, parent = <Parent>region.handle
         cdef uint64_t chain = parent.cutter.chain_length
         cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
         lock(self.mutex)
         region.worn |= chain > LONGEST_IDLE_CHAIN // 2 + 2 * region.users
-        if chain > LONGEST_IDLE_CHAIN + 2 * region.users:
+        # A plan has only so many places, and a pass that differs needs the holes between them.
+        if chain > LONGEST_IDLE_CHAIN + 2 * region.users and block.arena == NULL:
             heap_seal(self.heap, region)
         self.counters.driver_calls += 1
         self.slots_made += 1
