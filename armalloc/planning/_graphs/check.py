@@ -71,7 +71,8 @@ def check_plan(
             read(name, time)
         for position, name in enumerate(step.writes):
             if aliasing and position == 0 and _lies_on_its_source(graph, step, offsets):
-                content[name] = content[step.reads[0]]
+                # An empty view may lie there by chance, and needs none of the source.
+                content[name] = content[step.reads[0]] if graph.sizes[name] else None
             else:
                 write(name, time)
         note_readonly(step.writes)

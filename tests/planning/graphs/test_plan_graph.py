@@ -128,14 +128,15 @@ def test_reordering_can_let_a_step_work_in_place():
     assert (plan.size, plan.steps[-1].name, plan.optimal) == (64, "relu", True)
 
 
-def test_a_small_view_is_copied_rather_than_keep_its_source_alive():
+@pytest.mark.parametrize("size", [8, 0])
+def test_a_small_view_is_copied_rather_than_keep_its_source_alive(size):
     steps = [
-        Step("slice", ["x"], ["part"], view=True, view_offset=8),
+        Step("slice", ["x"], ["part"], view=True, view_offset=size),
         Step("grow", ["part"], ["wide"]),
         Step("relu", ["wide"], ["y"], inplace=True),
     ]
-    graph = Graph({"x": 800, "part": 8, "wide": 800, "y": 800}, steps, ["x"], ["y"])
-    assert am.plan_graph(graph, inplace=True).size == 808
+    graph = Graph({"x": 800, "part": size, "wide": 800, "y": 800}, steps, ["x"], ["y"])
+    assert am.plan_graph(graph, inplace=True).size == 800 + size
 
 
 def test_capacity_time_limit_and_progress():
