@@ -17,6 +17,8 @@ IN_PLACE = frozenset(
     """.split()  # noqa: SIM905
 )
 VIEWS = frozenset(("EXPAND_DIMS", "RESHAPE", "SQUEEZE"))
+# The first input is a resource's handle, whose type may also be a plain INT32.
+ON_RESOURCES = frozenset(("ASSIGN_VARIABLE", "READ_VARIABLE"))
 # The options that name the subgraphs that an operator runs, in the interpreter's order.
 BODIES = {
     "CALL_ONCE": ("InitSubgraphIndex",),

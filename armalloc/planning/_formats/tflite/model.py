@@ -65,3 +65,4 @@ class Model:
     data: bytes
     subgraphs: list[Subgraph]
     metadata: list[bytes]  # the names of its entries
+    has_appended_weights: bool

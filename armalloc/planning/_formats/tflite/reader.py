@@ -91,6 +91,7 @@ class _Reader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._counts: Counter[str] = Counter()
+        self._has_appended_weights = False
         self._root = self._whole(tflite.Model.GetRootAs(_StrictBytes(data)))
         self._has_data = [self._buffer(each) for each in self._tables(self._root, "Buffers")]
         self._codes = [self._code(each) for each in self._tables(self._root, "OperatorCodes")]
@@ -114,12 +115,13 @@ class _Reader:
             self._text(signature.SignatureKey())
             for port in (*self._tables(signature, "Inputs"), *self._tables(signature, "Outputs")):
                 self._text(port.Name())
-        return Model(self._data, subgraphs, metadata)
+        return Model(self._data, subgraphs, metadata, self._has_appended_weights)
 
     def _buffer(self, buffer: Any) -> bool:
         """Whether it has data: within the flatbuffer or, by an offset above 1, after it."""
         if buffer.Offset() > 1:
             self._require_within(buffer.Offset() + buffer.Size())
+            self._has_appended_weights |= bool(buffer.Size())
             return bool(buffer.Size())
         buffer.DataAsNumpy()
         return bool(buffer.DataLength())

@@ -32,6 +32,11 @@ def graph_of(model: Model) -> tuple[ModelGraph, list[str]]:
     notes = []
     if PLAN_METADATA in model.metadata:
         notes.append("the model has an offline plan already; it is ignored, and saving replaces it")
+    if model.has_appended_weights:
+        notes.append(
+            "it has weights after its flatbuffer, which TFLite Micro does not read: there the model"
+            " gives wrong results, in more memory than planned; convert it without buffer offsets"
+        )
     if unreached := len(model.subgraphs) - 1 - len(walk.spans):
         notes.append(
             f"{unreached} of its subgraphs cannot be reached from the first, which is the one that"
@@ -215,7 +220,10 @@ class _Walk:
         state += [self._handles[each] for each in inputs if each in self._handles]
         # What a custom or unknown kernel touches, and which resource a passed handle is, is hidden.
         is_opaque = operator.is_custom or not operator.name
-        has_passed_handle = any(t.type == "RESOURCE" and t not in self._handles for t in operands)
+        handles = [tensor for tensor in operands if tensor.type == "RESOURCE"]
+        if not is_opaque and operator.name in kernels.ON_RESOURCES:
+            handles.append(operator.inputs[0])
+        has_passed_handle = any(each not in self._handles for each in handles)
         overwritable, is_view = [], False
         if not is_opaque and operator.name in kernels.IN_PLACE:
             result = operator.outputs[0]

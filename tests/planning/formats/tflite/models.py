@@ -96,8 +96,8 @@ class Subgraph:
         result = self.tensor((1, width))
         return self.op("FULLY_CONNECTED", [x, weights, -1], [result], "FullyConnectedOptions")
 
-    def handle(self, name):
-        result = self.tensor((), "RESOURCE")
+    def handle(self, name, type="RESOURCE"):
+        result = self.tensor((), type)
         return self.op(
             "VAR_HANDLE", [], [result], "VarHandleOptions", sharedName=name, container=""
         )

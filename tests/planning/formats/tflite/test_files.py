@@ -78,7 +78,8 @@ def test_data_after_the_flatbuffer_is_still_found(planned):
     content, weights.data = weights.data.tobytes(), None
     weights.offset, weights.size = 1 << 16, len(content)
     operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize = 1 << 15, 4
-    data = planned((model.pack().ljust(1 << 15) + b"opts").ljust(1 << 16) + content)
+    with pytest.warns(UserWarning, match="which TFLite Micro does not read"):
+        data = planned((model.pack().ljust(1 << 15) + b"opts").ljust(1 << 16) + content)
     root = unpack(data)
     assert data[root.buffers[1].offset :] == content
     (start,) = filter(None, (op.largeCustomOptionsOffset for op in root.subgraphs[0].operators))

@@ -209,6 +209,27 @@ def test_a_shape_that_the_kernel_works_out_must_be_the_declared_one(judge, name)
         judge(model)
 
 
+@pytest.mark.parametrize("type", ["RESOURCE", "INT32"])
+def test_a_body_keeps_the_order_of_its_operators_on_a_handle_that_it_is_passed(judge, type):
+    model = Model()
+    main = model.main
+
+    def branch():  # it would need less if it read the variable after it has assigned it
+        body = Subgraph(model)
+        handle, x = body.input((), type), body.input((1, 8))
+        old, new = body.op("READ_VARIABLE", [handle], [body.tensor((1, 64))]), body.dense(x, 64)
+        body.op("ASSIGN_VARIABLE", [handle, new], [])
+        body.output(body.op("ADD", [body.dense(new, 8), body.dense(old, 8)]))
+        return body.index
+
+    handle = main.handle("a", type)
+    main.op("ASSIGN_VARIABLE", [handle, main.weights((1, 64))], [])
+    operands = [main.constant([True], "bool"), handle, main.input((1, 8))]
+    branches = {"thenSubgraphIndex": branch(), "elseSubgraphIndex": branch()}
+    main.output(main.op("IF", operands, [main.tensor((1, 8))], "IfOptions", **branches))
+    judge(model, reorder=True)
+
+
 def test_a_reshape_may_leave_one_extent_open(judge):
     model = Model()
     flat = model.main.op("RESHAPE", [model.main.input((4, 6))], [model.main.tensor((2, -1))])
