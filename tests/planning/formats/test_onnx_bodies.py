@@ -56,10 +56,13 @@ def test_captured_values_live_through_control_flow(read_onnx):
 
 GROW = "t = Concat<axis = 0>(s, x)"
 SHRINK = "end = Constant<value = int64[1] {-1}>()  t = Slice(s, first, end)"
+SPREAD = "%s  k = Shape(r)  t = Cast<to = 1>(k)"  # as long as the rank of r
 UNEQUAL = branches("p = Neg(x)", "q = Concat<axis = 0>(x, x)", "h")
 SCAN = """last, y = Scan(%s) <num_scan_inputs = 1, %s
     body = b (float[?] s, float[?] r) => (float[?] t, float[?] u)
     { t = Neg(s)  u = Concat<axis = 0>(r, r) }>"""
+SCAN_OF_UNKNOWN = """at = NonZero(x)
+    p = Scan(at) <num_scan_inputs = 1, body = c (int64[?] r) => (float[?] u) { u = Neg(x) }>"""
 
 FLOWS = {
     "unequal branches": flow(UNEQUAL + " y = Relu(h)"),
@@ -83,6 +86,17 @@ FLOWS = {
         full = Loop(three, , empty) <body = b (int64 i, bool go, seq(float[]) s) =>
             (bool on, seq(float[]) t) { on = Identity(go)  t = SequenceInsert(s, x) }>
         y = ConcatFromSequence<axis = 0>(full)"""),
+    "a loop whose trip number has an axis": flow(
+        loop(SPREAD % "r = Gather(rows, i)").replace("int64 i", "int64[1] i")
+    ),
+    "a loop whose condition has an axis": flow(
+        loop(SPREAD % "r = Where(go, one, one)", condition="sure").replace("bool ", "bool[1] "),
+        "float one = {1}, bool[1] sure = {1}",
+    ),
+    "a sum over the rows of no trips": flow(
+        loop(GROW, "zero").replace("float[] row", "float[4] row")
+        + " f = Cast<to = 1>(stack)  z = ReduceSum<keepdims = 0>(f, first)"
+    ),
     "a scan along other axes": flow(
         SCAN % ("x, rows", "scan_input_axes = [-1], scan_output_axes = [1],")
         + " z = Gather(y, zero)"
@@ -194,6 +208,7 @@ def test_leaving_out_a_branch_that_might_run_is_reported(read_onnx):
     ("nodes", "message"),
     [
         (branches("at = NonZero(x)  p = Neg(x)", "q = Neg(x)"), "size of 'at' is unknown"),
+        (branches(SCAN_OF_UNKNOWN, "q = Neg(x)"), "'y' is unknown: the NonZero node 'at'"),
         (branches("p = Add(x, pair)", "q = Add(rows, pair)"), "Add node 'p' is invalid"),
         (loop("t = Neg(s)", "n"), "size of 'stack' is unknown: the Loop node"),
         (loop("t = Neg(s)", "many", "flag"), "size of 'stack' is unknown: the Loop node"),

@@ -10,8 +10,9 @@ from tests.planning.formats.models import model, sizes
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def test_declared_shapes_serve_where_inference_has_none(read_onnx):
-    custom = "g (float[4] x) => (float[n] y) <float[%d] r> { r = Relu(x)  y = local.Mine(r) }"
+@pytest.mark.parametrize("node", ["Relu(x)", "Concat<axis = 0>(x)"])
+def test_declared_shapes_serve_where_inference_has_none(read_onnx, node):
+    custom = f"g (float[4] x) => (float[n] y) <float[%d] r> {{ r = {node}  y = local.Mine(r) }}"
     assert sizes(read_onnx(model(custom % 4), n=7))["y"] == 28
     with pytest.raises(TraceError, match=r"no shape inference for the local\.Mine.*give 'n'"):
         read_onnx(model(custom % 4))

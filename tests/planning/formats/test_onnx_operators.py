@@ -17,6 +17,7 @@ from tests.planning.formats.onnx_judge import written
 
 CASES = int(os.environ.get("ARMALLOC_FUZZ_CASES", "200")) // 4
 MICROSOFT = "com.microsoft."
+BY_CONTENTS = ("NonZero", "Range")  # whose shapes are known only for stored inputs
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Case:
         names = [f"{prefix}in{at}" * (each is not None) for at, each in enumerate(self.inputs)]
         for name, each in zip(names, self.inputs, strict=True):
             array = np.zeros(each, np.float32) if isinstance(each, tuple) else np.asarray(each)
-            if name == names[0] and self.operator != "Range":
+            if name == names[0] and self.operator not in BY_CONTENTS:
                 feed(graph, feeds, name, array)
             elif name:
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
@@ -42,8 +43,9 @@ class Case:
         results = [f"{prefix}out{at}" for at in range(self.outputs)]
         attributes = {name: each for name, each in self.attributes.items() if each is not None}
         graph.node.append(helper.make_node(kind, names, results, domain=domain, **attributes))
-        if self.operator == "Range":  # a constant, until it meets an input
-            feed(graph, feeds, f"{prefix}zero", np.zeros(1, array.dtype))
+        if self.operator in BY_CONTENTS:  # a constant, until it meets an input
+            element = array.dtype if self.operator == "Range" else np.int64
+            feed(graph, feeds, f"{prefix}zero", np.zeros(1, element))
             graph.node.append(helper.make_node("Add", [*results, f"{prefix}zero"], [prefix]))
             results = [prefix]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
@@ -214,6 +216,7 @@ def empty_tensors(r):
             Case("TopK", 11, [(3, 5), ints(r.randint(0, 1))], {"axis": axis}, 2),
             Case("ReduceSum", 13, [a, ints(*[0][:axis])], {"noop_with_empty_axes": axis % 2}),
             Case("Pad", 19, [(2, 3), ints(axis, 0, r.randint(-1, 1), 1)]),
+            Case("Reshape", 14, [(0, 3, 4), ints(*r.sample([0, -1, 2], 3))], {"allowzero": 1}),
             Case("Split", 18, [(r.randint(0, 9),)], {"num_outputs": 3}, 3),
         ]
     )
@@ -231,9 +234,28 @@ def uninferred(r):
             Case("ImageScaler", 7, [(1, 2, 3, 4)], {"bias": [1.0, 1.0]}),
             Case(r.choice(["Affine", "Scale"]), 7, [(2, 3)]),
             Case("Dropout", r.choice([7, 10, 13]), [(2, 3)], outputs=2),
+            Case("Dropout", 13, [(2, 3), (1,), np.zeros(1, bool)], outputs=2),
             Case("MeanVarianceNormalization", r.choice([9, 13]), [(1, 2, 3, 4)]),
             Case("LayerNormalization", 13, [(2, 3, 4), (4,)], {"axis": r.choice([-1, 1])}, 3),
             Case("SimplifiedLayerNormalization", 13, [(2, 3, 4), (4,)], outputs=2),
+        ]
+    )
+
+
+def axes_and_ranks(r):
+    opset, axes = r.choice([7, 10, 11]), r.choice([[0], [-2], [2, 0], [0, -2]])
+    shape, int32_axes = (1, 3, 1, 5), np.array([r.randint(-4, 3)], np.int32)
+    return r.choice(
+        [
+            Case("Squeeze", opset, [shape], {"axes": axes}),
+            Case("Squeeze", 13, [shape, r.choice([None, ints(), ints(*axes)])]),
+            Case("Unsqueeze", opset, [(3, 5)], {"axes": [r.choice([-3, 0]), *axes[1:]]}),
+            Case("Concat", opset, [shape, shape], {"axis": axes[0]}),
+            Case("Flatten", opset, [shape], {"axis": axes[0]}),
+            Case("Transpose", opset, [r.choice([(), shape])]),
+            Case("Pad", 18, [shape, ints(1, 2), None, int32_axes]),
+            Case("NonZero", 13, [np.ones(r.choice([(), (3,), (2, 2)]), bool)]),
+            Case("GroupNormalization", 18, [(1, 4, 3), (2,), (2,)], {"num_groups": 2}),
         ]
     )
 
@@ -253,7 +275,7 @@ def fused_matmul(r):
 
 FAMILIES = [
     *(pool, conv, conv_transpose, unpool, resize, resize_to_fit, range_, slice_, fourier),
-    *(broadcasting, empty_tensors, uninferred, fused_matmul),
+    *(broadcasting, empty_tensors, uninferred, axes_and_ranks, fused_matmul),
 ]
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from armalloc.planning._formats.onnx import protos
-from armalloc.planning._formats.onnx.folding import known
 from armalloc.planning._formats.onnx.rules import with_extent
 from armalloc.planning._formats.onnx.values import (
     Invalid,
@@ -21,7 +20,6 @@ from armalloc.planning._formats.onnx.values import (
     contents_of,
     either,
     mapped,
-    options_of,
     without_contents,
 )
 
@@ -30,8 +28,7 @@ if TYPE_CHECKING:
 
 MAX_UNROLLED_NODES = 5_000  # in one model, over all loops that are followed trip by trip
 _ROUNDS_TO_SETTLE = 3
-_RUNNING = Tensor(onnx.TensorProto.BOOL, (), np.array(True))  # a loop's condition, to its body
-_SOME_TRIP = Tensor(onnx.TensorProto.INT64, ())
+_NO_ROWS = Tensor(onnx.TensorProto.BOOL, (0,))  # stands for an empty stack of unknown rows
 
 Results = Sequence[Value | None]  # one for each output of a node; None where it is open
 
@@ -113,6 +110,18 @@ def _branch(site: Site) -> Results:
     return merged([each.results for each in site.passes])
 
 
+def _enter_trip(site: Site, carried: Iterable[Value], trip: int | None = None) -> Pass:
+    """The trip's number and its condition are scalars, or have one axis if the body says so."""
+    number_shape, condition_shape = (
+        (1,) * bool(value.type.tensor_type.shape.dim)
+        for value in protos.attribute(site.node, "body").input[:2]
+    )
+    contents = None if trip is None else np.full(number_shape, trip, np.int64)
+    number = Tensor(onnx.TensorProto.INT64, number_shape, contents)
+    running = Tensor(onnx.TensorProto.BOOL, condition_shape, np.full(condition_shape, True))
+    return site.enter([number, running, *carried])
+
+
 def _loop(site: Site) -> Results:
     limit, condition = (site.scope.get(name) for name in site.node.input[:2])
     initial = [site.scope[name] for name in site.node.input[2:]]
@@ -122,7 +131,7 @@ def _loop(site: Site) -> Results:
     # One pass stands for all trips, once the carried values leave it in shapes that it was given.
     carried = first = [without_contents(value) for value in initial]
     for _ in range(_ROUNDS_TO_SETTLE):
-        typical = site.enter([_SOME_TRIP, _RUNNING, *carried])
+        typical = _enter_trip(site, carried)
         go_on, *results = typical.results
         pairs = zip(carried, results[: len(carried)], strict=True)
         widened = [without_contents(either(pair)) for pair in pairs]
@@ -131,7 +140,8 @@ def _loop(site: Site) -> Results:
             break
     exact = carried == first and not any(isinstance(v, Unknown) for v in typical.values())
     runs_out = not condition or bool(_truth(condition) and _truth(go_on))
-    if not exact and (unrolled := _unroll(site, trips, condition, initial, runs_out)):
+    rows = results[len(carried) :]
+    if not exact and (unrolled := _unroll(site, trips, condition, initial, rows, runs_out)):
         return unrolled
 
     finals: Results = carried
@@ -142,36 +152,45 @@ def _loop(site: Site) -> Results:
         finals = [value if isinstance(value, Unknown) else None for value in carried]
         if all(stated):
             ends = zip(first, filter(None, stated), strict=True)
-            typical = site.enter([_SOME_TRIP, _RUNNING, *map(either, ends)])
+            typical = _enter_trip(site, map(either, ends))
         trips = None
     site.passes.append(typical)
     if trips is None or not (runs_out or trips <= protos.MAX_VALUE_ELEMENTS):
-        return [*finals, *(v if isinstance(v, Unknown) else None for v in results[len(finals) :])]
+        return [*finals, *(v if isinstance(v, Unknown) else None for v in rows)]
     lengths = [trips] if runs_out else range(trips + 1)
-    return [*finals, *(_stacked(value, lengths) for value in results[len(finals) :])]
+    return [*finals, *(_stacked(row, lengths) for row in rows)]
 
 
 def _unroll(
-    site: Site, trips: int | None, condition: Value | None, carried: list[Value], runs_out: bool
+    site: Site,
+    trips: int | None,
+    condition: Value | None,
+    carried: list[Value],
+    rows: list[Value],
+    runs_out: bool,
 ) -> Results | None:
-    """Follow a loop trip by trip, unless it is too long. The data may end it at any trip."""
+    """Follow a loop trip by trip, unless it is too long. The data may end it at any trip.
+
+    `rows` are a typical trip's, one for each stacked result: even an empty stack has their shape.
+    """
     cost = max(len(list(protos.nested_nodes([site.node]))) - 1, 1)
     bounded = trips is not None and trips * cost <= site.shapes.nodes_to_unroll
     go_on = _truth(condition) if condition else True
-    rows: list[Value] = []  # of the stacked results, one each
     passes: list[Pass] = []
     endings: list[Results] = []
     for trip in itertools.count():
         if trip == trips or not go_on:
-            stacks = [_stacked(row, [trip]) for row in rows]
-            empty = [Tensor(onnx.TensorProto.BOOL, (0,))] * (len(site.node.output) - len(carried))
-            endings.append([*carried, *(stacks or empty)])
+            stacks = (
+                _NO_ROWS if isinstance(row, Unknown) and not trip else _stacked(row, [trip])
+                for row in rows
+            )
+            endings.append([*carried, *stacks])
             if trip == trips or go_on is False:
                 break
         if site.shapes.nodes_to_unroll < cost or (not bounded and (runs_out or go_on is None)):
             return None
         site.shapes.nodes_to_unroll -= cost
-        passes.append(site.enter([known(trip), _RUNNING, *carried]))
+        passes.append(_enter_trip(site, carried, trip))
         again, *results = passes[-1].results
         # A loop that was given no condition should ignore its body's, but ONNX Runtime obeys it.
         go_on = _truth(again) if condition else _truth(again) or None
@@ -196,15 +215,13 @@ def _scan(site: Site) -> Results:
     site.passes.append(site.enter(inputs))
     rows = site.passes[0].results[len(states) :]
 
-    def extents(value: Value, axis: int) -> list[int]:
-        options = () if isinstance(value, Unknown) else options_of(value)
-        return [each.shape[axis] for each in options if isinstance(each, Tensor)]
+    def stacked_like(source: Value, axis: int, row: Value, place: int = 0) -> Value:
+        return mapped(source, lambda x: _stacked(row, [x.shape[axis]], place))
 
     places = protos.attribute(node, "scan_output_axes") or [0] * len(rows)
-    lengths = extents(first, axes[0])
-    stacks = [_stacked(row, lengths, axis) for row, axis in zip(rows, places, strict=True)]
+    stacks = [stacked_like(first, axes[0], *each) for each in zip(rows, places, strict=True)]
     if batched:
-        stacks = [_stacked(stack, extents(values[-1], 0)) for stack in stacks]
+        stacks = [stacked_like(values[-1], 0, stack) for stack in stacks]
     return [*map(without_contents, states), *stacks]
 
 

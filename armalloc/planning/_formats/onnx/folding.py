@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx.reference import ReferenceEvaluator
 
+from armalloc.planning._formats.onnx.aliasing import VIEWS
 from armalloc.planning._formats.onnx.protos import MAX_VALUE_ELEMENTS, attribute, operator
 from armalloc.planning._formats.onnx.values import Tensor, Value, contents_of
 
@@ -15,7 +16,7 @@ from armalloc.planning._formats.onnx.values import Tensor, Value, contents_of
 _EXACT = frozenset(
     """Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape CumSum Div Equal Expand
     Flatten Floor Gather GatherElements GatherND Greater GreaterOrEqual Identity Less LessOrEqual
-    Max Min Mod Mul Neg NonZero Not Or Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceProd
+    Max Min Mod Mul Neg Not Or Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceProd
     ReduceSum Reshape Round ScatterElements ScatterND Sign Slice Split Sqrt Squeeze Sub Sum Tile
     Transpose Unsqueeze Where Xor""".split()  # noqa: SIM905
 )
@@ -67,15 +68,15 @@ def fold(
     if kind not in _EXACT or any(contents is None for contents in feeds.values()):
         return outputs
     small = [o for o in outputs if isinstance(o, Tensor) and o.count <= MAX_VALUE_ELEMENTS]
-    if kind != "NonZero" and len(small) < len(outputs):
+    if len(small) < len(outputs):
         return outputs
+    if kind in VIEWS and (contents := contents_of(first)) is not None:
+        return [_filled(small[0], contents.reshape(small[0].shape))]
     # Given a bare node, the evaluator would assume the newest operator set.
     graph = onnx.GraphProto(node=[node], output=[{"name": name} for name in node.output])
     try:
         with np.errstate(divide="raise", invalid="raise"):
             results = list(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))
-        if kind == "NonZero":
-            return [known(results[0])]
         return [_filled(each, got) for each, got in zip(small, results, strict=True)]
     except Exception:  # as with a weight, it matters only if a shape needs the result
         return outputs

@@ -17,6 +17,10 @@ from armalloc.planning._formats.onnx.values import (
     tensor_of,
 )
 
+# Version 11 of these added negative axes, which ONNX Runtime takes in the earlier ones too. There
+# inference overlooks them, and also a Squeeze's axes that are out of order.
+_READ_AS_VERSION_11 = frozenset(("Concat", "Flatten", "Squeeze", "Unsqueeze"))
+
 
 def results_of(
     node: onnx.NodeProto, inputs: Mapping[str, Value], opsets: Mapping[str, int], folder: str
@@ -33,6 +37,8 @@ def results_of(
     if len(tensors) < len(inputs):
         return [None] * len(node.output)
     folding.load_attributes(node, folder)
+    if kind in _READ_AS_VERSION_11 and 4 <= opsets.get("", 0) < 11:
+        opsets = {**opsets, "": 11}
     has_schema = protos.schema(node, opsets) is not None
     rule = (rules.STANDARD if has_schema else microsoft.RULES).get(kind)
     ruled = rule and rule(rules.Call(node, [*map(tensors.get, node.input)], opsets.get("", 0)))

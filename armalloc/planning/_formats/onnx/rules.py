@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from armalloc.planning._formats.onnx import protos
+from armalloc.planning._formats.onnx.folding import known
 from armalloc.planning._formats.onnx.values import Tensor, Value, contents_of, either
 
 Shape = tuple[int, ...]
@@ -230,6 +231,46 @@ def _compress(call: Call) -> Tensor | None:
     return call.result(*with_extent(shape, axis, sum(condition[: shape[axis]])))
 
 
+def _dropout(call: Call) -> list[Value]:
+    """Inference rejects a ratio or a mode that has an axis."""
+    mask = call[0].element if call.opset < 10 else onnx.TensorProto.BOOL
+    return [same(call), Tensor(mask, call[0].shape)]
+
+
+def _reshape_empty(call: Call) -> Tensor | None:
+    """Beside a true 0, ONNX Runtime works out a -1 from the extents that are not 0."""
+    wanted = call.numbers(1) or []
+    if call[0].count or not (call.attribute("allowzero") and 0 in wanted and -1 in wanted):
+        return None
+    stretch = math.prod(filter(None, call[0].shape)) // -math.prod(filter(None, wanted))
+    return call.result(*(stretch if extent == -1 else extent for extent in wanted))
+
+
+def _non_zero(call: Call) -> Value | None:
+    """ONNX Runtime takes a scalar for a list of one."""
+    if (contents := call[0].contents) is None:
+        return None
+    return known(np.nonzero(np.atleast_1d(contents)))
+
+
+def _pad(call: Call) -> Tensor | None:
+    """Inference reads no axes of 32 bits."""
+    pads, axes = call.numbers(1), call.numbers(3)
+    if not (pads and axes):
+        return None
+    shape = call[0].shape
+    for axis, head, tail in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape = with_extent(shape, axis, head + shape[axis] + tail)
+    return call.result(*shape)
+
+
+def _squeeze(call: Call) -> Tensor | None:
+    """ONNX Runtime takes an empty list of axes for none given."""
+    if call.numbers(1) != [] and call.attribute("axes") != []:
+        return None
+    return call.result(*(extent for extent in call[0].shape if extent != 1))
+
+
 def _top_none(call: Call) -> list[Value] | None:
     if call.numbers(1) != [0]:
         return None
@@ -255,21 +296,14 @@ def _first_attention(call: Call) -> list[Value] | None:
     return [call.result(*call[0].shape[:-1], width), keys, values, scores]
 
 
-STANDARD: dict[str, Rule] = {
-    "Attention": _first_attention,
+# Inference may give these a wrong size, which a model then declares too.
+MISJUDGED: dict[str, Rule] = {
     "AveragePool": pool,
-    "BatchNormalization": lambda call: (
-        [same(call), *[call.result(*call[3].shape)] * 4] if len(call.node.output) > 3 else None
-    ),
-    "Compress": _compress,
-    "Concat": _concat,
     "ConvTranspose": _conv_transpose,
-    "Dropout": lambda call: [same(call)] * 2 if call.opset < 10 else None,
     "Einsum": _einsum,
     "LpPool": pool,
     "MaxPool": pool,
     "MaxUnpool": _max_unpool,
-    "MeanVarianceNormalization": same,
     "PRelu": lambda call: (
         call.result(*broadcast(call[0].shape, call[1].shape)) if call.opset >= 7 else None
     ),
@@ -277,6 +311,23 @@ STANDARD: dict[str, Rule] = {
     "Resize": _resize,
     "STFT": _stft,
     "Slice": _slice,
-    "TopK": _top_none,
     "Upsample": _resize,
+}
+
+STANDARD: dict[str, Rule] = MISJUDGED | {
+    "Attention": _first_attention,
+    "BatchNormalization": lambda call: (
+        [same(call), *[call.result(*call[3].shape)] * 4] if len(call.node.output) > 3 else None
+    ),
+    "Compress": _compress,
+    "Concat": _concat,
+    "Dropout": _dropout,
+    "GroupNormalization": same,
+    "MeanVarianceNormalization": same,
+    "NonZero": _non_zero,
+    "Pad": _pad,
+    "Reshape": _reshape_empty,
+    "Squeeze": _squeeze,
+    "TopK": _top_none,
+    "Transpose": lambda call: None if call[0].shape else same(call),
 }

@@ -115,7 +115,7 @@ class Shapes:
             return self.declarations.take(declared) or value
         if declared and (tensors := [each for each in options if isinstance(each, Tensor)]):
             kind = protos.operator(node)
-            disputed = len(options) > 1 or kind in rules.STANDARD or kind in microsoft.RULES
+            disputed = len(options) > 1 or kind in rules.MISJUDGED or kind in microsoft.RULES
             self.declarations.compare(declared, max(tensors, key=lambda t: t.count), disputed)
         return value
 
