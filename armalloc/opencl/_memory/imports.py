@@ -84,7 +84,8 @@ def _import_array(
     owner = _owner_of(array)
     if size % terms.size_multiple:
         # The upkeep of a cache line could undo a write to a neighbour in that line.
-        if stretch is None or _end_of(owner) != host_bytes.address + size:
+        is_padded = stretch is not None or _is_padded_by_a_pool(owner, terms.size_multiple)
+        if not is_padded or _end_of(owner) != host_bytes.address + size:
             raise MemoryImportError(
                 f"this driver shares only multiples of {terms.size_multiple} bytes; "
                 "use memory from loaded.empty()"
@@ -107,6 +108,12 @@ def _owner_of(array: NDArray[Any]) -> object:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array if array.base is None else array.base
+
+
+def _is_padded_by_a_pool(owner: object, multiple: int) -> bool:
+    """A NumPy pool puts nothing between an array's end and the next multiple of 128."""
+    handler_of = np._core.multiarray.get_handler_name  # type: ignore[attr-defined]
+    return multiple <= 128 and isinstance(owner, np.ndarray) and handler_of(owner) == "armalloc"
 
 
 def _end_of(owner: object) -> int | None:
