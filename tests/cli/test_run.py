@@ -14,6 +14,10 @@ from armalloc.cli._pooled.pooling import MOST_OTHERS
 
 RUN = ["-m", "armalloc", "run"]
 MIB = 1 << 20
+# With the inherited one, through which the programs' libraries may be installed.
+SEARCH_PATH = os.pathsep.join(
+    filter(None, [str(Path(am.__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 
 @pytest.fixture
@@ -23,7 +27,7 @@ def python(folder):
     def run(*arguments, source=None, **environment):
         if source is not None:
             (folder / "script.py").write_text(textwrap.dedent(source).lstrip())
-        environment = os.environ | {"PYTHONPATH": str(Path(am.__file__).parents[1])} | environment
+        environment = os.environ | {"PYTHONPATH": SEARCH_PATH} | environment
         done = subprocess.run(
             [sys.executable, *arguments], env=environment, capture_output=True, text=True
         )
@@ -137,7 +141,8 @@ def test_threads_and_tasks_are_covered_though_they_import_numpy(python, needs, w
         kept = []
         {work}
     """
-    assert peak_in(python(*RUN, "script.py", source=source)[2]) == [("script.py:4", 1)]
+    status, _, report = python(*RUN, "script.py", source=source)
+    assert (status, peak_in(report)) == (0, [("script.py:4", 1)]), report
 
 
 @pytest.mark.skipif("t" in sys.abiflags, reason="needs a GIL, to read another thread's frames")
