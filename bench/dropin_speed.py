@@ -1,6 +1,7 @@
 """The drop-in pools' speed, beside NumPy's own allocator and pyopencl's MemoryPool."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -8,6 +9,7 @@ import armalloc.numpy
 from bench.harness import Figure, Options, in_turns, opencl_queue, timer
 
 TEMPORARIES = "(a * b + a) * (a - b) + (a + 2.0) * (b + 3.0)"
+ROUND_TRIP = "(to_device(queue, a) * 2).get()"
 OWN = "NumPy's allocator"
 
 
@@ -25,15 +27,40 @@ def numpy_figures() -> Iterator[Figure]:
         ("temporaries of 8 MiB", TEMPORARIES, 1 << 20, 2, None),
         # glibc now keeps freed memory, as it does once it has freed a block this large.
         ("temporaries of 1 MiB, after larger ones", TEMPORARIES, 1 << 17, 20, None),
-        ("temporaries of 2 KiB", TEMPORARIES, 256, 500, None),
+        ("temporaries of 2 KiB", TEMPORARIES, 256, 100, 1.0),
         ("temporaries of 8 elements", TEMPORARIES, 8, 100, 1.05),
         ("a + b on 8 elements", "a + b", 8, 1000, 1.05),
         ("np.empty(8) alone", "empty(8)", 8, 2000, None),
+        ("500,000 tiny arrays alive at once", "[empty(8) for _ in range(500_000)]", 0, 1, 1.0),
     ]:
         measure = timer(statement, number, a=np.ones(count), b=np.ones(count), empty=np.empty)
-        rounds = 501 if count == 8 else 15  # short turns, as the difference is small
+        rounds = 501 if 0 < count <= 256 else 15  # short turns, as the difference is small
         ours, theirs = in_turns(inside(armalloc.numpy.Pool(), measure), measure, rounds=rounds)
         yield Figure(f"NumPy, {name}", "s", ours, OWN, theirs, at_most)
+
+
+def born_shared_figures() -> Iterator[Figure]:
+    """The same code, with and without the line that makes a pool."""
+    queue = opencl_queue()
+    from pyopencl.array import to_device
+
+    is_card = not queue.device.host_unified_memory
+    for name, statement, mebibytes, at_most in [
+        ("to a device and back", ROUND_TRIP, 1, None),
+        ("to a device and back", ROUND_TRIP, 16, None),
+        ("to a device and back", ROUND_TRIP, 256, 1 / 8 if is_card else None),
+        ("temporaries", TEMPORARIES, 1, 1.0),
+        ("temporaries", TEMPORARIES, 64, 1.0),
+        ("np.add into an array that exists", "add(a, b, out=b)", 64, 1.05),
+    ]:
+        pool, measures = armalloc.numpy.Pool(shared_with=queue), []
+        for scope in pool, nullcontext():
+            with scope:
+                a, b = (np.ones(mebibytes << 18, np.float32) for _ in "ab")
+            names = {"a": a, "b": b, "add": np.add, "queue": queue, "to_device": to_device}
+            measures.append(timer(statement, max(16 // mebibytes, 1), **names))
+        ours, theirs = in_turns(inside(pool, measures[0]), measures[1], rounds=9)
+        yield Figure(f"born shared, {name}, {mebibytes} MiB", "s", ours, OWN, theirs, at_most)
 
 
 def opencl_figures() -> Iterator[Figure]:
@@ -62,4 +89,5 @@ def opencl_figures() -> Iterator[Figure]:
 
 def figures(options: Options) -> Iterator[Figure]:
     yield from numpy_figures()
+    yield from born_shared_figures()
     yield from opencl_figures()

@@ -24,6 +24,8 @@ cdef void* remap_pages(void* address, size_t size, size_t new_size) noexcept nog
 
 # Unmaps the source, and whatever was at the target.
 cdef bint replace_pages(void* source, void* target, size_t size) noexcept nogil
+# The same, with new pages in the source's place. Unless `usable`, a touch crashes.
+cdef bint map_over(void* target, size_t size, bint usable) noexcept nogil
 cdef bint can_move_pages() noexcept nogil
 # The source stays mapped, and reads as zeros.
 cdef Move move_pages(void* source, void* target, size_t size) noexcept nogil

@@ -6,6 +6,7 @@ from posix.mman cimport (
     MADV_HUGEPAGE,
     MAP_ANONYMOUS,
     MAP_FAILED,
+    MAP_FIXED,
     MAP_PRIVATE,
     MS_ASYNC,
     PROT_NONE,
@@ -88,6 +89,11 @@ cdef void* remap_pages(void* address, size_t size, size_t new_size) noexcept nog
 
 cdef bint replace_pages(void* source, void* target, size_t size) noexcept nogil:
     return mremap(source, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) == target
+
+
+cdef bint map_over(void* target, size_t size, bint usable) noexcept nogil:
+    cdef int access = PROT_READ | PROT_WRITE if usable else PROT_NONE
+    return mmap(target, size, access, ANONYMOUS | MAP_FIXED, -1, 0) == target
 
 
 cdef Move move_pages(void* source, void* target, size_t size) noexcept nogil:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,13 +11,17 @@ from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.numpy._handler import Handler
 from armalloc.numpy._pages.core import PageCore
 from armalloc.numpy._scope import Scope
+from armalloc.numpy._shared_core import SharedCore
 from armalloc.numpy._threads import prepare_new_threads
+
+if TYPE_CHECKING:
+    import pyopencl as cl
 
 
 @cache
 def never_overcommits() -> bool:
-    with suppress(OSError):
-        return Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    with suppress(OSError), open("/proc/sys/vm/overcommit_memory", "rb") as setting:
+        return setting.read().strip() == b"2"
     return False
 
 
@@ -31,18 +35,33 @@ class Pool(DropInPool, Scope):
 
     ``limit`` bounds the bytes held. ``max_idle`` bounds the idle bytes that are kept for reuse;
     None keeps all. ``debug`` poisons free memory, guards the end of each array and notes where it
-    was made.
+    was made. ``shared_with`` is an OpenCL queue, whose device can then use the arrays in place.
     """
 
     __module__ = "armalloc.numpy"
 
     def __init__(
-        self, limit: int | None = None, *, max_idle: int | None = 512 << 20, debug: bool = False
+        self,
+        limit: int | None = None,
+        *,
+        max_idle: int | None = 512 << 20,
+        debug: bool = False,
+        shared_with: "cl.CommandQueue | None" = None,
     ) -> None:
         bounds = checked_bound(limit, "limit"), checked_bound(max_idle, "max_idle")
-        core = PageCore(*bounds, debug, wants_huge_pages(), never_overcommits())
+        host = None
+        if shared_with is not None:
+            from armalloc.opencl._memory.shared_host import shared_host
+
+            host = shared_host(shared_with)
+        alignment, huge = host.alignment if host else 0, wants_huge_pages()
+        core: PageCore | SharedCore
+        if host is None or host.takes_ordinary_pages:
+            core = PageCore(*bounds, debug, alignment, huge, never_overcommits())
+        else:
+            core = SharedCore(*bounds, debug, alignment, huge, host.new_stretch, host.complain)
         self._start(core)
-        self._allocator = Handler(core)
+        self._allocator = Handler(core, alignment)
         self._serve_from(core, self._allocator.make_capsule())
 
     def install(self, *, all_threads: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The core of a pool whose arrays are born in memory that a device shares."""
+"""The core of a pool whose arrays are born in a driver's memory."""
 
 from collections.abc import Callable
 from typing import final
@@ -10,12 +10,12 @@ from armalloc._dropin.region_core import RegionCore
 @final
 class SharedCore(RegionCore):
     def __new__(
-        cls, lease: Callable[[int], object], alignment: int, limit: int, max_idle: int, debug: bool
+        cls,
+        limit: int,
+        max_idle: int,
+        debug: bool,
+        alignment: int,
+        huge: bool,
+        borrow: Callable[[int], object],
+        complain: Callable[[str], object],
     ) -> Self: ...
-
-@final
-class Snapshot:
-    def __new__(cls, address: int, size: int) -> Self: ...
-    def take_place(self) -> bool: ...
-
-def keep_for_ever(thing: object) -> None: ...

@@ -101,12 +101,12 @@ class TaggedProgram:
             self.free(name)
 
 
-def run_programs(seeds, steps=120, flaky=False):
+def run_programs(seeds, steps=120, flaky=False, shared_with=None):
     gc.freeze()  # each refusal collects garbage, which is slow over many objects
     try:
         for seed in seeds:
             options = OPTIONS[seed % len(OPTIONS)]
-            pool = Pool(**options)
+            pool = Pool(**options, shared_with=shared_with)
             program = TaggedProgram(pool, seed, flaky or "limit" in options)
             program.run(steps)
             assert pool.stats().peak_managed_bytes <= options.get("limit", 1 << 40)

@@ -214,6 +214,7 @@ def test_a_limit_on_addresses_leaves_as_much_as_numpy_has(limit):
 @unsanitized
 @pytest.mark.parametrize("spare", [0, 12])
 def test_at_the_kernels_limit_on_mappings(spare):
+    """With none to spare the kernel refuses malloc too, and the pool has only to keep its books."""
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 17:
         pytest.skip("the limit is too high to reach quickly")
     run_python(f"""
@@ -227,5 +228,5 @@ def test_at_the_kernels_limit_on_mappings(spare):
             for count in range(len(taken)):
                 taken[count] = mmap.mmap(-1, 1)
         del taken[:{spare}]
-        run_programs(range(2), 60)
+        run_programs(range(2), 60, flaky={spare == 0})
     """)

@@ -8,4 +8,6 @@ from armalloc._dropin.core import Core
 
 @final
 class PageCore(Core):
-    def __new__(cls, limit: int, max_idle: int, debug: bool, huge: bool, strict: bool) -> Self: ...
+    def __new__(
+        cls, limit: int, max_idle: int, debug: bool, alignment: int, huge: bool, strict: bool
+    ) -> Self: ...

@@ -46,8 +46,17 @@ cdef class PageCore(Core):
     cdef PageHeap heap
     cdef uint64_t taken_blocks
 
-    def __cinit__(self, uint64_t limit, uint64_t max_idle, bint debug, bint huge, bint strict):
+    def __cinit__(
+        self,
+        uint64_t limit,
+        uint64_t max_idle,
+        bint debug,
+        uint64_t alignment,  # up to a page
+        bint huge,
+        bint strict,
+    ):
         self.setup(limit, max_idle, debug)
+        self.alignment = max(self.alignment, alignment)
         pages_setup(&self.heap, self.alignment, limit, max_idle, huge, strict)
         self.spare_nodes = &self.heap.space.spare_nodes
 

@@ -1,5 +1,6 @@
 """Host memory that is born shared with a device: single arrays, and stretches for a pool."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from armalloc._checks import round_up
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
-from armalloc.memory._host_bytes import CACHE_LINE, PAGE_SIZE, HostBytes, new_host_bytes
+from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, new_host_bytes
 from armalloc.memory._storage import array_over
 from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._memory import mechanisms, probes
 from armalloc.opencl._memory.mechanisms import Importer, Mechanism
 from armalloc.opencl._memory.storages import MappedStorage
 from armalloc.opencl._memory.stretches import DriverStretch, HandedStretch, HeldStretch, Stretch
+
+_logger = logging.getLogger("armalloc")
 
 
 def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
@@ -54,13 +57,11 @@ class SharedHost:
     It raises MemoryImportError, with the reason, if the device shares no such memory.
 
     The pool must start each array at a multiple of `alignment`, and put nothing else before the
-    next multiple after its end. An import then finds the array by its address, and keeps it alive
-    for as long as kernels may use it.
+    next multiple after its end. An import keeps the array alive for as long as kernels may use it.
 
-    If `takes_ordinary_pages`, any anonymous memory will do, once `declare` has been told of it.
-    A fork copies that as usual. Otherwise only `new_stretch` gives such memory. It is the driver's,
-    is slow to make, and must not be remapped, advised or given back in parts. In a forked child it
-    is either absent or still shared with the parent, so the child must neither touch nor drop it.
+    If `takes_ordinary_pages`, any anonymous memory will do. Otherwise only `new_stretch` gives such
+    memory, in which an import finds an array by its address. It is the driver's, is slow to make,
+    and must not be remapped, advised or given back in parts.
     """
 
     def __init__(self, queue: cl.CommandQueue) -> None:
@@ -69,11 +70,9 @@ class SharedHost:
         if mechanism is None:
             reasons = "; ".join(f"{m.name}: {m.finding(device)}" for m in mechanisms.MECHANISMS)
             raise MemoryImportError(f"this device shares no memory with the host ({reasons})")
-        self._mechanism = mechanism
-        self.mechanism = mechanism.name
+        self._mechanism, self._has_complained = mechanism, False
         self.takes_ordinary_pages = isinstance(mechanism, Importer)
-        self.alignment = max(device.alignment, CACHE_LINE)
-        self.largest_stretch = device.max_buffer_size  # and the largest array that imports
+        self.alignment = device.alignment
         if isinstance(mechanism, Importer):
             terms = mechanism.terms(device)
             self.alignment = max(self.alignment, terms.alignment, mechanism.block_alignment)
@@ -82,29 +81,34 @@ class SharedHost:
                 "this driver shares memory only while it is mapped, as the arrays of a pool "
                 "cannot be; use loaded.empty()"
             )
-
-    def declare(self, address: int, size: int) -> object:
-        """Make a range of the pool's own pages known, for as long as the result is kept.
-
-        The range may be a mere reservation. Ranges must not overlap.
-        """
-        return Stretch(address, size)
+        if self.alignment > PAGE_SIZE:
+            raise MemoryImportError(f"it aligns to {self.alignment:,} bytes, which is over a page")
 
     def new_stretch(self, size: int) -> HostBytes:
-        """`size` bytes that start at a multiple of `alignment`, and need not be zero.
+        """Whole pages, which need not be zero. They are valid for as long as the result is kept.
 
-        They are valid and known for as long as the result is kept. Raises OutOfMemoryError, or
-        MemoryImportError if the driver will not share this one.
+        Raises OutOfMemoryError, or MemoryImportError if the driver will not share these.
         """
-        padded = round_up(max(size, 1), self.alignment)
-        if self.takes_ordinary_pages:
-            pages = new_host_bytes(padded, max(self.alignment, PAGE_SIZE))
-            return Stretch(pages.address, padded, pages).host_bytes(size)
-        storage = self._mechanism.allocate(self._device.queue, padded, self.alignment)
+        storage = self._mechanism.allocate(self._device.queue, size, PAGE_SIZE)
         if not storage.zero_copy:
             raise MemoryImportError(f"the driver does not share a stretch of {size:,} bytes")
         kind = HandedStretch if storage.needs_handover else DriverStretch
         return kind(storage, is_pooled=True).host_bytes(size)
+
+    def complain(self, reason: str) -> None:
+        """Say, the first time, that ordinary pages stand in for a stretch."""
+        if not self._has_complained:
+            self._has_complained = True
+            _logger.warning("some of this pool's arrays are not shared with the device: %s", reason)
+
+
+def shared_host(queue: cl.CommandQueue) -> SharedHost | None:
+    """None, after a warning, if the device can share nothing with a pool."""
+    try:
+        return SharedHost(queue)
+    except MemoryImportError as error:
+        _logger.warning("this pool's arrays are not shared with the device: %s", error)
+        return None
 
 
 def _serves_a_pool(device: Device, mechanism: Mechanism) -> bool:

@@ -253,7 +253,7 @@ def born_in(stretch, offset):
     return np.asarray(Bare())
 
 
-@in_modes(*(mode for mode in CHOICES if mode not in (*UNSHARED, "discarding")))
+@in_modes("nvidia", "adreno")
 def test_arrays_in_a_stretch_are_found_by_address(queue, kernels, driver):
     host = SharedHost(queue)
     stretch = host.new_stretch(3 * 4096)

@@ -1,0 +1,148 @@
+"""A NumPy pool with `shared_with`, on each vendor's kind of memory."""
+
+import ctypes
+import mmap
+import os
+import resource
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from armalloc.numpy import Pool
+from armalloc.opencl._memory.shared_host import SharedHost
+from tests.numpy.tagged import run_programs
+from tests.opencl.standin.inside.kit import COUNT, RAMP, UNSHARED, in_modes
+from tests.opencl.standin.modes import MODES
+
+MIB = 1 << 20
+UNPOOLED = (*UNSHARED, "discarding")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+
+def run_frames(queue, kernels):
+    """Returns the bytes that the network copied."""
+    with am.Runtime(queue=queue).load(kernels.chain(), "GpuAcc") as loaded:
+        with Pool(shared_with=queue) as pool:
+            for frame in range(5):
+                with pool.planned():
+                    x, neighbour, y = RAMP + frame, np.full(3, frame), np.empty_like(RAMP)
+                    assert (loaded.run({"x": x})["y"] == x + 4).all()
+                    loaded.run({"x": x + 1}, {"y": y})
+                    assert (y == x + 5).all() and (neighbour == frame).all()
+        pool.check()
+        return loaded.bytes_copied
+
+
+@in_modes(*(mode for mode in MODES if mode not in UNPOOLED))
+def test_a_network_uses_them_in_place(queue, kernels, driver, caplog):
+    run_frames(queue, kernels)  # the probes copy
+    with driver.growing("bytes_moved", 0):
+        assert run_frames(queue, kernels) == 0
+    assert caplog.messages == []
+
+
+@in_modes(*UNPOOLED)
+def test_where_nothing_is_shared_the_pool_works_and_says_why_once(queue, kernels, caplog):
+    assert run_frames(queue, kernels) > 0
+    (message,) = (message for message in caplog.messages if "pool's arrays" in message)
+    assert "the driver copies" in message or "only while it is mapped" in message
+
+
+@in_modes("nvidia", "adreno", "mali")
+def test_random_programs(queue):
+    run_programs(range(7), 40, shared_with=queue)
+
+
+@in_modes("nvidia", "adreno")
+def test_what_the_driver_refuses_comes_from_ordinary_pages(queue, driver, caplog):
+    driver["largest_buffer"] = 16 * MIB
+    with Pool(shared_with=queue):
+        arrays = [np.full(17 * MIB, 0, np.uint8)]
+        with driver.failing(0, 1000):
+            arrays += [np.full(MIB, number, np.uint8) for number in (1, 2)]
+    assert [(array.min(), array.max()) for array in arrays] == [(0, 0), (1, 1), (2, 2)]
+    assert len(caplog.messages) == 1 and "largest buffer" in caplog.text
+
+
+@in_modes("nvidia")
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit])
+def test_a_signal_that_strikes_while_the_pool_grows_is_heard(queue, monkeypatch, ending, caplog):
+    new_stretch, signals = SharedHost.new_stretch, [ending]
+
+    def struck(host, size):
+        if signals:
+            raise signals.pop()
+        return new_stretch(host, size)
+
+    monkeypatch.setattr(SharedHost, "new_stretch", struck)
+    with pytest.raises(ending), Pool(shared_with=queue):
+        np.ones(COUNT).sum()
+    assert caplog.messages == []
+
+
+def mark_pages(array, how):
+    """Make a fork treat them as it does a real driver's: leave them out, or share them."""
+    libc, place = ctypes.CDLL(None), (ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(MIB))
+    if how == "absent":
+        assert libc.madvise(*place, mmap.MADV_DONTFORK) == 0
+    else:
+        fixed = 0x10
+        flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | fixed
+        libc.mmap.restype = ctypes.c_void_p
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        assert libc.mmap(*place, access, flags, -1, ctypes.c_long(0)) == array.ctypes.data
+
+
+def status_of_child(work):
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            work()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@in_modes("adreno")  # whose pages the stand-in maps itself, so that they may be tampered with
+@pytest.mark.parametrize("how", ["absent", "shared"])
+def test_a_forked_child_gets_a_copy_and_leaves_the_driver_alone(queue, driver, how):
+    with Pool(shared_with=queue) as pool:
+        kept = [np.empty(MIB, np.uint8)]
+    mark_pages(kept[0], how)
+    kept[0][:] = 1
+
+    def use_and_drop():
+        with driver.growing("fallible_calls", 0), driver.growing("live_buffers", 0), pool:
+            assert (kept[0] == 1).all() and np.ones(4 * MIB).all()
+            kept.pop()[:] = 2
+            pool.trim()
+
+    assert status_of_child(use_and_drop) == 0
+    assert (kept[0] == 1).all()
+
+
+@in_modes("adreno")
+def test_a_child_that_gets_no_copy_is_warned_and_cannot_harm_its_parent(queue, capfd):
+    with Pool(shared_with=queue):
+        array = np.empty(64 * MIB, np.uint8)
+    mark_pages(array, "shared")
+    array[0] = 1
+
+    def write():
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        array[0] = 2
+
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 16 * MIB, limits[1]))
+    try:
+        status = status_of_child(write)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert (status, array[0]) == (-signal.SIGSEGV, 1)
+    assert "no memory to copy the arrays" in capfd.readouterr().err
