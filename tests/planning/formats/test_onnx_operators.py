@@ -318,6 +318,7 @@ CONTRIBUTED = [
     ("EmbedLayerNormalization", [i32(2, 3), None, (9, 8), (9, 8), None, (8,), (8,)], {}, 3),
     ("FastGelu", [TOKENS], {}, 1),
     ("FusedGemm", [(5, 3), (4, 5)], {"transA": 1, "transB": 1, "activation": "Relu"}, 1),
+    ("FusedGemm", [(5,), (5, 4)], {"activation": "Relu"}, 1),
     ("GatherBlockQuantized", [u8(5, 16), ints(1, 2, 3), (5, 2)], {"block_size": 16}, 1),
     ("GatherBlockQuantized", [u8(5, 32), ints(1), (5, 2)], {"block_size": 16, "bits": 8}, 1),
     ("Gelu", [TOKENS], {}, 1),
@@ -353,8 +354,10 @@ CONTRIBUTED = [
         2,
     ),
     ("QGemm", [u8(3, 4), *QUANTIZED, u8(5, 4), *QUANTIZED], {"transB": 1}, 1),
+    ("QGemm", [u8(4), *QUANTIZED, u8(4, 5), *QUANTIZED], {}, 1),
     ("QLinearAdd", [u8(3, 1), *QUANTIZED, u8(2, 1, 4), *QUANTIZED * 2], {}, 1),
     ("QLinearAveragePool", [u8(1, 5, 7, 3), *QUANTIZED * 2], POOL | LAST, 1),
+    ("QLinearConcat", [*QUANTIZED, u8(2, 0), *QUANTIZED, u8(2, 3), *QUANTIZED], {"axis": 0}, 1),
     ("QLinearConv", [u8(1, 5, 7, 3), *QUANTIZED, u8(4, 3, 2, 3), *QUANTIZED * 2], LAST, 1),
     ("QLinearGlobalAveragePool", [u8(1, 5, 7, 3), *QUANTIZED * 2], LAST, 1),
     (

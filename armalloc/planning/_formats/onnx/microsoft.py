@@ -9,6 +9,7 @@ from armalloc.planning._formats.onnx.rules import (
     Rule,
     Shape,
     broadcast,
+    joined,
     pool,
     same,
     slid,
@@ -40,6 +41,11 @@ def _product(call: Call, left: Shape, right: Shape) -> Shape:
 
 def _matmul(call: Call) -> Tensor:
     return call.result(*_product(call, call[0].shape, call[1].shape))
+
+
+def _gemm(call: Call, right: int) -> Shape:
+    """A vector on the left is a matrix of one row."""
+    return _product(call, (1, *call[0].shape)[-2:], call[right].shape)
 
 
 def _packed_matmul(call: Call) -> Tensor:
@@ -188,9 +194,8 @@ def _quantized_pair(call: Call) -> Tensor:
 
 
 def _quantized_concat(call: Call) -> Tensor:
-    axis = call.attribute("axis")
-    extent = sum(call[position].shape[axis] for position in range(2, len(call.inputs), 3))
-    return Tensor(call[1].element, with_extent(call[2].shape, axis, extent))
+    parts = [call[position] for position in range(2, len(call.inputs), 3)]
+    return Tensor(call[1].element, joined(parts, call.attribute("axis")))
 
 
 _SAME_AS_INPUT = """BiasAdd BiasGelu BiasSoftmax FastGelu Gelu GroupNorm QLinearLeakyRelu
@@ -207,7 +212,7 @@ _CONTRIBUTED: dict[str, Rule] = {
     "DynamicQuantizeMatMul": _matmul,
     "EmbedLayerNormalization": lambda call: _embedding(call, call[2].element),
     "FusedConv": _conv(weights=1),
-    "FusedGemm": _matmul,
+    "FusedGemm": lambda call: call.result(*_gemm(call, right=1)),
     "FusedMatMul": _matmul,
     "GatherBlockQuantized": _gather_blocks,
     "GemmFastGelu": _matmul,
@@ -221,9 +226,7 @@ _CONTRIBUTED: dict[str, Rule] = {
     "NhwcMaxPool": _channels_last(pool, always=True),
     "QAttention": lambda call: _attention(call, call[2].element, call.optional(8)),
     "QEmbedLayerNormalization": lambda call: _embedding(call, _FLOAT),
-    "QGemm": lambda call: Tensor(
-        _element(call, 8, _FLOAT), _product(call, call[0].shape, call[3].shape)
-    ),
+    "QGemm": lambda call: Tensor(_element(call, 8, _FLOAT), _gemm(call, right=3)),
     "QLinearAdd": _quantized_pair,
     "QLinearAveragePool": _channels_last(pool),
     "QLinearConcat": _quantized_concat,

@@ -213,14 +213,18 @@ def _stft(call: Call) -> Tensor | None:
     return call.result(batch, (length - width[0]) // step[0] + 1, bins, 2)
 
 
+def joined(parts: Sequence[Tensor], axis: int) -> Shape:
+    """The shape of a concatenation. An empty part need not match the others."""
+    shape = next((part.shape for part in parts if part.count), parts[0].shape)
+    axis = range(len(shape))[axis]
+    return with_extent(shape, axis, sum(part.shape[axis] for part in parts))
+
+
 def _concat(call: Call) -> Tensor | None:
-    """An empty input need not match the others."""
     parts = list(filter(None, call.inputs))
     if all(part.count for part in parts):
         return None
-    shape = next((part.shape for part in parts if part.count), call[0].shape)
-    axis = range(len(shape))[call.attribute("axis")]
-    return call.result(*with_extent(shape, axis, sum(part.shape[axis] for part in parts)))
+    return call.result(*joined(parts, call.attribute("axis")))
 
 
 def _compress(call: Call) -> Tensor | None:
