@@ -70,14 +70,26 @@ class ModelGraph(Graph):
             orders.setdefault(subgraph, []).append(position)
         return orders
 
-    def _place(self, buffers: Buffers, planner: Callable[[Trace], Plan]) -> Plan:
-        trace, origin = buffers.trace, self.origin
-        is_late = np.ones(len(trace), bool)
-        number = origin.tensor_count + np.arange(len(trace))  # the interpreter's: scratch is last
+    def _numbers(self, buffers: Buffers) -> Column:
+        """How the interpreter lists the rows: the tensors, and then each subgraph's scratch."""
+        origin, count = self.origin, len(buffers.trace)
+        numbers = origin.tensor_count + np.arange(count)
+        steps = zip(self.steps, origin.operators, buffers.scratch_rows, strict=True)
+        for step, operator, scratch in steps:
+            if operator and operator[0]:
+                # In a body that is called again, scratch is among the values that a step writes.
+                written = (buffers.rows[name] for name in step.writes if name in origin.late)
+                numbers[[*scratch, *written]] += operator[0] * count
         for name, row in buffers.rows.items():
-            is_late[row] = name in origin.late
-            number[row] = origin.tensors.get(name, number[row])
-        turns = np.lexsort((-number, -trace.size))
+            numbers[row] = origin.tensors.get(name, numbers[row])
+        return numbers
+
+    def _place(self, buffers: Buffers, planner: Callable[[Trace], Plan]) -> Plan:
+        trace = buffers.trace
+        is_late = np.ones(len(trace), bool)
+        for name, row in buffers.rows.items():
+            is_late[row] = name in self.origin.late
+        turns = np.lexsort((-self._numbers(buffers), -trace.size))
 
         with_holes = _with_holes(trace, is_late)
         is_same_problem = len(with_holes) == len(trace)

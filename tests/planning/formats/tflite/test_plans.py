@@ -230,6 +230,19 @@ def test_a_body_keeps_the_order_of_its_operators_on_a_handle_that_it_is_passed(j
     judge(model, reorder=True)
 
 
+def test_equal_scratch_is_placed_by_subgraph_and_not_by_time(judge):
+    model = Model()
+    main = model.main
+    for body in (Subgraph(model), Subgraph(model)):
+        body.output(body.op("ADD_N", [body.input((1, 8))] * 6))
+    x, condition = main.input((1, 8)), main.constant([True], "bool")
+    for then in (2, 1):
+        branches = {"thenSubgraphIndex": then, "elseSubgraphIndex": 2}
+        x = main.op("IF", [condition, x], [main.like(x)], "IfOptions", **branches)
+    main.output(x)
+    assert judge(model).size == 288
+
+
 def test_a_reshape_may_leave_one_extent_open(judge):
     model = Model()
     flat = model.main.op("RESHAPE", [model.main.input((4, 6))], [model.main.tensor((2, -1))])
