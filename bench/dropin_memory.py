@@ -11,6 +11,7 @@ from armalloc.planning import Trace, read_trace
 from bench.harness import Figure, Options, opencl_queue
 
 KIB, MIB = 1 << 10, 1 << 20
+Allocate = Callable[[int], object]
 
 
 class Meter:
@@ -38,10 +39,10 @@ def temporaries(allocate: Meter, sizes: list[int]) -> None:
 RISING = [int(256 * KIB * 1.02**step) for step in range(200)]
 
 
-def transformer(allocate: Meter) -> None:
+def transformer(allocate: Allocate, seed: int = 1, requests: int = 100) -> None:
     """Requests of 16 to 512 tokens through four layers, 768 wide with 12 heads."""
-    rng = random.Random(1)
-    for _ in range(100):
+    rng = random.Random(seed)
+    for _ in range(requests):
         tokens = rng.randint(16, 512)
         hidden, attention = tokens * 768 * 4, 12 * tokens * tokens * 4
         live = {"x": allocate(hidden)}

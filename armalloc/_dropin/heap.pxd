@@ -13,6 +13,7 @@ cdef enum:
     SEALED = TIERS  # the tier of a region that serves no more, and goes with its last block
     QUICK_CLASSES = 9  # blocks of up to 8 granules are kept whole, for the next request
     QUICK_DEPTH = 16
+    RECENT_GROWTHS = 32
 
 # The blocks of a region tile it, from `first` through `above`. Those of a sealed region are not
 # chained, and leave no holes.
@@ -34,9 +35,11 @@ cdef struct Heap:
     uint64_t held  # bytes of the regions in `busy` and `empty`
     uint64_t empty_bytes
     uint64_t max_empty_bytes
-    uint64_t most_held
-    uint64_t crowded  # bytes of busy regions, near the most that was ever live
-    int swaps  # empty regions that may yet be replaced rather than split; earned by new peaks
+    uint64_t taken  # bytes of the blocks that are not holes
+    uint64_t most_taken
+    int swaps  # times that it may yet return regions to keep its budget
+    int oldest_growth
+    uint64_t recent_growths[RECENT_GROWTHS]  # a ring of the requests that it grew for, all unlike
     HeapRegion busy  # heads of two rings; the longest empty comes first
     HeapRegion empty
     HeapRegion* returned  # a chain of regions for the supplier to take back
@@ -58,7 +61,7 @@ cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept no
 cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil
 
 cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil
-cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil
+cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size) noexcept nogil
 cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil
 cdef void heap_keep_at_most(Heap* heap, uint64_t max_empty_bytes) noexcept nogil
 cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil

@@ -1,6 +1,7 @@
 # cython: cdivision=True
 """A two-level segregated-fit heap that keeps its books outside the memory."""
 
+from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
 
 from armalloc._dropin.block cimport (
@@ -22,8 +23,13 @@ cdef enum:
     SMALL_BITS = 15  # tier 0 serves requests under 32 KiB
     TIER_BITS = 3  # each later tier spans a factor of eight
     SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
-    SWAPS_PER_PEAK = 2
-    MAX_SWAPS = 32
+    # Against the most that was ever taken, the heap tries to hold at most 1/4 more, and to leave
+    # at most 1/6 unused in its busy regions.
+    BUDGET_SHARE = 4
+    WASTE_SHARE = 6
+    OVERSIZED = 3  # times a block's size
+    SWAPS_PER_SIZE = 2
+    MAX_SWAPS = 16
 
 
 # Sizes
@@ -92,6 +98,8 @@ cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
         heap.tiers[region.tier].empty -= region.size
     region.users += 1
     block.state = TAKEN
+    heap.taken += block.size
+    heap.most_taken = max(heap.most_taken, heap.taken)
     return block
 
 
@@ -115,13 +123,21 @@ cdef inline Block* good_hole(Heap* heap, uint64_t size) noexcept nogil:
     return hole
 
 
-cdef inline bint is_better_swapped(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
-    """Near the peak, a block that pins a much larger region is what makes the heap grow."""
+cdef inline bint is_within_budget(Heap* heap, uint64_t size) noexcept nogil:
+    """Whether a new region for this request may lie beside all the others."""
+    cdef uint64_t peak = max(heap.most_taken, heap.taken + size)
+    return heap.held + size <= peak + max(peak // BUDGET_SHARE, <uint64_t>(2 * SHARED_REGION))
+
+
+cdef inline bint is_better_spared(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
+    """A block that pins a much larger region is what makes the heap grow at its next peak."""
     return (
-        hole.size > max(2 * size, <uint64_t>SHARED_REGION)
+        hole.size > max(OVERSIZED * size, <uint64_t>SHARED_REGION)
         and hole.region.users == 0
-        and heap.swaps > 0
-        and heap.held - heap.empty_bytes > heap.crowded
+        and hole.size < heap.held  # a lone region is simply split
+        and (heap.held - heap.empty_bytes - heap.taken + hole.size - size) * WASTE_SHARE
+        > heap.most_taken
+        and (heap.swaps > 0 or is_within_budget(heap, size))
     )
 
 
@@ -129,7 +145,7 @@ cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
     """A good fit, in constant time."""
     size = class_size(heap, size)
     cdef Block* hole = good_hole(heap, size)
-    return NULL if hole == NULL or is_better_swapped(heap, hole, size) else carve(heap, hole, size)
+    return NULL if hole == NULL or is_better_spared(heap, hole, size) else carve(heap, hole, size)
 
 
 cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept nogil:
@@ -144,7 +160,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept 
             hole = hole.next
         if hole == NULL:
             hole = first_hole(&heap.tiers[tier], bin_of(needed) + 1)
-        if hole != NULL and (any_tier or not is_better_swapped(heap, hole, class_size(heap, size))):
+        if hole != NULL and (any_tier or not is_better_spared(heap, hole, class_size(heap, size))):
             return carve(heap, hole, needed)
     return NULL
 
@@ -170,6 +186,7 @@ cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
     if block.state != TAKEN:
         return False
     cdef HeapRegion* region = block.region
+    heap.taken -= block.size
     if region.tier == SEALED:
         drop_node(&heap.spare_nodes, block)
     else:
@@ -220,8 +237,6 @@ cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept no
     if hole == NULL:
         heap_return(heap, region)
         return NULL
-    if heap.held > heap.most_held:
-        heap.most_held, heap.swaps = heap.held, min(heap.swaps + SWAPS_PER_PEAK, <int>MAX_SWAPS)
     size = class_size(heap, size)
     region.tier, region.first, hole.size = tier_of(size), hole, region.size
     heap.tiers[region.tier].held += region.size
@@ -289,19 +304,20 @@ cdef void heap_trim(Heap* heap) noexcept nogil:
     free_nodes(&heap.spare_nodes)
 
 
-cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noexcept nogil:
-    """Return the empty regions that a new one replaces, and choose its size.
+cdef void return_to_budget(Heap* heap, uint64_t size, uint64_t below) noexcept nogil:
+    """Return empty regions of under `below` bytes, the longest empty first."""
+    cdef HeapRegion* region = heap.empty.next
+    while region != &heap.empty and not is_within_budget(heap, size):
+        region = region.next
+        if region.previous.size < below:
+            heap_return(heap, region.previous)
 
-    `peak` is the most that was ever live. Within a tier a larger region replaces smaller ones, so
-    a loop settles. Between tiers it need not, so a tier that is seen to recur keeps a modest share.
+
+cdef void return_replaced(Heap* heap, uint64_t size) noexcept nogil:
+    """Within a tier a larger region replaces smaller ones, so a loop settles. Between tiers it need
+    not, so a tier that is seen to recur keeps a modest share.
     """
-    size = class_size(heap, size)
-    cdef Block* hole = good_hole(heap, size)
-    if hole != NULL and is_better_swapped(heap, hole, size):
-        heap.swaps -= 1
-        heap_return(heap, hole.region)
-    heap.crowded = peak - peak // 8
-
+    cdef uint64_t peak = max(heap.most_taken, heap.taken + size)
     cdef Tier* own = &heap.tiers[tier_of(size)]
     cdef Tier* other
     cdef bint replaced[TIERS]
@@ -317,16 +333,37 @@ cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size, uint64_t peak) noex
         other.evicted |= replaced[tier] and other != own
 
     cdef HeapRegion* region = heap.empty.next
-    cdef HeapRegion* following
     while region != &heap.empty:
-        following = region.next
-        if replaced[region.tier]:
-            heap_return(heap, region)
-        region = following
+        region = region.next
+        if replaced[region.previous.tier]:
+            heap_return(heap, region.previous)
+
+
+cdef void earn_swaps(Heap* heap, uint64_t size) noexcept nogil:
+    """A loop grows for the same sizes again and again, so it earns no more, and settles."""
+    cdef uint64_t recent
+    for recent in heap.recent_growths[:RECENT_GROWTHS]:
+        if recent == size:
+            return
+    heap.recent_growths[heap.oldest_growth] = size
+    heap.oldest_growth = (heap.oldest_growth + 1) % RECENT_GROWTHS
+    heap.swaps = min(heap.swaps + SWAPS_PER_SIZE, <int>MAX_SWAPS)
+
+
+cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size) noexcept nogil:
+    """Return the empty regions that a new one replaces, and choose its size."""
+    earn_swaps(heap, size)
+    size = class_size(heap, size)
+    if good_hole(heap, size) == NULL:  # or else one is being spared
+        return_replaced(heap, size)
+    if heap.swaps > 0 and heap.empty_bytes and not is_within_budget(heap, size):
+        heap.swaps -= 1
+        return_to_budget(heap, size, size)
+        return_to_budget(heap, size, UINT64_MAX)
 
     # A multiple of the request, which leaves no stub when sizes repeat.
-    cdef uint64_t share = min(max(own.held // 16, bit(SMALL_BITS)), <uint64_t>SHARED_REGION)
-    return size * max(share // size, <uint64_t>1)
+    cdef uint64_t share = max(heap.tiers[tier_of(size)].held // 16, bit(SMALL_BITS))
+    return size * max(min(share, <uint64_t>SHARED_REGION) // size, <uint64_t>1)
 
 
 # The whole

@@ -18,8 +18,9 @@ from armalloc._dropin.heap cimport (
 )
 
 
-cdef void walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept nogil:
-    cdef uint64_t end = 0, users = 0
+cdef uint64_t walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept nogil:
+    """Returns the bytes that are not holes."""
+    cdef uint64_t end = 0, users = 0, taken = 0
     cdef Block* below = NULL
     cdef Block* block = region.first
     while block != NULL:
@@ -30,7 +31,7 @@ cdef void walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept n
         if block.state == HOLE:
             require(census, below == NULL or below.state != HOLE, "two holes touch")
         else:
-            users += 1
+            users, taken = users + 1, taken + block.size
         if block.state == TAKEN:
             census.taken_blocks += 1
         else:
@@ -39,6 +40,7 @@ cdef void walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept n
         below, block = block, block.above
     require(census, end == region.size, "blocks do not fill their region")
     require(census, users == region.users, "a region miscounts its users")
+    return taken
 
 
 cdef uint64_t walk_bins(Heap* heap, int number, Census* census) noexcept nogil:
@@ -82,6 +84,7 @@ cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
     memset(held, 0, sizeof(held))
     memset(empty, 0, sizeof(empty))
 
+    cdef uint64_t taken = 0
     cdef HeapRegion* ring
     cdef HeapRegion* region
     cdef int index
@@ -96,7 +99,7 @@ cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
             if region.tier == SEALED:
                 census.taken_blocks += region.users
             else:
-                walk_region(heap, region, census)
+                taken += walk_region(heap, region, census)
             region = region.next
 
     cdef uint64_t listed = 0, all_held = held[<int>SEALED], all_empty = 0
@@ -110,5 +113,6 @@ cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
         listed += walk_quick_list(heap, index, census)
     require(census, listed == census.idle_blocks, "an idle block is not listed")
     require(census, all_held == heap.held, "held bytes are miscounted")
+    require(census, taken <= heap.taken <= taken + held[<int>SEALED], "taken bytes are miscounted")
     require(census, all_empty == heap.empty_bytes, "empty bytes are miscounted")
     require(census, all_empty <= heap.max_empty_bytes, "too much is idle")

@@ -110,9 +110,8 @@ cdef class RegionCore(Core):
         if block != NULL or size > self.max_region_size:
             return block
         cdef HeapRegion* region = NULL
-        cdef uint64_t peak = max(self.counters.peak_active_bytes, self.counters.active_bytes + size)
         if not exact:
-            region = self.supply(heap_prepare_growth(self.heap, size, peak))
+            region = self.supply(heap_prepare_growth(self.heap, size))
         if region == NULL:
             # Empty regions may be other arenas' own, so they stay unless the pool would swell.
             if not (exact and can_afford(self, size + self.heap.empty_bytes)):

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import armalloc as am
+from bench.dropin_memory import transformer
 from tests.dropin.blocks import KIB, MIB
 
 
@@ -183,19 +184,25 @@ def test_a_subclass_that_skips_init_gets_errors(blocks, pool):
     assert "not set up" in repr(hollow)
 
 
-def test_near_the_peak_a_small_block_pins_no_large_region(blocks, pool):
-    large = [blocks.allocate(pool, 8 * MIB) for _ in range(10)]
-    del large[0]
-    small = blocks.allocate(pool, 3 * MIB)
-    large.append(blocks.allocate(pool, 8 * MIB))
-    assert pool.managed_bytes - blocks.slack <= pool.active_bytes == 80 * MIB + small.size
+def test_a_small_block_pins_no_region_that_the_peak_needs(blocks, pool):
+    large = [blocks.allocate(pool, 8 * MIB) for _ in range(2)]
+    del large[:]
+    small = blocks.allocate(pool, 2 * MIB)
+    large = [blocks.allocate(pool, 8 * MIB) for _ in range(2)]
+    assert pool.managed_bytes - blocks.slack <= pool.active_bytes == 16 * MIB + small.size
 
 
-def test_a_loop_near_the_peak_stops_swapping_regions(blocks, pool):
-    kept, calls = [blocks.allocate(pool, 8 * MIB) for _ in range(20)], []
-    for _ in range(50):
-        for size in (8 * MIB, 3 * MIB):
-            blocks.allocate(pool, size)
+@pytest.mark.parametrize("seed", range(3))
+def test_sizes_that_never_settle_are_held_within_the_budget(blocks, pool, seed):
+    transformer(lambda size: blocks.allocate(pool, size), seed, requests=60)
+    stats = pool.stats()
+    assert stats.peak_managed_bytes <= 1.3 * stats.peak_active_bytes + blocks.slack
+
+
+def test_a_loop_stops_swapping_regions(blocks, pool):
+    calls = []
+    for _ in range(30):
+        for size, count in (8 * MIB, 2), (2 * MIB + KIB, 6):
+            [blocks.allocate(pool, size) for _ in range(count)]
         calls.append(pool.stats().driver_calls)
-    assert calls[0] <= calls[40] == calls[-1]
-    assert pool.stats().active_blocks == len(kept)
+    assert calls[20] == calls[-1]
