@@ -65,8 +65,8 @@ cdef class Core:
     cdef uint64_t arena_bytes  # if the pool held them all
     cdef size_t arenas_held
     cdef uint64_t tenants  # active or waiting
-    cdef uint64_t planned_peak  # the most bytes that a planned pass adds to the live ones
-    cdef uint64_t expected_peak  # of live bytes, in the present pass
+    cdef uint64_t planned_peak  # the most bytes that a planned pass may take
+    cdef uint64_t expected_peak  # that, and the bytes that were live when the present pass began
     cdef bint arenas_fit  # the limit leaves room for them in the present pass
 
     # Call these with the lock. The first group is the heap, for a subclass to define.

@@ -1,6 +1,6 @@
 """Turns the tapes of a loop's passes into one set of arenas, and a place for each temporary."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -13,18 +13,24 @@ from armalloc.planning import Trace
 from armalloc.planning._regions import cut_into_regions, quick_offsets
 
 Column = NDArray[np.int64]
+Placer = Callable[[Trace], Column]
 # Unless one block is larger, a fine cut has arenas of this share of the plan.
 FINE_SHARE = 8
-# Blocks this much smaller than the plan get arenas of their own, so that they never keep a large
-# one. They must be as few, too.
+# Small blocks get arenas of their own, so that they never keep a large one, where that costs only
+# this share of the plan.
 SLIGHT = 64
+
+
+def alike_for(one: Column, other: Column) -> int:
+    """The number of events with which two tapes both begin."""
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
 
 
 class Recording:
     """The allocations of a tape, as `tape.pxd` describes it. Lasting ones end with the tape."""
 
     def __init__(self, tape: bytes, core: Core) -> None:
-        self.tape = tape
         self.events = events = np.frombuffer(tape, np.int64)
         self.lower = np.flatnonzero(events > 0)
         frees = np.flatnonzero(events < 0)
@@ -40,10 +46,36 @@ class Recording:
         kept = ~self.lasting
         self.trace = Trace(self.lower[kept], self.upper[kept], self.size[kept], core.alignment)
 
-    def alike_for(self, other: "Recording") -> int:
-        """The number of events with which both begin."""
-        length = min(len(self.events), len(other.events))
-        return int(np.append(self.events[:length] != other.events[:length], True).argmax())
+
+class Timeline:
+    """Tapes one after another, so that they share their arenas.
+
+    Where two begin alike, a pass cannot tell yet which it follows, so both must place each block of
+    that beginning alike. Such blocks are twins.
+    """
+
+    def __init__(self, tapes: Sequence[Column]) -> None:
+        self.starts = starts = np.cumsum([0, *map(len, tapes)])
+        self.first_twin = np.arange(starts[-1])  # for each time, the time of that
+        for one, other in combinations(range(len(tapes)), 2):
+            length = alike_for(tapes[one], tapes[other])
+            self.first_twin[starts[other] :][:length] = self.first_twin[starts[one] :][:length]
+
+    def offsets_of(self, trace: Trace) -> Column:
+        """Plan the largest tape first, and each other around the places that it shares."""
+        twin = self.first_twin[trace.lower]
+        if (twin == trace.lower).all():
+            return quick_offsets(trace)
+        tape = self.starts.searchsorted(trace.lower, "right")
+        parts = [part_of(trace, tape == number) for number in np.unique(tape)]
+        offsets = np.full(len(self.first_twin), -1)
+        for part in sorted(parts, key=lambda part: -part.lower_bound):
+            twins = self.first_twin[part.lower]
+            fixed = offsets[twins]
+            offsets[twins] = quick_offsets(
+                Trace(part.lower, part.upper, part.size, part.alignment, fixed=fixed)
+            )
+        return offsets[twin]
 
 
 class Places(NamedTuple):
@@ -59,7 +91,21 @@ class Layout(NamedTuple):
 
     tapes: list[Column]
     arena_sizes: list[int]
-    peak: int
+    peak: int  # the most bytes that a pass may take, in arenas and the heap
+
+    def pinning(self, tape: bytes) -> set[tuple[int, int]]:
+        """The position and size of each tenant that outlives this pass, in a larger arena."""
+        events = np.frombuffer(tape, np.int64)
+        steps = max(self.tapes, key=lambda steps: alike_for(steps[:, 0], events))
+        lasting = np.zeros(len(events), bool)
+        length = alike_for(steps[:, 0], events)
+        lasting[:length] = steps[:length, 1] >= 0
+        lasting[~events[events < 0]] = False
+        positions = np.flatnonzero(lasting)
+        arenas = steps[positions, 1]
+        used = np.bincount(arenas, events[positions])[arenas]
+        positions = positions[np.array(self.arena_sizes)[arenas] > used * 9 / 8]
+        return set(zip(positions.tolist(), events[positions].tolist(), strict=True))
 
     def leave_to_heap(self, events: Iterable[tuple[int, int]]) -> None:
         """Unplace the allocations that have these positions and sizes, in whichever tape."""
@@ -103,9 +149,9 @@ def staggered(offsets: Column, sizes: Column, step: int) -> Column:
     return moved
 
 
-def cut(trace: Trace, offsets: Column, largest: int, core: Core) -> Places:
+def cut(trace: Trace, offsets: Column, largest: int, core: Core, place: Placer) -> Places:
     """Arenas of up to `largest` bytes, cut again between blocks wherever that costs nothing."""
-    spread = cut_into_regions(trace, offsets, largest)
+    spread = cut_into_regions(trace, offsets, largest, place)
     bases = np.cumsum([0, *(region.size for region in spread.regions)])
     starts = bases[spread.region_of] + spread.offsets
     run_of, run_starts, _ = runs_of(starts, starts + trace.size)
@@ -126,22 +172,22 @@ def cut(trace: Trace, offsets: Column, largest: int, core: Core) -> Places:
     return Places(arena_of, offsets, sizes)
 
 
-def cuts_of(trace: Trace, core: Core) -> list[Places]:
+def cuts_of(trace: Trace, core: Core, place: Placer) -> list[Places]:
     """A fine cut, whose arenas are easily reused, and then a coarse one, which may be smaller."""
     peak = trace.lower_bound
     slight = np.zeros(len(trace), bool)
-    for share in (SLIGHT, SLIGHT**2, SLIGHT**3):
-        rows = trace.size * share < trace.size.max()
+    for share in 8 ** np.arange(1, 7):
+        rows = trace.size < trace.size.max() // share
         if part_of(trace, rows).lower_bound * SLIGHT <= peak:
             slight = rows
             break
     main = part_of(trace, ~slight)
-    offsets = quick_offsets(main)
+    offsets = place(main)
     fine = min(max(int(main.size.max()), peak // FINE_SHARE), core.max_region_size)
-    cuts = [cut(main, offsets, largest, core) for largest in (fine, core.max_region_size)]
+    cuts = [cut(main, offsets, largest, core, place) for largest in (fine, core.max_region_size)]
     if not slight.any():
         return cuts
-    apart = cuts_of(part_of(trace, slight), core)[-1]
+    apart = cuts_of(part_of(trace, slight), core, place)[-1]
     joined = []
     for places in cuts:
         arena_of, offsets = np.empty((2, len(trace)), np.int64)
@@ -166,34 +212,28 @@ def cost_of(places: Places, placed: Trace, others: Trace) -> int:
 
 
 def lay_out(recordings: Sequence[Recording], core: Core, plain_bytes: int) -> Layout:
-    """Plan the passes one after another in time, so that they share their arenas.
-
-    Where arenas would cost more than the `plain_bytes` that the heap needed, it places every block.
-    """
-    placeable = [each.placeable.copy() for each in recordings]
-    for pair in combinations(range(len(recordings)), 2):
-        fork = recordings[pair[0]].alike_for(recordings[pair[1]])
-        for index in pair:
-            placeable[index] &= (recordings[index].lower >= fork) | (recordings[index].upper < fork)
-    starts = np.cumsum([0, *(len(each.events) for each in recordings)])
+    """Where arenas would cost more than the `plain_bytes` that the heap needed, there are none."""
+    timeline = Timeline([each.events for each in recordings])
+    starts = timeline.starts
     lower = np.concatenate([each.lower + starts[i] for i, each in enumerate(recordings)])
     upper = np.concatenate([each.upper + starts[i] for i, each in enumerate(recordings)])
     size = -(-np.concatenate([each.size for each in recordings]) // core.alignment) * core.alignment
-    whole, chosen = Trace(lower, upper, size, core.alignment), np.concatenate(placeable)
+    whole, twin = Trace(lower, upper, size, core.alignment), timeline.first_twin[lower]
+    chosen = ~np.isin(twin, twin[~np.concatenate([each.placeable for each in recordings])])
     peak = peak_of(lower, upper, np.concatenate([each.size for each in recordings]))
 
     steps = np.zeros((starts[-1], 3), np.int64)
     steps[:, 0], steps[:, 1] = np.concatenate([each.events for each in recordings]), PLACE_IN_HEAP
     steps[lower[np.concatenate([each.lasting for each in recordings])], 1] = PLACE_LASTING
-    arena_sizes = []
+    arena_sizes, allowance = [], peak + peak // 16
     if chosen.any():
         placed, others = part_of(whole, chosen), part_of(whole, ~chosen)
-        fine, coarse = cuts_of(placed, core)
+        fine, coarse = cuts_of(placed, core, timeline.offsets_of)
         fine_cost, coarse_cost = cost_of(fine, placed, others), cost_of(coarse, placed, others)
         places, cost = coarse, coarse_cost
         if fine_cost <= max(coarse_cost, peak + peak // SLIGHT):
             places, cost = fine, fine_cost
-        if cost <= max(plain_bytes, peak + peak // 16):
+        if cost <= max(plain_bytes, allowance):
             steps[placed.lower, 1], steps[placed.lower, 2] = places.arena_of, places.offsets
-            arena_sizes = places.arena_sizes.tolist()
-    return Layout(np.split(steps, starts[1:-1]), arena_sizes, peak)
+            arena_sizes, allowance = places.arena_sizes.tolist(), max(cost, allowance)
+    return Layout(np.split(steps, starts[1:-1]), arena_sizes, allowance)

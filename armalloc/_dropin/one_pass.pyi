@@ -31,7 +31,7 @@ class Pass:
         cls,
         core: Core,
         turn: threading.Lock,
-        review: Callable[[int | bytes, bool], None],
+        review: Callable[[int | bytes], None],
         scope: AbstractContextManager[object] | None,
     ) -> Self: ...
     def __enter__(self) -> None: ...

@@ -10,7 +10,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from armalloc._dropin.arena cimport Arena
-from armalloc._dropin.block cimport Block, bit, lowest_bit
+from armalloc._dropin.block cimport bit, lowest_bit
 from armalloc._dropin.core cimport Core
 from armalloc._dropin.tape cimport (
     IN_HEAP,
@@ -91,37 +91,21 @@ cdef void begin_pass(Core core) noexcept:
     core.unlock_and_close()
 
 
-cdef bint evict_survivors(Core core) noexcept:
-    """Dissolve each arena that has an active tenant. True if that leaves a region pinned."""
-    cdef bint pinned = False
-    cdef uint64_t used
-    cdef Block* tenant
-    cdef size_t index
-    for index in range(core.arena_count if core.tenants else 0):
-        used, tenant = 0, core.arenas[index].active
-        while tenant != NULL:
-            used, tenant = used + tenant.size, tenant.next
-        if used:
-            pinned |= core.has_regions and core.arenas[index].size > used + (used >> 3)
-            dissolve(core, &core.arenas[index])
-    return pinned
-
-
-cdef tuple end_pass(Core core):
-    """The number of the planned tape that the pass matched, or else its events as bytes; and
-    whether a block that survived it pins a region.
-    """
+cdef object end_pass(Core core):
+    """The number of the planned tape that the pass matched, or else its events as bytes."""
     lock(core.mutex)
     cdef unsigned matched = tapes_that_expect(&core.tape, 0)
-    cdef size_t length = 0 if core.tape.overflowed else core.tape.length
-    cdef bint pinned = evict_survivors(core)
+    cdef size_t index, length = 0 if core.tape.overflowed else core.tape.length
+    for index in range(core.arena_count if core.tenants else 0):
+        if core.arenas[index].active != NULL:  # a survivor, whose place the next pass would use
+            dissolve(core, &core.arenas[index])
     core.tape.recording, core.tape.matching = False, 0
     core.tape.start += core.tape.length + 1
     core.tape.length = core.expected_peak = 0
     core.unlock_and_close()
     if matched:
-        return lowest_bit(matched), pinned
-    return (<char*>core.tape.events)[:length * sizeof(int64_t)] if length else b"", pinned
+        return lowest_bit(matched)
+    return (<char*>core.tape.events)[:length * sizeof(int64_t)] if length else b""
 
 
 @cython.final
@@ -157,7 +141,7 @@ cdef class Pass:
                 if self.scope is not None:
                     self.scope.__exit__(kind, error, traceback)
             if had_turn and kind is None:
-                self.review(*outcome)
+                self.review(outcome)
         finally:
             if had_turn:
                 self.turn.release()

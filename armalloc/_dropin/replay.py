@@ -41,21 +41,21 @@ class Replayer:
         self._replays = 0  # since the last plan
         self._strays = 0  # passes since the last replay
         self._layout = NO_PLAN  # the core's
-        self._pins = 0
-        self._survivors: set[tuple[int, int]] = set()  # positions and sizes, from those passes
+        self._pins = self._blocks_at_pin = 0
+        self._survivors: set[tuple[int, int]] = set()  # the position and size of each that pinned
 
     def one_pass(self, scope: AbstractContextManager[object] | None = None) -> Pass:
         return Pass(self.core, self._turn, self._review, scope)
 
-    def _review(self, outcome: int | bytes, pinned: bool) -> None:
+    def _review(self, outcome: int | bytes) -> None:
         if not self.enabled:
             return
         self._passes += 1
         if isinstance(outcome, int):
             self._note_replay(outcome)
         elif outcome:
-            if pinned:
-                without_pools(self._note_pin, outcome)
+            if self.core.has_regions and self._uses_arenas(self._layout):
+                without_pools(self._note_survivors, outcome)
             self._note_stray(outcome)
         elif self.trace is None:
             self.trace = Trace([], [], [])
@@ -94,12 +94,15 @@ class Replayer:
             if had_arenas:
                 self.core.trim()
 
-    def _note_pin(self, tape: bytes) -> None:
-        self._pins += 1
-        recording = Recording(tape, self.core)
-        positions = recording.lower[recording.lasting]
-        self._survivors.update(zip(positions, recording.events[positions], strict=True))
-        self._adopt(self._layout)
+    def _note_survivors(self, tape: bytes) -> None:
+        """A region cannot shrink, so a tenant that outlives its pass pins all of it."""
+        survivors = self._layout.pinning(tape)
+        if survivors:
+            blocks = self.core.count()["active_blocks"]
+            self._pins += blocks > self._blocks_at_pin  # or else the earlier ones have gone
+            self._blocks_at_pin = blocks
+            self._survivors |= survivors
+            self._adopt(self._layout)
 
     def _planned_within(self, passes: int) -> dict[bytes, Sightings]:
         oldest = self._passes - passes

@@ -6,12 +6,13 @@ from libc.stdint cimport uint64_t
 from armalloc._dropin.arena cimport Arena, sorted_downwards, take_tenants
 from armalloc._dropin.block cimport TAKEN, Block, end_of, new_node, push_block, round_up
 from armalloc._dropin.core cimport Census, Core, require
-from armalloc._dropin.tape cimport IN_HEAP, TapeStep, tape_listens, tape_next_step
+from armalloc._dropin.tape cimport TapeStep, tape_listens, tape_next_step
 
 
 cdef enum:
     MAX_OBSTACLES = 256  # past so many waiting blocks, assume that one is in the way
     TRIFLE = 64 << 10  # bytes that are not worth giving up an arena for
+    RETAIL_STOCK = 1 << 20  # what the blocks for small requests may take, beyond the live ones
 
 
 cdef inline Arena* next_arena(Core core, uint64_t size) noexcept nogil:
@@ -55,12 +56,14 @@ cdef inline Block* admit(Core core, Arena* arena, uint64_t size) noexcept nogil:
 
 cdef inline bint can_afford(Core core, uint64_t size) noexcept nogil:
     """Whether so many more bytes fit beside the arenas, in what a plain pool would hold."""
-    cdef uint64_t peak = max(core.counters.peak_active_bytes, core.expected_peak)
-    peak += (peak >> 4) + TRIFLE
-    # A heap of pages holds a margin over what is taken, so its own peak would creep upwards.
+    cdef uint64_t live = core.counters.peak_active_bytes
+    cdef uint64_t most = max(live + (live >> 4), core.expected_peak) + TRIFLE
     if core.has_regions:
-        peak = max(peak, core.counters.peak_managed_bytes)
-    return core.pinned_bytes() + size <= peak
+        # What it has held is proof of that only up to the heap's budget, or it would creep upwards.
+        most = max(most, min(core.counters.peak_managed_bytes, live + (live >> 2)))
+    if core.largest_retailed:
+        most += RETAIL_STOCK
+    return core.pinned_bytes() + size <= most
 
 
 cdef inline int furnish_arena(Core core, uint64_t size) except -1 nogil:
@@ -125,23 +128,24 @@ cdef inline void dissolve_arenas(Core core) noexcept nogil:
 
 cdef inline void make_way(Core core, uint64_t size) noexcept nogil:
     """Give the heap the arenas that it can use, rather than let it outgrow a plain pool."""
-    if core.arenas_held == 0 or can_afford(core, size):
+    if core.arenas_held == 0:
         return
-    if core.tape.matching == 0:
-        dissolve_arenas(core)
+    cdef bint in_pass = tape_listens(&core.tape)
+    cdef bint on_plan = core.tape.matching != 0
+    if in_pass and size > core.largest_retailed + TRIFLE:
+        on_plan = tape_next_step(&core.tape, size - core.guard) != NULL
+    if can_afford(core, size) and (on_plan or not in_pass):
         return
-    # A block that may last is kept out of a much larger region, which it would pin.
-    cdef TapeStep* step = tape_next_step(&core.tape, size - core.guard)
-    cdef bint any_size = not core.has_regions or step != NULL and step.arena == IN_HEAP
     cdef Arena* arena
     cdef size_t index
-    for index in range(core.arena_count):
+    for index in range(core.arena_count if on_plan else 0):
         arena = &core.arenas[index]
         if arena.block != NULL and arena.active == NULL and arena.waiting == NULL:
-            if any_size or arena.size <= 2 * size:
+            # The block may last, so it is kept out of a much larger region.
+            if not core.has_regions or arena.size <= 2 * size:
                 dissolve(core, arena)
-    if step == NULL and not can_afford(core, size) and tape_listens(&core.tape):
-        dissolve_arenas(core)  # this request is where the pass leaves the plan
+    if not (on_plan and (core.has_regions or can_afford(core, size))):
+        dissolve_arenas(core)
 
 
 cdef inline void check_arena(Arena* arena, Census* census) noexcept nogil:
