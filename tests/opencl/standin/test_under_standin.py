@@ -28,6 +28,14 @@ allocators = ClAllocator(queue, "device"), ClCustomAllocatorWrapper(custom, queu
 regions = [allocator.make_region(4096) for allocator in allocators]
 views = [region.map() for region in regions]
 """
+# The layer's rules are written for PoCL, and the command would test every device.
+CHECK_POCL = f"""
+from armalloc.cli import devices, main
+
+found = [each for each in devices._devices() if each[1].platform.name == {modes.PLATFORM!r}]
+devices._devices = lambda: found
+raise SystemExit(main(["devices", "--check"]))
+"""
 CHECKS = sorted(Path(__file__).with_name("inside").glob("check_*.py"))
 
 
@@ -93,7 +101,7 @@ def test_demo(python, mode, tmp_path):
 
 
 def test_the_self_test_passes_on_a_non_coherent_device(python):
-    output = " ".join(python("-m", "armalloc", "devices", "--check", mode="adreno").split())
+    output = " ".join(python("-c", CHECK_POCL, mode="adreno").split())
     assert "mechanism CL_MEM_ALLOC_HOST_PTR" in output and "through map and unmap" in output
     assert "regions ok imports ok; copied: page-aligned arrays" in output
     assert output.endswith("All passed.")
