@@ -31,7 +31,7 @@ cdef class ViewTable:
     cdef tuple regions
     cdef object placement
 
-    cdef View view(self, Py_ssize_t index)
+    cdef View view(self, Py_ssize_t index, manager)
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1
     cdef list renew_views(self)
 

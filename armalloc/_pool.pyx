@@ -63,17 +63,17 @@ cdef class ViewTable:
         self.regions = regions
         self.entries = [None] * len(lives)
 
-    cdef View view(self, Py_ssize_t index):
+    cdef View view(self, Py_ssize_t index, manager):
         cdef ViewEntry entry = <ViewEntry>self.entries[index]
         if entry is not None and (entry.checked_turn == self.turn or entry.is_intact()):
             entry.checked_turn = self.turn
             return entry.view
         cdef ViewEntry fresh = ViewEntry.__new__(ViewEntry)
         info = self.lives[index].info
-        storage = self.regions[self.placement.region_of[index]]._storage
-        fresh.view = storage.view(self.placement.offsets[index], info)
+        region = self.regions[self.placement.region_of[index]]
+        fresh.view = region._view(self.placement.offsets[index], info)
         fresh.shape, fresh.dtype, fresh.checked_turn = info.shape, info.dtype, self.turn
-        with cython.critical_section(self):
+        with cython.critical_section(manager):  # in which `checked_view` borrows the old entry
             if self.entries[index] is entry:  # else another thread was first
                 self.entries[index] = fresh
             return (<ViewEntry>self.entries[index]).view
@@ -169,7 +169,8 @@ cdef class PoolManager:
 
     def _pool_bytes(self):
         """The size of the first pool, or None if there is none."""
-        first = self.pools[:1]
+        with cython.critical_section(self):  # whoever waits for the list's own lock gives this up
+            first = self.pools[:1]
         return first[0].size if first else None
 
     def register_pool(self, pool):

@@ -18,6 +18,7 @@ cdef class Tensor:
     cdef object __weakref__
 
     cdef PoolHold current_hold(self)
+
     @cython.final
     cdef View view(self)
     cdef object queue(self)

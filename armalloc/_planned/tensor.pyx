@@ -115,7 +115,7 @@ cdef class Tensor:
         info = self.info
         alignment = max(self.alignment, info.dtype.alignment)
         region = region_from(self._chosen_allocator(), info.nbytes, alignment)
-        self.bind(None, 0, region._storage.view(0, info))
+        self.bind(None, 0, region._view(0, info))
 
     def import_memory(self, memory):
         """Use `memory` in place, and keep it alive until `free`. It replaces an earlier import."""
@@ -123,16 +123,18 @@ cdef class Tensor:
             raise MemoryImportError(f"{self!r} is in a group, which gives it its memory")
         info = self.info
         alignment = max(self.alignment, info.dtype.alignment)
+        cdef View view
         try:
             if isinstance(memory, DmaBuf):
                 memory._admit_import(info)
             if isinstance(memory, Region):
-                storage = memory._checked_storage(info.nbytes, alignment)
+                memory._require_fit(info.nbytes, alignment)
+                view = memory._view(0, info)
             else:
                 storage = self._chosen_allocator()._import(memory, info.nbytes, alignment)
+                view = storage.view(0, info)
         except MemoryImportError as error:
             raise MemoryImportError(f"cannot import memory into {self!r}: {error}") from None
-        cdef View view = storage.view(0, info)
         self.free()
         self.bind(None, 0, view)
         self.imported = True
@@ -192,7 +194,7 @@ cdef class Tensor:
             table = hold.held_table()
             if table is None or index >= len(table.entries):
                 raise StateError(f"{self!r} has memory only inside `with group:`")
-            return table.view(index)
+            return table.view(index, hold.pools)
         if view is None:
             raise StateError(f"{self!r} has no memory; call allocate() or import_memory()")
         return view

@@ -16,10 +16,11 @@ from armalloc._checks import (
     checked_count,
     checked_instance,
 )
+from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError
 from armalloc.memory._foreign import borrow, import_on_host
 from armalloc.memory._host_bytes import CACHE_LINE, Allocation, HostBytes, Lease
-from armalloc.memory._storage import HostStorage, MappableView, Storage
+from armalloc.memory._storage import HostStorage, HostView, MappableView, Storage
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -77,7 +78,12 @@ class Region(Uncopyable):
         """End one `map`. After the last, kernels see what the host wrote."""
         self._whole.unmap(queue)
 
-    def _checked_storage(self, size: int, alignment: int) -> Storage:
+    def _view(self, offset: int, info: TensorInfo) -> MappableView:
+        if type(self) is Region or not isinstance(self._storage, HostStorage):
+            return self._storage.view(offset, info)
+        return _SubclassView(self, self._storage.host_bytes, offset, info)
+
+    def _require_fit(self, size: int, alignment: int) -> None:
         if self.size < size:
             raise MemoryImportError(f"the region has {self.size:,} bytes, and {size:,} are needed")
         if (
@@ -86,7 +92,23 @@ class Region(Uncopyable):
             and self._storage.host_bytes.address % alignment
         ):
             raise MemoryImportError(f"the region is misaligned; align it to {alignment} bytes")
-        return self._storage
+
+
+class _SubclassView(HostView):
+    """A subclass of Region may own the memory, and have work to do in `map` and `unmap`."""
+
+    def __init__(self, region: Region, whole: HostBytes, offset: int, info: TensorInfo) -> None:
+        super().__init__(HostBytes(whole.address, whole.size, (whole, region)), offset, info)
+        self._region, self._is_open = region, False
+
+    def _open(self, queue: Any, read: bool) -> None:
+        self._region.map(queue)
+        self._is_open = True
+
+    def _close(self, queue: Any, written: bool) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            self._region.unmap(queue)
 
 
 # What HostAllocators have handed out. Not kept per allocator, so that an address stays valid
@@ -157,7 +179,7 @@ def region_from(allocator: IAllocator, size: int, alignment: int) -> Region:
             allocator.make_region(size, alignment), Region, f"what {who} returns"
         )
     try:
-        region._checked_storage(size, alignment)
+        region._require_fit(size, alignment)
     except MemoryImportError as error:
         del region  # or the traceback would keep it
         raise MemoryImportError(f"{who} is at fault: {error}") from None

@@ -30,6 +30,16 @@ def on_device(queue, buffer, size):
     return copy
 
 
+def sub_buffer_cutter(queue, buffer):
+    """As a user would cut, unless the driver crashes by itself on sub-buffers that overlap."""
+    from armalloc.opencl._driver.quirks import tracks_overlaps
+    from armalloc.opencl._driver.sub_buffers import Cutter
+
+    if tracks_overlaps(queue.context):
+        return Cutter.of(buffer, [queue]).window
+    return buffer.get_sub_region
+
+
 # A view, what to do with it, and whether to end a map rather than begin one.
 STEPS = st.tuples(st.integers(0, 4), st.sampled_from(["r", "w", "rw"]), st.booleans())
 
@@ -41,14 +51,15 @@ def test_maps_in_any_order_agree_with_one_array(allocator, queue, steps):
     region.map()[:] = 0
     region.unmap()
     # Each way to a region's bytes: itself, its buffer, and sub-buffers that the user cuts.
+    cut = sub_buffer_cutter(queue, region.buffer)
     views = [
         (tensor_over(memory, end - start, allocator), model[start:end])
         for memory, start, end in (
             (region, 0, model.size),
             (region, 0, unit + 1),
             (region.buffer, 0, 2 * unit),
-            (region.buffer.get_sub_region(unit, 2 * unit), unit, 3 * unit - 7),
-            (region.buffer.get_sub_region(2 * unit, unit + 5), 2 * unit, model.size),
+            (cut(unit, 2 * unit), unit, 3 * unit - 7),
+            (cut(2 * unit, unit + 5), 2 * unit, model.size),
         )
     ]
     opened = []
@@ -122,3 +133,19 @@ def test_a_region_of_an_odd_size_is_padded_and_can_be_cut(queue):
     assert region.size == region.map().size == 1000 and region.buffer.size % 64 == 0
     region.unmap()
     assert region.buffer.get_sub_region(0, 100).size == 100
+
+
+@pytest.mark.parametrize("units", [1, 2])
+def test_an_array_that_reaches_outside_its_buffer_is_not_imported(allocator, queue, units):
+    from pyopencl.array import Array
+
+    unit = allocator.alignment
+    manager = new_manager()
+    group = am.MemoryGroup(manager)
+    neighbours = [group.tensor(2 * unit, np.uint8) for _ in range(2)]
+    manager.populate(allocator)
+    with group:
+        for tensor in neighbours:
+            array = Array(queue, 2 * unit, np.uint8, data=tensor.buffer, offset=units * unit)
+            with pytest.raises(am.MemoryImportError, match="outside its buffer"):
+                tensor_over(array, 2 * unit, allocator)

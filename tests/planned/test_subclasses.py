@@ -1,11 +1,14 @@
 """A subclass's overrides are called, and what goes wrong in them loses no pool."""
 
+import mmap
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import armalloc as am
+from tests.planned.helpers import populated
 
 
 def spy(base, calls, *names):
@@ -142,3 +145,30 @@ def test_threads_take_turns_through_overrides():
         list(threads.map(work, range(4)))
     assert calls.count("lock_pool") == calls.count("unlock_pool") == 400
     manager.clear()
+
+
+@pytest.mark.parametrize("way", ["allocate", "import", "pool"])
+def test_a_region_s_maps_are_called_and_its_views_keep_it(way):
+    class Allocator(am.IAllocator):
+        def make_region(self, size, alignment=0):
+            region = spy(am.Region, calls, "map", "unmap")(mmap.mmap(-1, size))
+            made.append(weakref.ref(region))
+            return region
+
+    calls, made = [], []
+    tensor = am.Tensor(8, np.uint8, allocator=Allocator())
+    if way == "pool":
+        group, tensor = populated(Allocator())[1:]
+        group.acquire()
+        del group
+    elif way == "import":
+        tensor.import_memory(Allocator().make_region(8))
+    else:
+        tensor.allocate()
+    with tensor.mapped() as array, tensor.mapped():
+        assert calls == ["map"]
+    assert calls == ["map", "unmap"]
+    del tensor
+    assert made[0]() is not None
+    del array
+    assert made[0]() is None

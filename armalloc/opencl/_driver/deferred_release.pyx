@@ -181,6 +181,15 @@ def keep_until_idle(list queues not None, list owners not None):
     reap()
 
 
+def drop_when_idle(dict queues not None, list owners not None):
+    """As `keep_until_idle` for the values of `queues`, but before returning if those are idle."""
+    listed = list(queues.values())
+    if not interpreter_is_exiting() and are_idle({queue.int_ptr: queue for queue in listed}):
+        owners.clear()
+    else:
+        keep_until_idle(listed, owners)
+
+
 cdef bint are_idle(dict queues) except -1:
     """Queues that prove busy are remembered until they catch up, and so are waited for once."""
     cdef Deferral busy
@@ -235,6 +244,7 @@ cpdef reap():
     start_destroyed()
     if fenced:
         pass_fences()
+        start_destroyed()  # so that a chain of sub-buffers goes before the next is begun
 
 
 def reap_forever():

@@ -3,7 +3,7 @@
 NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have been used are destroyed
 in any order but youngest first, or while a command on one of them is pending. So there, none goes
 before its cutter has and the queues have caught up. Each then keeps the one before it, until the
-driver reports it destroyed.
+driver reports it destroyed. A new cutter carries on a chain that is still waiting to go.
 
 PoCL before 7 crashes in rectangular and image copies of any sub-buffer. So there, a whole buffer
 over the same host memory stands in for each.
@@ -22,18 +22,42 @@ from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.host_aliases import HostAliases, aliases_of
 from armalloc.opencl._driver.quirks import crashes_in_rect_copies, tracks_overlaps
 
+# Both are by the parent's handle, and only for drivers that need chains.
 _shared: "WeakValues[int, Cutter]" = WeakValues()
+_chains: "WeakValues[int, _Chain]" = WeakValues()
+
+
+class _Chain:
+    """The sub-buffers of one parent that are kept. A link keeps the one before it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # guards the three fields below
+        self.windows: dict[tuple[int, ...], cl.Buffer] = {}
+        self.links: set[int] = set()  # by handle
+        self._youngest: cl.Buffer | None = None
+
+    def link(self, part: cl.Buffer) -> None:
+        if self._youngest is not None:
+            Keeper(part, self._youngest)
+        self._youngest = part
+        self.links.add(part.int_ptr)
 
 
 class Cutter:
-    chain_length = 0  # also for `__del__`, where Ctrl-C cut `__init__` short
+    _chain: _Chain
+    # Whether even a lone sub-buffer must wait for the queues, since a later one may overlap it.
+    may_die_busy = False
 
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
         context = parent.context
         cutter = Cutter(parent, tracks_overlaps(context), crashes_in_rect_copies(context))
         if cutter._chained:
-            cutter = _shared.setdefault(parent.int_ptr, cutter)
+            if shared := _shared.get(parent.int_ptr):
+                cutter = shared
+            else:
+                cutter._chain = _chains.setdefault(parent.int_ptr, cutter._chain)
+                cutter = _shared.setdefault(parent.int_ptr, cutter)
         for queue in queues:
             cutter.use_on(queue, queue.int_ptr)
         return cutter
@@ -43,18 +67,21 @@ class Cutter:
         self._chained = chained
         self._aliased = aliased
         self.queues: dict[int, cl.CommandQueue] = {}  # on which its sub-buffers may be used
-        self._lock = threading.RLock()  # guards the three fields below
-        self.chain_length = 0
-        self._youngest: cl.Buffer | None = None
-        self._windows: dict[tuple[int, ...], cl.Buffer] = {}
+        self._chain = _Chain()
 
     @finalizer
     def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
-        if self.chain_length > 1:
-            self._windows.clear()
+        if not hasattr(self, "_chain"):  # Ctrl-C cut `__init__` short, or this is a repeat
+            return
+        if self.chain_length > (0 if self.may_die_busy else 1):
             queues = list(self.queues.values())  # first: Ctrl-C can strike after any call
-            last, self._youngest = [self._youngest], None
+            last = [self._chain]
+            del self._chain
             retire(queues, last)
+
+    @property
+    def chain_length(self) -> int:
+        return len(self._chain.links)
 
     def use_on(self, queue: cl.CommandQueue, role: int) -> None:
         """Learn of a queue. It must wait for the one that had the same `role` before it."""
@@ -63,14 +90,19 @@ class Cutter:
 
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
-        with self._lock:
+        with self._chain.lock:
             part = (self._aliases or self.parent).get_sub_region(origin, size, flags)
             if self._chained:
-                if self._youngest is not None:
-                    Keeper(part, self._youngest)
-                self._youngest = part
-                self.chain_length += 1
+                self._chain.link(part)
             return part
+
+    def adopt(self, part: cl.Buffer, origin: int, size: int) -> None:
+        """Make a caller's sub-buffer outlive the window that is about to be cut within it."""
+        chain = self._chain
+        with chain.lock:
+            is_new = part.int_ptr not in chain.links and (origin, size, 0) not in chain.windows
+            if self._chained and is_new:
+                chain.link(wrap_buffer(part.int_ptr))
 
     def cut_sparingly(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """As `cut`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
@@ -92,7 +124,8 @@ class Cutter:
         return aliases_of(self.parent) if self._aliased else None
 
     def _cut_once(self, *window: int) -> cl.Buffer:
-        with self._lock:
-            if window not in self._windows:
-                self._windows[window] = self.cut(*window)
-            return self._windows[window]
+        chain = self._chain
+        with chain.lock:
+            if window not in chain.windows:
+                chain.windows[window] = self.cut(*window)
+            return chain.windows[window]

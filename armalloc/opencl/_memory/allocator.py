@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from functools import partial
 from typing import Any, Literal
 
 import pyopencl as cl
@@ -12,7 +13,7 @@ from armalloc.errors import MemoryImportError, OutOfMemoryError, StateError, Tra
 from armalloc.memory._allocators import IAllocator, checked_address
 from armalloc.memory._host_bytes import CACHE_LINE, Lease
 from armalloc.memory._storage import Storage
-from armalloc.opencl._driver.deferred_release import reap
+from armalloc.opencl._driver.deferred_release import drop_when_idle, reap
 from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._memory import mechanisms
@@ -20,8 +21,8 @@ from armalloc.opencl._memory.imports import import_buffer, import_storage, regio
 from armalloc.opencl._memory.storages import ClStorage, DeviceStorage
 from armalloc.opencl._memory.stretches import DriverStretch
 
-# By cl_mem. None once a region has taken the storage over.
-_allocations: dict[int, ClStorage | None] = {}
+# By cl_mem, until `free`. A subclass may put that off, and hand one out for region after region.
+_allocations: dict[int, ClStorage] = {}
 
 
 class ClAllocator(IAllocator):
@@ -102,24 +103,30 @@ class ClAllocator(IAllocator):
         return DeviceStorage(queue, device.new_buffer(size), size)
 
     def _adopt(self, handle: int, lease: Lease, size: int, alignment: int) -> Storage:
-        storage = _allocations.get(handle)
+        allocation = _allocations.get(handle)
         try:
-            if storage is None:  # a subclass made the cl_mem itself
+            if allocation is None:  # a subclass made the cl_mem itself
                 buffer = wrap_buffer(checked_address(handle, 1, self))
                 storage = import_buffer(self._queue, buffer, size, self.alignment, writable=True)
-            elif storage.size < size:
-                raise MemoryImportError(f"it has {storage.size:,} bytes, and {size:,} are needed")
+            elif (available := allocation.size) < size:
+                raise MemoryImportError(f"it has {available:,} bytes, and {size:,} are needed")
+            else:
+                storage = allocation.twin()
+                region_storages[handle] = weakref.ref(storage)
         except MemoryImportError as error:
             who = f"{type(self).__name__}.allocate"
             raise MemoryImportError(f"{who} returned an unfit buffer: {error}") from None
-        if handle in _allocations:
-            _allocations[handle] = None
-            region_storages[handle] = weakref.ref(storage)
         storage.size = size
-        storage.release = lease.end
+        if type(self).free is ClAllocator.free:
+            storage.release = lease.end
+        else:  # it may free the memory behind the buffer, or hand it out again
+            queues = storage.cutter.queues
+            storage.on_queue = lambda queue: queues.setdefault(queue.int_ptr, own_handle(queue))
+            storage.release = partial(drop_when_idle, queues, [lease])
         return storage
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
         storage = import_storage(self._queue, memory, size, alignment, writable)
         storage.claim()
+        storage.cutter.may_die_busy = True  # nothing waits for a tensor that is merely dropped
         return storage

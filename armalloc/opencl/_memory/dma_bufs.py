@@ -157,10 +157,10 @@ class ExternalStorage(DeviceStorage):
         return self._order
 
     def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
-        if self.release is None:
-            self.give_to_owner(view, queue)
-        else:  # a region, which stays with OpenCL
+        if self.is_custom:  # a region, which stays with OpenCL
             finish(queue)
+        else:
+            self.give_to_owner(view, queue)
 
     def claim(self) -> None:
         self._hand_over(ExternalMemory.enter)
@@ -186,7 +186,7 @@ class ExternalStorage(DeviceStorage):
         memory, self.memory = self.memory, None
         try:
             if memory and id(self) in memory.holders and not is_finalizing():
-                if self.release is not None:
+                if self.is_custom:
                     with contextlib.suppress(OutOfMemoryError):  # it must be released regardless
                         follow_pools(self.queue)
                 memory.leave(id(self), self.queue)

@@ -162,6 +162,8 @@ def import_buffer(
         raise MemoryImportError(f"it has {available:,} bytes, and {size:,} are needed")
     if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.type != cl.mem_object_type.BUFFER:
         raise MemoryImportError("it is not backed by an OpenCL buffer")
+    if start < 0 or start + size > buffer.size:
+        raise MemoryImportError(f"it reaches outside its buffer of {buffer.size:,} bytes")
     if buffer.context != queue.context:
         raise MemoryImportError("it belongs to another OpenCL context")
     if writable and buffer.flags & cl.mem_flags.READ_ONLY:
@@ -175,8 +177,13 @@ def import_buffer(
         source = region()
     if source is not None:
         storage = source.part(queue, origin + start, size)
+        storage.on_queue = source.on_queue
+        storage.learn_queue(queue)
+        _ = source.cutter  # one for all its parts, whose order of death may matter
     else:
         whole = extensions.wrap_buffer(root.int_ptr)
         storage = DeviceStorage(queue, whole, size, origin=origin + start)
+    if root is not buffer:
+        storage.cutter.adopt(buffer, origin + start, size)
     storage.owner = memory, source
     return storage

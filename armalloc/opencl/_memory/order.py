@@ -31,6 +31,8 @@ class ClQueueOrder:
 
     def cover(self, storages: list[Any]) -> None:
         self._cutters = [storage.cutter for storage in storages]
+        for storage in storages:
+            storage.is_planned = True
 
     def switch(self, queue: cl.CommandQueue | None) -> cl.CommandQueue:
         queue = self._default if queue is None else queue

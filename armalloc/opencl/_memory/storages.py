@@ -43,9 +43,10 @@ class ClStorage(Storage):
     """
 
     release: Callable[[], object] | None = None
-    on_queue: Callable[[cl.CommandQueue], None] | None = None  # told of each queue that uses it
+    on_queue: Callable[[cl.CommandQueue], object] | None = None  # told of each queue that uses it
     owner: object = None  # a caller's object, kept as long as this one
     is_custom = False  # whether its backing is a block of a user's allocator
+    is_planned = False  # whether it is a region of a planned pool
     # Whether kernels and the owner of imported memory need `take_from_owner` and `give_to_owner`.
     needs_handover = True
     excludes_owner = False  # whether imported memory is out of its owner's reach until given back
@@ -89,6 +90,12 @@ class ClStorage(Storage):
     @cached_property
     def cutter(self) -> Cutter:
         return Cutter.of(self.buffer, [self.queue])
+
+    def twin(self) -> "ClStorage":
+        """The same memory, reached in the same way, in an object with a life of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def learn_queue(self, queue: cl.CommandQueue) -> None:
         """Its memory must outlast the commands on `queue`."""
@@ -321,7 +328,8 @@ class MappedStorage(ClStorage):
         self.maps.enter(view.buffer, self.origin + view.offset, id(view))
 
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
-        self.maps.leave(id(view))
+        # In a plan, no kernel uses a tensor while one that overlaps it is mapped.
+        self.maps.leave(id(view), remap=not self.is_planned)
 
     def forget(self, view: ClView) -> None:
         with contextlib.suppress(OutOfMemoryError):  # it is tried again

@@ -85,6 +85,25 @@ def test_planned_pools(placement, queue, other_queue, kernels, driver):
         scenario(failure)
 
 
+@pytest.mark.parametrize("mode", ["card", "mali"])
+def test_a_failed_unmap_does_not_silently_end_a_map_that_overlaps(queue, kernels, driver):
+    def scenario(failure):
+        region, tensor = allocator.make_region(8192), am.Tensor(INFO.shape, INFO.dtype)
+        tensor.import_memory(region)
+        region.map()
+        with contextlib.suppress(am.StateError):
+            with tensor.mapped() as array:
+                with failure:
+                    region.unmap()
+                array[:] = RAMP
+            assert (kernels.read(queue, tensor.buffer) == RAMP).all()
+
+    allocator = ClAllocator(queue, "host")
+    scenario(contextlib.nullcontext())  # probes
+    for failure in each_failure(driver):
+        scenario(failure)
+
+
 @pytest.mark.parametrize(
     ("mode", "source", "new_memory"),
     [

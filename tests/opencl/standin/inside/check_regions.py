@@ -88,6 +88,24 @@ def test_lazy_exhaustion_is_reported_by_the_allocator(kind, queue, driver):
     assert allocator.make_region(60_000).size == 60_000
 
 
+@in_modes("strict", "card", "mali", "adreno")
+def test_a_map_that_ends_first_gives_up_what_the_others_do_not_cover(queue, kernels):
+    allocator = ClAllocator(queue, "host")
+    region = allocator.make_region(8192)
+    head, tail = (am.Tensor(INFO.shape, INFO.dtype, allocator=allocator) for _ in range(2))
+    head.import_memory(region)
+    tail.import_memory(region.buffer.get_sub_region(4096, 4096))
+    region.map().view(np.int32)[: len(RAMP)] = RAMP
+    with tail.mapped() as part:
+        part[:] = RAMP
+        region.unmap()
+        kernels.add(queue, head.buffer, head.buffer)
+        queue.finish()
+        part += 2
+    assert (kernels.read(queue, head.buffer) == RAMP + 1).all()
+    assert (kernels.read(queue, tail.buffer) == RAMP + 2).all()
+
+
 @in_modes("strict", "card")
 def test_overlapping_views_may_be_mapped_at_once(queue, kernels):
     allocator = ClAllocator(queue, "host")
