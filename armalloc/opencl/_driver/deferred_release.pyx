@@ -190,7 +190,7 @@ def drop_when_idle(dict queues not None, list owners not None):
         keep_until_idle(listed, owners)
 
 
-cdef bint are_idle(dict queues) except -1:
+cpdef bint are_idle(dict queues) except -1:
     """Queues that prove busy are remembered until they catch up, and so are waited for once."""
     cdef Deferral busy
     for busy in unfinished.copy():

@@ -17,7 +17,13 @@ import pyopencl as cl
 
 from armalloc._native.finalizer import finalizer
 from armalloc.memory._weak_values import WeakValues
-from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, note_queue
+from armalloc.opencl._driver.deferred_release import (
+    Keeper,
+    are_idle,
+    keep_until_idle,
+    note_queue,
+    reap,
+)
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.host_aliases import HostAliases, aliases_of
 from armalloc.opencl._driver.quirks import crashes_in_rect_copies, tracks_overlaps
@@ -35,12 +41,20 @@ class _Chain:
         self.windows: dict[tuple[int, ...], cl.Buffer] = {}
         self.links: set[int] = set()  # by handle
         self._youngest: cl.Buffer | None = None
+        self.awaited: list[cl.CommandQueue] = []  # since its last cutter died
 
     def link(self, part: cl.Buffer) -> None:
         if self._youngest is not None:
             Keeper(part, self._youngest)
         self._youngest = part
         self.links.add(part.int_ptr)
+
+
+def _let_go_if_idle(parent: cl.Buffer) -> None:
+    """Else cutters that follow one another closely would lengthen one chain for ever."""
+    queues = getattr(_chains.get(parent.int_ptr), "awaited", None)
+    if queues and are_idle({queue.int_ptr: queue for queue in queues}):
+        reap()
 
 
 class Cutter:
@@ -56,6 +70,7 @@ class Cutter:
             if shared := _shared.get(parent.int_ptr):
                 cutter = shared
             else:
+                _let_go_if_idle(parent)
                 cutter._chain = _chains.setdefault(parent.int_ptr, cutter._chain)
                 cutter = _shared.setdefault(parent.int_ptr, cutter)
         for queue in queues:
@@ -75,7 +90,7 @@ class Cutter:
             return
         if self.chain_length > (0 if self.may_die_busy else 1):
             queues = list(self.queues.values())  # first: Ctrl-C can strike after any call
-            last = [self._chain]
+            self._chain.awaited, last = queues, [self._chain]
             del self._chain
             retire(queues, last)
 
