@@ -27,6 +27,7 @@ def numpy_figures() -> Iterator[Figure]:
         ("temporaries of 8 MiB", TEMPORARIES, 1 << 20, 2, None),
         # glibc now keeps freed memory, as it does once it has freed a block this large.
         ("temporaries of 1 MiB, after larger ones", TEMPORARIES, 1 << 17, 20, None),
+        ("temporaries of 8 KiB", TEMPORARIES, 1024, 100, 1.0),
         ("temporaries of 2 KiB", TEMPORARIES, 256, 100, 1.0),
         ("temporaries of 8 elements", TEMPORARIES, 8, 100, 1.05),
         ("a + b on 8 elements", "a + b", 8, 1000, 1.05),
@@ -34,7 +35,7 @@ def numpy_figures() -> Iterator[Figure]:
         ("500,000 tiny arrays alive at once", "[empty(8) for _ in range(500_000)]", 0, 1, 1.0),
     ]:
         measure = timer(statement, number, a=np.ones(count), b=np.ones(count), empty=np.empty)
-        rounds = 501 if 0 < count <= 256 else 15  # short turns, as the difference is small
+        rounds = 501 if 0 < count <= 1024 else 15  # short turns, as the difference is small
         ours, theirs = in_turns(inside(armalloc.numpy.Pool(), measure), measure, rounds=rounds)
         yield Figure(f"NumPy, {name}", "s", ours, OWN, theirs, at_most)
 

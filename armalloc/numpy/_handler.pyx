@@ -1,8 +1,8 @@
 # cython: cdivision=True
 """NumPy's data allocator interface (NEP 49) over a core.
 
-NumPy holds the GIL when it allocates or frees a small block, since its own cache of them relies on
-that. Such calls skip the lock here, so every other call holds the GIL as well as the lock.
+NumPy holds the GIL when it allocates or frees, as its own allocator asserts, but not always when it
+resizes. Calls for small arrays skip the lock, so all others hold the GIL as well as the lock.
 Where there is no GIL, no call skips the lock.
 """
 
@@ -20,6 +20,7 @@ from armalloc._dropin.core cimport (
     Core,
     Retailer,
     Zeros,
+    activate,
     count_allocation,
     count_free,
     require,
@@ -37,6 +38,7 @@ from armalloc._native.address_map cimport (
     AddressMap,
     address_map_add,
     address_map_get,
+    address_map_has_room,
     address_map_pop,
     address_map_put,
 )
@@ -79,6 +81,10 @@ cdef extern from "numpy/ndarraytypes.h":
 
 cdef enum:
     LONG_CLEARING = 1 << 20  # other threads run while so many bytes are set to zero
+    # A few freed blocks are parked: kept whole, for the next request of their size.
+    MOST_PARKED = 8
+    LARGEST_PARKED = 64 << 10
+    CACHES_FROM = 2 << 20  # of `max_idle`, which counts neither parked blocks nor spare slabs
 
 
 @cython.final
@@ -91,6 +97,9 @@ cdef class Handler:
     cdef size_t unlocked_sizes  # arrays of 1 to so many bytes skip the lock
     cdef size_t cell_mask  # one less than the alignment of cells
     cdef Slabs slabs
+    cdef size_t parked_sizes  # from 1 to so many bytes
+    cdef size_t parked_count
+    cdef Block* parked[MOST_PARKED]  # neither active nor in the heap
     cdef AddressMap blocks  # each active one, by address
     cdef AddressMap cell_ticks  # of the live cells that a pass recorded, by address
     cdef PyDataMem_Handler handler
@@ -103,8 +112,9 @@ cdef class Handler:
         if not core.guard and bit(self.slabs.slab_bits) <= core.limit // 4:
             self.largest_cell = (bit(self.slabs.slab_bits) // 8) & ~self.cell_mask
         self.unlocked_sizes = 0 if FREE_THREADED else self.largest_cell
+        self.parked_sizes = 0 if FREE_THREADED or core.guard else LARGEST_PARKED
         core.largest_retailed = self.largest_cell
-        core.retailer = Retailer(<void*>self, return_spare_slabs, check_slabs)
+        core.retailer = Retailer(<void*>self, return_idle, check_slabs)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
         self.handler.allocator = PyDataMemAllocator(
@@ -116,6 +126,7 @@ cdef class Handler:
             return
         lock(self.core.mutex)
         drop_spare_slabs(&self.slabs, self.core)
+        return_parked(self.parked, &self.parked_count, self.core)
         self.core.retailer.context = NULL
         self.core.unlock_and_close()
         free(self.slabs.by_window.entries)
@@ -187,8 +198,9 @@ cdef void drop_spare_slabs(Slabs* slabs, Core core) noexcept nogil:
     memset(slabs.spare, 0, sizeof(slabs.spare))
 
 
-cdef void return_spare_slabs(void* handler) noexcept nogil:
+cdef void return_idle(void* handler) noexcept nogil:
     drop_spare_slabs(&(<Handler>handler).slabs, (<Handler>handler).core)
+    unpark_all(<Handler>handler)
 
 
 cdef inline bint is_spare(Handler self, Slab* slab) noexcept nogil:
@@ -197,7 +209,7 @@ cdef inline bint is_spare(Handler self, Slab* slab) noexcept nogil:
 
 cdef inline bint may_stay_empty(Handler self, Slab* slab) noexcept nogil:
     cdef Slab** spare = &self.slabs.spare[slab.size_class]
-    if (spare[0] == NULL or spare[0].live) and self.core.max_idle >= CLASSES << SLAB_BITS:
+    if (spare[0] == NULL or spare[0].live) and self.core.max_idle >= CACHES_FROM:
         spare[0] = slab
     return spare[0] == slab
 
@@ -221,7 +233,7 @@ cdef int64_t check_slabs(void* handler, Census* census) noexcept nogil:
         require(census, live == slab.live, "a slab miscounts its cells")
         require(census, slab.start == <uintptr_t>address_of(slab.block), "a slab has moved")
         cells += live - 1
-    return cells
+    return cells - <int64_t>(<Handler>handler).parked_count
 
 
 cdef void record_cell(Handler self, void* address, size_t size) noexcept nogil:
@@ -249,6 +261,48 @@ cdef inline bint free_cell(Handler self, Slab* slab, uint16_t* entry, void* addr
     return slab.live == 0 and not may_stay_empty(self, slab)
 
 
+# Parked blocks. Call `park` and `unpark` with the GIL, and the others with the lock too.
+
+cdef inline bint park(Handler self, void* address) noexcept nogil:
+    if self.parked_count == MOST_PARKED or self.core.max_idle < CACHES_FROM:
+        return False
+    cdef Block* block = <Block*>address_map_get(&self.blocks, address)
+    if block == NULL or block.size > LARGEST_PARKED or block.tick or block.arena != NULL:
+        return False
+    address_map_pop(&self.blocks, address)
+    count_free(&self.core.counters, block.requested)
+    self.parked[self.parked_count] = block
+    self.parked_count += 1
+    return True
+
+
+cdef inline void* unpark(Handler self, size_t size) noexcept nogil:
+    cdef size_t index = self.parked_count
+    cdef Block* block
+    if self.core.tape.recording or not address_map_has_room(&self.blocks):
+        return NULL
+    while index:
+        index -= 1
+        block = self.parked[index]
+        if block.size - size < self.core.alignment:
+            self.parked_count -= 1
+            self.parked[index] = self.parked[self.parked_count]
+            address_map_put(&self.blocks, address_of(block), block)
+            activate(self.core, block, size)
+            return address_of(block)
+    return NULL
+
+
+cdef void return_parked(Block** parked, size_t* count, Core core) noexcept nogil:
+    while count[0]:
+        count[0] -= 1
+        core.put_back(parked[count[0]])
+
+
+cdef inline void unpark_all(Handler self) noexcept nogil:
+    return_parked(self.parked, &self.parked_count, self.core)
+
+
 # Allocation
 
 cdef inline Slab* unlocked_slab(Handler self, size_t size) noexcept nogil:
@@ -257,9 +311,13 @@ cdef inline Slab* unlocked_slab(Handler self, size_t size) noexcept nogil:
 
 cdef void* allocate(Handler self, size_t size, bint zeroed) noexcept nogil:
     cdef Slab* slab = unlocked_slab(self, size)
-    if slab == NULL:
+    cdef void* address = NULL
+    if slab != NULL:
+        address = allocate_cell(self, slab, size)
+    elif self.largest_cell < size <= self.parked_sizes:
+        address = unpark(self, size)
+    if address == NULL:
         return allocate_locked(self, max(size, <size_t>1), zeroed)
-    cdef void* address = allocate_cell(self, slab, size)
     return memset(address, 0, size) if zeroed else address
 
 
@@ -286,6 +344,8 @@ cdef void* try_to_allocate(Handler self, size_t size, bint zeroed) except? NULL:
         self.core.unlock_and_close()
         return memset(address, 0, size) if zeroed else address
 
+    if size > LARGEST_PARKED or self.parked_count == MOST_PARKED or self.core.tape.recording:
+        unpark_all(self)
     cdef Block* block = self.core.obtain(size)
     if block != NULL and not address_map_add(&self.blocks, address_of(block), block):
         free_block(self, block)
@@ -320,7 +380,7 @@ cdef inline void free_block(Handler self, Block* block) noexcept nogil:
 
 cdef void release(Handler self, void* address, size_t size) noexcept nogil:
     """`size` may be wrong, so it tells only whether the caller holds the GIL."""
-    if address == NULL:
+    if address == NULL or self.largest_cell < size <= self.parked_sizes and park(self, address):
         return
     cdef Slab* slab = slab_of(&self.slabs, address) if size - 1 < self.unlocked_sizes else NULL
     cdef uint16_t* entry = NULL if slab == NULL else live_entry(slab, address)
@@ -412,6 +472,7 @@ cdef void* reallocate(Handler self, void* address, size_t size) noexcept with gi
         return NULL
     cdef size_t old_size = entry[0] if block == NULL else block.requested
     if block != NULL and self.largest_cell < size <= self.core.limit and not self.core.guard:
+        unpark_all(self)
         block = self.core.resize(block, size)
         if block != NULL:
             address_map_pop(&self.blocks, address)

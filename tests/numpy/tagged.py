@@ -10,6 +10,7 @@ from armalloc.numpy import Pool
 from tests.dropin.blocks import KIB, MIB, assert_disjoint
 
 STRIDE = 4093  # under a page, and at odds with every alignment
+SIZES = [(1, 5 * KIB), (8 * KIB, 9 * KIB), (KIB, MIB), (MIB, 6 * MIB), (4 * MIB, 18 * MIB)]
 OPTIONS = [
     {},
     {},
@@ -42,8 +43,7 @@ class TaggedProgram:
         self.script = [(self.size(), self.rng.randrange(4)) for _ in range(6)]
 
     def size(self):
-        low, high = self.rng.choice([(1, 5 * KIB), (KIB, MIB), (MIB, 6 * MIB), (4 * MIB, 18 * MIB)])
-        return self.rng.randrange(low, high)
+        return self.rng.randrange(*self.rng.choice(SIZES))
 
     def allocate(self, name, size):
         self.free(name)

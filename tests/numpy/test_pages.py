@@ -180,6 +180,37 @@ def test_20000_pools_in_39_bits_of_addresses(under):
     under(program, ADDRESSES=1 << 39)
 
 
+def test_an_array_may_take_most_of_the_addresses(under):
+    program = """
+        with Pool():
+            parts = [np.empty(20 << 20, np.uint8) for _ in range(20)][::10]
+            assert np.empty(900 << 20, np.uint8).size
+        """
+    under(program, ADDRESSES=1 << 30)
+
+
+@unsanitized
+def test_under_strict_overcommit_little_is_committed_beyond_what_is_held():
+    """Such a kernel counts every writable page, touched or not, as VmData does."""
+    run_python("""
+        import numpy as np
+        from armalloc.numpy import Pool, _pool
+        from tests.numpy.tagged import run_programs
+
+        def committed():
+            lines = open("/proc/self/status").readlines()
+            return next(int(line.split()[1]) for line in lines if "VmData" in line) << 10
+
+        _pool.never_overcommits = lambda: True
+        run_programs(range(2), 60)
+        before, kept = committed(), []
+        with Pool() as pool:
+            for mebibytes in range(10, 200, 10):
+                kept += [np.empty(mebibytes << 20, np.uint8), np.empty(9000)][1:]
+                assert committed() - before < pool.managed_bytes + (2 << 20) * (len(kept) + 4)
+    """)
+
+
 @unsanitized
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 def test_a_limit_on_addresses_leaves_as_much_as_numpy_has(limit):

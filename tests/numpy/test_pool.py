@@ -157,27 +157,29 @@ def handler_of(pool):
     return Handler.from_address(address)
 
 
-@pytest.mark.parametrize("stated_size", [0, 100, MIB])
-def test_a_double_free_is_caught(capfd, stated_size):
+@pytest.mark.parametrize("size", [100, 9000])
+@pytest.mark.parametrize("stated_size", [0, 100, 9000, MIB])
+def test_a_double_free_is_caught(capfd, size, stated_size):
     pool = Pool()
     handler = handler_of(pool)
     assert handler.calloc(handler.context, 2**33, 2**33) is None
-    block = handler.malloc(handler.context, 100)
-    handler.free(handler.context, block, 100)
+    block = handler.malloc(handler.context, size)
+    handler.free(handler.context, block, size)
     handler.free(handler.context, block, stated_size)
     assert handler.realloc(handler.context, block, 200) is None
     assert "not live" in capfd.readouterr().err
     with pytest.raises(am.ArmallocError, match="2 frees named no live block"):
         pool.check()
     with pool:
-        assert_disjoint((0, a.ctypes.data, 100) for a in [np.empty(100, np.uint8) for _ in "ab"])
+        assert_disjoint((0, a.ctypes.data, size) for a in [np.empty(size, np.uint8) for _ in "ab"])
 
 
-def test_small_blocks_are_counted_cleared_and_given_back():
+@pytest.mark.parametrize("sizes", [(1, 1200), (3500, 7000), (63 * KIB, 65 * KIB)])
+def test_small_blocks_are_counted_cleared_and_given_back(sizes):
     rng, live = random.Random(0), {}
     with Pool() as pool:
-        for _ in range(20_000):
-            name, size = rng.randrange(600), rng.randrange(1, 1200)
+        for _ in range(min(20_000, 100 * MIB // sizes[1])):
+            name, size = rng.randrange(600), rng.randrange(*sizes)
             if name in live and rng.random() < 0.1:
                 live[name].resize(size, refcheck=False)
             else:
@@ -187,14 +189,16 @@ def test_small_blocks_are_counted_cleared_and_given_back():
             live[name].fill(name % 255 + 1)
     assert pool.active_bytes == sum(array.size for array in live.values())
     live.clear()
+    pool.check()
     pool.trim()
     pool.check()
     assert pool.managed_bytes == 0
 
 
-def test_idle_small_blocks_make_way_at_the_limit():
+@pytest.mark.parametrize("size", [500, 9000])
+def test_idle_small_blocks_make_way_at_the_limit(size):
     with Pool(limit=64 * KIB):
-        [np.empty(500, np.uint8) for _ in range(100)]
+        [np.empty(size, np.uint8) for _ in range(50_000 // size)]
         assert np.empty(64 * KIB, np.uint8).size == 64 * KIB
 
 
