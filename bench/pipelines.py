@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -51,6 +52,26 @@ def many_shapes(backend: str, queue: Any) -> Iterator[Figure]:
         yield Figure(f"{name}, allocated after the first", "tensors", [made], at_most=0)
 
 
+def sub_buffers(queue: Any) -> Figure:
+    """With kernels on views, which need sub-buffers. NVIDIA's driver must keep every one."""
+    from armalloc.opencl._driver.sub_buffers import Cutter
+
+    net, double = am.Network(), doubling_layer(queue, (1,))  # or PoCL compiles for each shape
+    value = net.add_input("x", am.TensorInfo(4096, np.float32), resizable=True)
+    for _ in range(3):
+        value = net.add_layer(double, [value[1024:]])
+    net.add_output("y", value)
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        inputs, outputs = imported(loaded)
+        x, y = inputs["x"], outputs["y"]
+        loaded.run(inputs, outputs)
+        with mock.patch.object(Cutter, "cut", autospec=True, side_effect=Cutter.cut) as cut:
+            for count in range(1, 1001):
+                loaded.run({"x": x[: 3072 + count]}, {"y": y[:count]})
+    name = "GpuAcc, 1,000 shapes with views, cut after the first"
+    return Figure(name, "sub-buffers", [cut.call_count], at_most=0)
+
+
 def recent_shapes(backend: str, queue: Any, count: int) -> Figure:
     """Eight shapes in turn, beside one fixed shape, with layers that do nothing."""
     runtime, layers = am.Runtime(queue=queue), [lambda *_: None] * count
@@ -68,12 +89,12 @@ def recent_shapes(backend: str, queue: Any, count: int) -> Figure:
     return Figure(name, "s", ours, "fixed shape", theirs, at_most=1.2)
 
 
-def new_shapes(kind: str, rule: Any) -> Figure:
+def new_shapes(backend: str, queue: Any, kind: str, rule: Any) -> Figure:
     net = chain([lambda *_: None] * 50, FRAME, True, outputs=rule)
-    with am.Runtime().load(net) as loaded:
+    with am.Runtime(queue=queue).load(net, backend) as loaded:
         runs = itertools.cycle(frames(loaded, 4096))
         (seconds,) = in_turns(timer("run(*next(runs))", 100, run=loaded.run, runs=runs))
-    name = f"CpuAcc, a new shape, for each layer {kind}"
+    name = f"{backend}, a new shape, for each layer {kind}"
     return Figure(name, "s", [each / 50 for each in seconds], at_most=10e-6)
 
 
@@ -144,15 +165,18 @@ def on_backend(backend: str, queue: Any) -> Iterator[Figure]:
     yield from many_shapes(backend, queue)
     for count in (1, 10):
         yield recent_shapes(backend, queue, count)
+    yield new_shapes(backend, queue, "like its input", None)
+    yield new_shapes(
+        backend, queue, "with an info function", lambda x: am.TensorInfo(x.shape[::-1], x.dtype)
+    )
     yield from in_place_and_state(backend, queue)
 
 
 def figures(options: Options) -> Iterator[Figure]:
     yield from on_backend("CpuAcc", None)
-    yield new_shapes("like its input", None)
-    yield new_shapes("with an info function", lambda x: am.TensorInfo(x.shape[::-1], x.dtype))
     yield many_ports()
     yield constants()
     queue = opencl_queue()
     yield from on_backend("GpuAcc", queue)
+    yield sub_buffers(queue)
     yield from host_layer(queue)

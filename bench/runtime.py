@@ -91,13 +91,13 @@ def empty_layers(backend: str, queue: Any, where: str, cl_arrays: bool = False) 
     yield Figure(f"{backend}{where}, each further layer", "s", ours, "plain loop", plain, at_most=2)
 
 
-def doubling_layer(queue: Any) -> Callable[..., object]:
+def doubling_layer(queue: Any, group: tuple[int] | None = None) -> Callable[..., object]:
     import pyopencl as cl
 
     from armalloc.opencl._driver.device import build_quietly
 
     kernel = cl.Kernel(build_quietly(queue.context, DOUBLE), "twice")
-    return lambda queue, x, y: kernel(queue, x.shape, None, x.data, y.data)
+    return lambda queue, x, y: kernel(queue, x.shape, group, x.data, y.data)
 
 
 def tiny_kernel(queue: Any, where: str, cl_arrays: bool) -> Figure:
