@@ -3,19 +3,21 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from numpy.typing import NDArray
 
 from armalloc._checks import Uncopyable, checked_instance, checked_timeout
-from armalloc.errors import PoolTimeoutError, StateError, TraceError
+from armalloc.errors import StateError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan
 from armalloc.runtime._execution.arguments import Request, named_ports
 from armalloc.runtime._execution.calls import Calls
 from armalloc.runtime._execution.engine import Engine
 from armalloc.runtime._execution.importer import Importer, KeptImports
 from armalloc.runtime._execution.mistakes import ResultCheck, with_checks
+from armalloc.runtime._execution.nesting import within_layer
 from armalloc.runtime._execution.network_memory import NetworkMemory
 from armalloc.runtime._execution.signature import read_requests
 from armalloc.runtime._execution.state import State
@@ -27,8 +29,6 @@ from armalloc.runtime._program.program import Program, Segment
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_DEADLOCK_CHECK_SECONDS = 0.01
 
 
 class LoadedNetwork(Uncopyable):
@@ -140,7 +140,7 @@ class LoadedNetwork(Uncopyable):
             inputs, outputs, (state or self._state) if self._has_state else None
         )
         if self._layer_lock is not None and self._layer_lock._is_owned():
-            self._run_within_layer(request, timeout)
+            within_layer(partial(self._run, request), timeout, self._workspaces, request.state)
         elif self._has_state or not self._lend(run_in, request, timeout):
             self._run(request, timeout)
         return request.results()
@@ -226,25 +226,6 @@ class LoadedNetwork(Uncopyable):
             timeout = max(checked_timeout(timeout) - (time.monotonic() - start), 0)
         while not self._lend(run_in, request, timeout):
             self._memory.take_pools(timeout)
-
-    def _run_within_layer(self, request: Request, timeout: float | None) -> None:
-        """A GpuAcc layer keeps other runs out of theirs, so it must not wait for such a run."""
-        deadline, pause = time.monotonic() + checked_timeout(timeout), 0.0
-        while True:
-            try:
-                return self._run(request, pause)
-            except PoolTimeoutError:
-                stuck = [each for each in self._workspaces if each.needs_layer_lock]
-                has_state = request.state and any(each.state is request.state for each in stuck)
-                if has_state or len(stuck) == len(self._workspaces):
-                    raise StateError(
-                        f"{'the state' if has_state else 'every pool'} is held by a run that waits "
-                        "for this layer to end, so this would wait for ever; use more "
-                        f"{'states' if has_state else 'pools'}"
-                    ) from None
-                if time.monotonic() >= deadline:
-                    raise
-                pause = _DEADLOCK_CHECK_SECONDS
 
 
 def _engines_by_side(main: Engine, backends: dict[str, Engine], debug: bool) -> dict[bool, Engine]:

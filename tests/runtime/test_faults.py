@@ -105,6 +105,29 @@ def test_ctrl_c_while_kernels_run(queue):
     assert (y == DATA).all()
 
 
+def test_a_wait_for_one_interrupted_run_does_not_count_for_the_next(queue, monkeypatch):
+    from armalloc.runtime._backends import opencl
+
+    def interrupted_run():
+        with pytest.raises(KeyboardInterrupt):
+            loaded.run({"x": DATA})
+
+    def press(*_):
+        raise KeyboardInterrupt
+
+    def overtaken(queue):
+        """As if another thread made a whole run just as this wait returned."""
+        monkeypatch.undo()
+        opencl.finish(queue)
+        interrupted_run()
+
+    with am.Runtime(queue=queue).load(chain(press), "GpuAcc") as loaded:
+        interrupted_run()
+        monkeypatch.setattr(opencl, "finish", overtaken)
+        loaded.clear_imported_inputs()
+        assert loaded._engine.abandoned
+
+
 def test_the_registry():
     first, second = am.Runtime({"CpuAcc": Counting()}).registry, am.Runtime().registry
     assert second.get_allocators() == {}

@@ -17,7 +17,8 @@ def test_a_layer_that_returns_its_result_is_named_once(load, returns):
         with pytest.warns(RuntimeWarning, match="layer '<lambda>#0' returned an array") as caught:
             for _ in range(3):
                 loaded.run({"x": DATA})
-        assert [warning.filename for warning in caught] == [__file__]
+        # A driver's compiler may warn too, of the kernel behind `x + 1`.
+        assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +30,17 @@ def test_a_layer_may_return_its_output_or_anything_else(load, returns):
         assert (loaded.run({"x": DATA})["y"] == DATA).all()
 
 
+def test_a_harmless_result_does_not_hide_a_later_mistake(load):
+    results = [lambda x: x + 1, lambda x: 1]
+    with load(chain(lambda *a: 1, lambda *a: results.pop()(a[-2]))) as loaded:
+        loaded.run({"x": DATA})
+        with pytest.warns(RuntimeWarning, match="layer '<lambda>#1' returned an array"):
+            loaded.run({"x": DATA})
+
+
 def describe(array):
-    return array.shape, array.dtype, array.strides, getattr(array.flags, "writeable", True)
+    marks = getattr(array.flags, "writeable", True), getattr(array, "offset", 0), array.size
+    return array.shape, array.dtype, array.strides, marks
 
 
 @pytest.mark.parametrize(
@@ -39,10 +49,12 @@ def describe(array):
         lambda array: setattr(array, "shape", (16, 16)),
         lambda array: setattr(array, "dtype", np.dtype("f4")),
         lambda array: setattr(array, "strides", (0,)),
+        lambda array: isinstance(array, np.ndarray) or vars(array).update(offset=4, size=1),
+        lambda array: isinstance(array, np.ndarray) or delattr(array, "shape"),
         lambda array: isinstance(array, np.ndarray) and array.setflags(write=False),
     ],
 )
-@pytest.mark.parametrize("kind", ["shared", "strided", "pyopencl"])
+@pytest.mark.parametrize("kind", ["shared", "imported", "strided", "pyopencl"])
 def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, request):
     def layer(*arguments):
         seen.append([describe(array) for array in arguments[-6:]])
@@ -64,6 +76,8 @@ def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, 
             from pyopencl.array import to_device
 
             x, y = (to_device(request.getfixturevalue("queue"), array) for array in (x, y))
+        if kind == "imported":
+            loaded.import_inputs({"x": x}), loaded.import_outputs({"y": y})
         before = describe(x), describe(y)
         for _ in range(3):
             loaded.run({"x": x}, {"y": y})

@@ -48,6 +48,22 @@ def test_a_thousand_shapes_use_the_memory_of_the_first_run(load, import_memory):
         assert bool(loaded.bytes_copied) != import_memory
 
 
+@pytest.mark.parametrize("shape", [(40, 32), (3, 1), (0, 5), (5, 0)])
+def test_a_kernel_gets_the_array_that_pyopencl_would_make(queue, shape):
+    from pyopencl.array import Array
+
+    def layer(queue, *arrays):
+        for array in arrays:
+            assert vars(array) == vars(Array(queue, array.shape, array.dtype, data=array.data))
+        assert [array.shape for array in arrays] == [shape, shape, ()]
+        assert arrays[0].events is not arrays[2].events
+
+    with am.Runtime(queue=queue).load(
+        resizable(layer, scratch=am.TensorInfo((), "c8")), "GpuAcc"
+    ) as loaded:
+        assert loaded.run({"x": frame(*shape)})["y"].shape == shape
+
+
 def test_info_functions_run_once_for_a_shape_that_was_seen_lately():
     def halved(x):
         asked.append(x.shape)
@@ -100,6 +116,8 @@ def test_shapes_that_do_not_fit_say_what_to_do(load):
             loaded.run({"x": frame(2, 2)}, {"y": loaded.empty("y")})
     with load(chain()) as loaded, pytest.raises(am.TraceError, match="resizable=True"):
         loaded.run({"x": DATA[:9]})
+    with load(chain()) as loaded, pytest.raises(am.TraceError, match=r"'y' must be .* \(256,\)"):
+        loaded.empty("y", 9)
 
 
 def test_other_kinds_of_array_bring_their_shape_and_bytes_have_the_largest(load):
@@ -182,6 +200,24 @@ def test_an_in_place_layer_gets_other_memory_where_it_must(inputs_of, later):
     made = net.add_layer(layer, inputs_of(x, h), inplace=True)
     net.add_layer(lambda *_: None, [made, h] if later else [made])
     am.Runtime().load(net).run({"x": DATA})
+
+
+def test_an_in_place_layer_does_not_overwrite_a_view_that_may_move():
+    """The view is all of its source at the largest shape, and starts inside it at a smaller one."""
+
+    def longer_when_smaller(x):
+        return am.TensorInfo((2, 8) if x.shape == (16,) else (4, 2), x.dtype)
+
+    def backwards(x, out):
+        for row in reversed(range(len(x))):
+            out[row] = x[row]
+
+    net = am.Network()
+    x = net.add_input("x", am.TensorInfo(16, np.int32), resizable=True)
+    made = net.add_layer(lambda x, out: copy(x.reshape(out.shape), out), [x], longer_when_smaller)
+    flat = net.add_layer(backwards, [made[-3:].reshape(-1, 1)], inplace=True)
+    net.add_output("y", net.add_layer(copy, [flat]))
+    assert am.Runtime().load(net).run({"x": DATA[:8]})["y"].ravel().tolist() == [2, 3, 4, 5, 6, 7]
 
 
 def test_views_are_copied_only_where_they_must_be(load):

@@ -123,6 +123,21 @@ def test_a_nested_run_does_not_wait_for_a_state_whose_run_waits_for_it(queue):
     assert (inner.state["total"] == DATA + 1).all()
 
 
+@pytest.mark.parametrize("call", [lambda state: state["total"], lambda state: state.reset()])
+def test_a_layer_does_not_wait_for_a_state_whose_run_waits_for_it(queue, call):
+    def outer(*_):
+        call(inner.state)  # while it is free
+        threads.submit(inner.run, {})
+        assert eventually(lambda: inner._workspaces[0].needs_layer_lock)
+        call(inner.state)
+
+    runtime = am.Runtime(queue=queue)
+    inner = runtime.load(counter(), "GpuAcc")
+    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="for ever"):
+        runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
+    assert (inner.state["total"] == DATA + 1).all()
+
+
 def test_mistakes_with_states_say_what_to_do():
     net, runtime = am.Network(), am.Runtime()
     x, total = net.add_input("x", INFO, resizable=True), net.add_state("total", DATA)

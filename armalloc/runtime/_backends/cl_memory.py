@@ -12,12 +12,30 @@ from pyopencl.array import Array
 from armalloc._tensor_info import TensorInfo
 from armalloc.memory._storage import array_over
 from armalloc.opencl._driver.device import Device
+from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._memory.imports import import_buffer
 from armalloc.opencl._memory.storages import ClView
 from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 from armalloc.runtime._backends.copy import copy_array
 from armalloc.runtime._execution.engine import Bytes, DeviceMemory, array_in, bytes_of
+
+_BLANK_FIELDS = vars(Array(None, 0, np.uint8))
+
+
+def array_over_buffer(queue: cl.CommandQueue, info: TensorInfo, buffer: Any, offset: int) -> Array:
+    """As pyopencl's constructor, whose checks would be most of what a new shape costs."""
+    strides, step = [], info.dtype.itemsize
+    for length in reversed(info.shape):
+        strides.append(step)
+        step *= length or 1
+    array = Array.__new__(Array)
+    array.__dict__ = _BLANK_FIELDS.copy()
+    array.queue, array.context, array.events = queue, queue.context, []
+    array.shape, array.dtype, array.strides = info.shape, info.dtype, tuple(strides[::-1])
+    array.nbytes, array.size = info.nbytes, info.nbytes // info.dtype.itemsize
+    array.base_data, array.offset = buffer, offset
+    return array
 
 
 def new_pinned_bytes(device: Device, nbytes: int) -> Bytes:
@@ -45,7 +63,7 @@ class ClMemory(DeviceMemory):
             whole.storage.cutter.use_on(queue, queue.int_ptr)
             buffer = whole.storage.view(whole.offset + offset, TensorInfo(size, np.uint8)).buffer
             offset = 0
-        return Array(queue, info.shape, info.dtype, data=buffer, offset=offset)
+        return array_over_buffer(queue, info, buffer, offset)
 
     def download(self, queue: cl.CommandQueue, offset: int, target: Bytes) -> None:
         if target.size:
@@ -62,11 +80,11 @@ class ArrayMemory(ClMemory):
     """A caller's pyopencl Array, for one run. The host cannot know how to map it."""
 
     def __init__(self, array: Array) -> None:
-        super().__init__(array.base_data, array.nbytes, zero_copy=False)
-        self._array = array
+        # All of its buffer, so that Arrays of any length over that share the cuts of their views.
+        super().__init__(array.base_data, array.size and array.base_data.size, zero_copy=False)
 
     def _view_on(self, queue: cl.CommandQueue) -> ClView:
-        storage = import_buffer(queue, self._array, self.nbytes, 1, writable=False)
+        storage = import_buffer(queue, self.buffer, self.nbytes, 1, writable=False)
         return storage.view(0, TensorInfo(0, np.uint8))
 
     def map(self, queue: cl.CommandQueue) -> NDArray[Any]:
@@ -82,6 +100,7 @@ class ViewMemory(ClMemory):
     def __init__(self, view: ClView) -> None:
         super().__init__(view.buffer, view.info.nbytes, view.storage.zero_copy)
         self._view = view
+        self._known_queues: set[int] = set()  # the engine keeps them alive
 
     def _view_on(self, queue: cl.CommandQueue) -> ClView:
         return self._view
@@ -89,9 +108,9 @@ class ViewMemory(ClMemory):
     def new_array(
         self, queue: cl.CommandQueue, info: TensorInfo, offset: int, cut: int | None
     ) -> Array:
-        whole = self._view.bind(queue)  # which also tells the storage of the queue
-        if info == self._view.info and not offset:
-            return whole
+        if id(queue) not in self._known_queues:
+            self._view.storage.learn_queue(queue)
+            self._known_queues.add(id(queue))
         return super().new_array(queue, info, offset, cut)
 
     def map(self, queue: cl.CommandQueue) -> NDArray[Any]:
@@ -116,6 +135,7 @@ class ViewMemory(ClMemory):
                 copy_array(array_in(host, info), source)
         else:
             copy_array(array_in(self._pinned, info), source)
+            finish(queue)  # the upload would wait for it too, but deaf to Ctrl-C
             self.upload(queue, 0, self._pinned[: info.nbytes])
 
     def load(self, queue: cl.CommandQueue, target: NDArray[Any], info: TensorInfo) -> None:

@@ -28,6 +28,8 @@ from armalloc.runtime._execution.cl_carrier import ClArrayCarrier
 from armalloc.runtime._execution.engine import Bytes, Engine, Import, bytes_of
 from armalloc.runtime._managers import ClMemoryManager, MemoryAffinity
 
+_MOST_CUTS = 256  # of one buffer, on a driver whose sub-buffers must all die together
+
 
 class SharedImport(Import):
     """Memory in which kernels and the host always see each other's writes."""
@@ -36,9 +38,7 @@ class SharedImport(Import):
         self._storage = storage
         self._view = storage.view(0, info)
         self._memory, self.nbytes = ViewMemory(self._view), info.nbytes
-
-    def begin(self, queue: cl.CommandQueue) -> ViewMemory:
-        return self._memory
+        self.steady_memory = None if storage.needs_handover else self._memory
 
     def departure(self) -> Callable[[], None]:
         return self._storage.departure()
@@ -170,6 +170,11 @@ class ClEngine(Engine):
             return DeviceArrayImport(argument.carrier)
         (memory, writable), info = memory_of(argument), argument.port.info
         storage = import_storage(self._queues[0], memory, info.nbytes, 1, writable)
+        if argument.port.resizable and storage.cutter.chain_length >= _MOST_CUTS:
+            raise MemoryImportError(
+                "this driver keeps a sub-buffer for each of its shapes, and more would slow its "
+                "kernels down; import it ahead at its largest shape"
+            )
         return (HandedImport if storage.needs_handover else SharedImport)(storage, info)
 
     def copy_in(self, argument: Argument, memory: ViewMemory, queue: cl.CommandQueue) -> None:
@@ -219,9 +224,9 @@ class ClEngine(Engine):
         return Array(array.queue, array.shape, array.dtype, data=buffer), trace
 
     def drain(self) -> None:
-        for queue in self.abandoned.copy():
+        for key, queue in self.abandoned.copy().items():
             finish(queue)
-            self.abandoned.discard(queue)
+            self.abandoned.pop(key, None)
 
     def settle(self) -> None:
         if self._custom is not None:

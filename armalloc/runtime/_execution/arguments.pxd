@@ -18,9 +18,10 @@ cdef class Argument:
     cdef object space
     cdef readonly uintptr_t low
     cdef uintptr_t high
+    cdef tuple made_key
     # During a run: the import that it has begun, or whether it goes through a copy.
     cdef object begun
-    cdef bint is_staged
+    cdef bint is_staged, needs_end
 
     cdef tuple make_key(self)
     cdef bint is_as_expected(self) except -1

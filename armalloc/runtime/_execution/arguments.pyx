@@ -65,11 +65,12 @@ cdef class Argument:
         return self.make_key()
 
     cdef tuple make_key(self):
-        if self.array is None:
-            return self.space, self.low, self.carrier.layout
-        return self.space, self.low, cnp.PyArray_FLAGS(self.array) & (
-            cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE
-        )
+        cdef int flags = cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE
+        if self.made_key is None:
+            self.made_key = self.space, self.low, (
+                self.carrier.layout if self.array is None else cnp.PyArray_FLAGS(self.array) & flags
+            )
+        return self.made_key
 
     cdef bint is_as_expected(self) except -1:
         cdef tuple shape = self.port.shape

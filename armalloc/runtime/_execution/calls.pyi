@@ -4,6 +4,10 @@ from typing import Any, final
 from armalloc.runtime._network import Layer
 
 @final
+class ArrayCopy:
+    def __new__(cls, original: Any) -> ArrayCopy: ...
+
+@final
 class Operand:
     def place(self, memory: Any) -> int: ...
     def clear(self) -> None: ...
@@ -13,5 +17,5 @@ class Calls:
     def __new__(
         cls,
         calls: list[tuple[Layer, Callable[..., object], list[int]]],
-        check_result: Callable[[Layer, object, list[Any]], bool],
+        check_result: Callable[[Layer, object, list[Any]], None],
     ) -> Calls: ...

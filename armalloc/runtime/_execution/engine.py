@@ -25,7 +25,7 @@ class DeviceMemory(ABC):
     """The bytes of one home on a device."""
 
     zero_copy: bool  # whether the host can `map` it, or must `download` and `upload`
-    arrays: dict[Hashable, Any]  # what `new_array` made, for operands to keep here
+    arrays: dict[Hashable, Any]  # for operands to keep what `new_array` made, and their copies
 
     @abstractmethod
     def new_array(self, queue: Any, info: TensorInfo, offset: int, cut: int | None) -> Any:
@@ -49,6 +49,7 @@ class Import:
     """A caller's memory, ready for layers. Between runs the caller may use it freely."""
 
     nbytes = 0
+    steady_memory: Memory = None  # if set, runs take this and call neither `begin` nor `end`
 
     def begin(self, queue: Any) -> Memory:
         raise NotImplementedError
@@ -79,7 +80,8 @@ class Engine(ABC):
 
     def __init__(self, memory_manager: BaseMemoryManager) -> None:
         self.memory_manager = memory_manager
-        self.abandoned: set[Any] = set()  # queues that Ctrl-C left running
+        # Queues that Ctrl-C left running, each under a key for that one time.
+        self.abandoned: dict[object, Any] = {}
 
     @property
     def on_device(self) -> bool:

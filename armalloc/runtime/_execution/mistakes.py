@@ -30,8 +30,7 @@ class ResultCheck:
     def __init__(self) -> None:
         self._warned: set[Value] = set()  # each layer's first output
 
-    def __call__(self, layer: Layer, result: object, written: list[Any]) -> bool:
-        """Return whether nothing of the result's type could be a mistake."""
+    def __call__(self, layer: Layer, result: object, written: list[Any]) -> None:
         _require_ran(result)
         items = result if isinstance(result, (tuple, list)) else [result]
         arrays = list(filter(_is_array, items))
@@ -44,7 +43,6 @@ class ResultCheck:
                 RuntimeWarning,
                 stacklevel=_depth_of_caller(),
             )
-        return not arrays and items is not result
 
 
 def _depth_of_caller() -> int:

@@ -57,7 +57,7 @@ class NetworkMemory:
     def _new_state(self) -> State:
         self.require_open()
         try:
-            state = State(self._program, self._engines)
+            state = State(self._program, self._engines, self._workspaces)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold memory
             raise

@@ -34,7 +34,7 @@ cdef class Port:
     def resized(self, shape):
         info = TensorInfo(shape, self.dtype)
         # An output may be longer on one axis, and still fit.
-        if not self.is_output or info.nbytes > self.largest.nbytes:
+        if not (self.is_output and self.resizable) or info.nbytes > self.largest.nbytes:
             self.require_within(info.shape)
         return self.with_info(info)
 

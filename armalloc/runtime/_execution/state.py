@@ -1,6 +1,6 @@
 """What a network remembers from one run to the next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from armalloc._checks import Uncopyable
 from armalloc.errors import StateError, TraceError
 from armalloc.runtime._execution.engine import Engine, Memory
+from armalloc.runtime._execution.nesting import within_layer
 from armalloc.runtime._execution.turns import Turns
+from armalloc.runtime._execution.workspace import Workspace
 from armalloc.runtime._program.program import Program
 
 
@@ -18,8 +20,10 @@ class State(Uncopyable):
     `state[name]` is a NumPy copy, and iterating gives the names. Runs on one State take turns.
     """
 
-    def __init__(self, program: Program, engines: Mapping[bool, Engine]) -> None:
-        self._program, self._engines = program, engines
+    def __init__(
+        self, program: Program, engines: Mapping[bool, Engine], workspaces: list[Workspace]
+    ) -> None:
+        self._program, self._engines, self._workspaces = program, engines, workspaces
         self._turns = Turns("the state")
         self._indices = {home.value.name: k for k, (home, _) in enumerate(program.initial_states)}
         # Of `program.homes.states`. A run that succeeds puts them in a new order. None once closed.
@@ -38,11 +42,21 @@ class State(Uncopyable):
     def __getitem__(self, name: str) -> NDArray[Any]:
         if not isinstance(name, str) or name not in self._indices:
             raise TraceError(f"there is no state {name!r}; the network has {list(self)}")
-        return self._turns.take(None, self._read, self._indices[name])
+        copy: NDArray[Any] = self._in_turn(self._read, self._indices[name])
+        return copy
 
     def reset(self) -> None:
         """Start again from the initial values."""
-        self._turns.take(None, self._fill)
+        self._in_turn(self._fill)
+
+    def _in_turn(self, function: Callable[..., Any], *arguments: object) -> Any:
+        def attempt(timeout: float | None) -> Any:
+            return self._turns.take(timeout, function, *arguments)
+
+        layer_lock: Any = self._engines[max(self._engines)].layer_lock
+        if layer_lock is not None and layer_lock._is_owned():
+            return within_layer(attempt, None, self._workspaces, self)
+        return attempt(None)
 
     def _idle_memories(self) -> list[Memory]:
         if (memories := self._memories) is None:

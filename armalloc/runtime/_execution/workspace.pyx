@@ -29,8 +29,8 @@ cdef class Workspace(PlannedPool):
     cdef object program, visitor
     cdef dict importers  # by side
     cdef object engine, run_queue  # the pool's
-    cdef object layer_lock, context, finish  # None without a device
-    cdef set abandoned  # the engine's
+    cdef object lock_layers, unlock_layers, context, finish  # None without a device
+    cdef dict abandoned  # the engine's
     cdef bint imports
     cdef list segments  # of (Calls, visits); the visits of a device's segment are None
     cdef Calls last_on_device
@@ -45,7 +45,9 @@ cdef class Workspace(PlannedPool):
         importer = importers[max(importers)]
         self.program, self.importers, self.engine = program, importers, importer.engine
         self.run_queue = self.engine.queue(number)
-        self.layer_lock, self.context = self.engine.layer_lock, self.engine.context
+        self.context, lock = self.engine.context, self.engine.layer_lock
+        if lock is not None:
+            self.lock_layers, self.unlock_layers = lock.acquire, lock.release
         self.finish, self.abandoned = self.engine.finish, self.engine.abandoned
         self.imports = importer.enabled and not self.engine.protected
         self.segments = []
@@ -92,7 +94,7 @@ cdef class Workspace(PlannedPool):
             idle = True
         finally:
             if not idle and self.finish is not None:  # Ctrl-C leaves the queue running
-                self.abandoned.add(self.run_queue)
+                self.abandoned[object()] = self.run_queue
             self.forget(request)
             self.end_imports(request.arguments, idle, departures)
         for argument in request.arguments:
@@ -147,13 +149,14 @@ cdef class Workspace(PlannedPool):
 
     cdef int run_on_device(self, Calls calls) except -1:
         """Under a lock, since threads that share a Kernel would race on its arguments."""
-        # In slices, since a signal that comes just before a wait does not end it.
-        while not self.layer_lock.acquire(True, 0.05):
-            PyErr_CheckSignals()
+        if not self.lock_layers(False):
+            # In slices, since a signal that comes just before a wait does not end it.
+            while not self.lock_layers(True, 0.05):
+                PyErr_CheckSignals()
         try:
             calls.run(self.operands)
         finally:
-            self.layer_lock.release()
+            self.unlock_layers()
         self.needs_layer_lock = calls is not self.last_on_device
         return 0
 
@@ -221,8 +224,11 @@ cdef class Workspace(PlannedPool):
         if found is None or (port.resizable and found.nbytes < port.nbytes):
             found = self.importers[port.on_device].find(argument)
         if found is not None:
-            argument.begun = found  # first, since Ctrl-C may strike just as `begin` returns
-            return self.place(port.home, found.begin(self.run_queue))
+            argument.begun, memory = found, found.steady_memory
+            if memory is None:
+                argument.needs_end = True  # first, since Ctrl-C may strike just as `begin` returns
+                memory = found.begin(self.run_queue)
+            return self.place(port.home, memory)
         argument.is_staged = True
         engine = self.importers[port.on_device].engine
         if port.home not in self.staging:
@@ -240,7 +246,7 @@ cdef class Workspace(PlannedPool):
             engine.copy_out(self.staging[argument.port.home], argument, self.run_queue)
         except BaseException:
             if self.finish is not None:
-                self.abandoned.add(self.run_queue)
+                self.abandoned[object()] = self.run_queue
             raise
         self.bytes_copied += argument.port.nbytes
         return 0
@@ -274,16 +280,18 @@ cdef class Workspace(PlannedPool):
             if found is None:
                 continue
             try:
-                ending = self.run_queue, idle and failure is None, argument.port.is_output
-                try:
-                    found.end(*ending)
-                except KeyboardInterrupt:
-                    found.end(*ending)
-                    raise
+                if argument.needs_end:
+                    ending = self.run_queue, idle and failure is None, argument.port.is_output
+                    try:
+                        found.end(*ending)
+                    except KeyboardInterrupt:
+                        found.end(*ending)
+                        raise
                 if argument.port.imports.get(argument.make_key()) is not found:
                     departures.append(found.departure())
             except BaseException as error:
-                failure = error
+                if not isinstance(failure, KeyboardInterrupt):
+                    failure = error
         if failure is not None:
             raise failure
         return 0

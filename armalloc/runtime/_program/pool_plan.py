@@ -92,6 +92,8 @@ def may_overwrite_first(layer: Layer) -> bool:
     if not layer.inplace:
         return False
     first, *others = layer.tensor_inputs
+    if isinstance(first, ValueView) and first.offset_follows_shape:
+        return False  # it may fill its buffer at the largest shapes, and start inside it at others
     return all(other._root is not first._root for other in others)
 
 

@@ -1,6 +1,8 @@
 """Changing shapes, views, state and host layers, on devices that share memory in every way."""
 
 import itertools
+import signal
+import threading
 
 import numpy as np
 import pyopencl as cl
@@ -116,6 +118,55 @@ def test_new_shapes_take_no_more_buffers(ahead, queue, kernels, driver, monkeypa
             assert (y[: count - 256] == x[256:count] + 3).all()
             counts.append(driver["live_buffers"])
         assert max(counts) <= counts[0] + 4  # the driver destroys a run's imports a little later
+
+
+@in_modes("nvidia")
+@pytest.mark.parametrize("kind", ["pooled", "import"])
+def test_new_shapes_of_memory_that_outlives_runs_take_a_bounded_number_of_buffers(
+    kind, queue, kernels, driver, monkeypatch
+):
+    """This driver's sub-buffers last for as long as any other of the same buffer does."""
+    import pyopencl.array as cla
+
+    from armalloc.opencl import Pool
+    from armalloc.opencl._driver import sub_buffers
+    from armalloc.runtime._backends import opencl
+
+    monkeypatch.setattr(sub_buffers, "tracks_overlaps", lambda context: True)
+    monkeypatch.setattr(opencl, "_MOST_CUTS", 16)
+    net = am.Network()
+    x = net.add_input("x", INFO, resizable=True)
+    net.add_output("y", net.add_layer(plus_one(kernels), [x[128:]]))
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        if kind == "import":
+            x = loaded.empty("x")
+            x[:] = RAMP
+            loaded.import_inputs({"x": x[:200]})  # and not its largest shape
+        else:
+            x = cla.to_device(queue, RAMP, allocator=Pool(queue))
+        counts = []
+        for count in range(300, 360):
+            y = cla.empty(queue, count - 128, np.int32)
+            loaded.run({"x": x[:count]}, {"y": y})
+            assert (y.get() == RAMP[128:count] + 1).all()
+            counts.append(driver["live_buffers"])
+        assert max(counts) <= counts[0] + 20
+
+
+@in_modes("card")
+def test_ctrl_c_is_heard_while_an_input_waits_to_be_copied(queue, kernels):
+    with am.Runtime(queue=queue).load(kernels.chain(), "GpuAcc") as loaded:
+        loaded.run({"x": RAMP})
+        gate = cl.UserEvent(queue.context)
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        rescue = threading.Timer(5, gate.set_status, [0])
+        rescue.start()
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            loaded.run({"x": RAMP})
+        assert gate.command_execution_status
+        rescue.cancel(), rescue.join()
+        gate.set_status(0)
 
 
 @in_modes("strict", "mali", "card", "arm_1_0")
