@@ -120,6 +120,14 @@ def test_a_function_of_another_operator_set(read_onnx):
         read_onnx(model(text % 13))
 
 
+@pytest.mark.parametrize("training", [0, 1])
+def test_dropout_makes_an_activation_of_a_weight_only_in_training(read_onnx, training):
+    graph = model(f"""g (float[2] x) => (float[2] y)
+        <float[2] w = {{1, 2}}, bool t = {{{training}}}>
+        {{ d = Dropout(w, , t)  y = Add(d, x) }}""")
+    assert ("d" in sizes(read_onnx(graph))) == training
+
+
 def test_a_sequence_takes_the_bytes_of_its_tensors(read_onnx):
     assert list(sizes(read_onnx(model(SEQUENCES))).values()) == [
         *(56, 56, 8, 112, 88),

@@ -77,6 +77,16 @@ FLOWS = {
     "a loop that grows and may stop": flow(loop(GROW, condition="yes", go_on="Identity(flag)")),
     "a loop that may stop": flow(loop("t = Neg(s)", condition="flag")),
     "a loop that shrinks and may stop": flow(loop(SHRINK, go_on="Identity(flag)")),
+    "a loop with no condition that its body stops": flow(
+        loop("t = Neg(s)", go_on="Identity(flag)")
+        + " shape = Shape(stack)  less = Sub(nine, shape)  z = Expand(unit, less)",
+        "int64[1] nine = {9}",
+    ),
+    "a sequence of rows without their axis": flow(
+        """parts = SplitToSequence<keepdims = 0>(rows, one)  row = SequenceAt(parts, zero)
+        turned = Transpose(row)  y = Add(turned, x)""",
+        "int64 one = {1}",
+    ),
     "a loop that counts": flow(loop(GROW, "many", "yes", "Less(i, three)")),
     "a loop of no trips": flow(loop(GROW, "zero")),
     "a loop whose shape changes once": flow(
@@ -202,6 +212,9 @@ def test_the_body_of_an_unknown_operator_is_counted_as_it_is_declared(read_onnx)
 def test_leaving_out_a_branch_that_might_run_is_reported(read_onnx):
     with pytest.warns(UserWarning, match="no memory is planned for the case in which the Det node"):
         assert sizes(read_onnx(flow(branches("p = Neg(x)", "q = Det(rows)"))))["y"] == 16
+    idle = loop("t = Add(s, pair)", "n").replace("y,", "p,")
+    with pytest.warns(UserWarning, match="the case in which it takes no trip"):
+        read_onnx(flow(branches(idle, "q = Neg(x)")))
 
 
 @pytest.mark.parametrize(

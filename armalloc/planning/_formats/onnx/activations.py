@@ -13,7 +13,7 @@ from armalloc.planning._formats.onnx.bodies import Pass
 from armalloc.planning._formats.onnx.declarations import Declarations
 from armalloc.planning._formats.onnx.isolation import allow_seconds, isolated
 from armalloc.planning._formats.onnx.shapes import Shapes
-from armalloc.planning._formats.onnx.values import footprint
+from armalloc.planning._formats.onnx.values import contents_of, footprint
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.step import Step
 from armalloc.planning._planner import plan
@@ -83,7 +83,7 @@ def _graph(
     steps = []
     for node, names, passes in zip(done.graph.node, reads, done.inner, strict=True):
         live = {name for name in names if name in sizes or name in captured}
-        if not live and _RANDOM.isdisjoint(map(protos.operator, protos.nested_nodes([node]))):
+        if not live and not any(_is_random(each, done) for each in protos.nested_nodes([node])):
             continue
         writes = [
             name
@@ -118,6 +118,13 @@ def _step(
         if protos.operator(node) in aliasing.VIEWS:
             view = sizes.get(node.input[0]) == sizes[writes[0]]
     return Step(protos.name_of(node), reads, writes, scratch, inplace or False, view)
+
+
+def _is_random(node: onnx.NodeProto, done: Pass) -> bool:
+    if protos.operator(node) == "Dropout" and any(node.input[2:]):
+        is_training = contents_of(done.scope.get(node.input[2]))
+        return is_training is None or bool(is_training.any())
+    return protos.operator(node) in _RANDOM
 
 
 def _is_optional(schema: onnx.defs.OpSchema | None, position: int) -> bool:

@@ -70,7 +70,7 @@ class Site:
 
     def possible(self, cases: Sequence[Iterable[Value | None]]) -> list[int]:
         """Which cases can happen, given the values that each makes: all, if none seems to."""
-        faults = [next((v for v in case if isinstance(v, Invalid)), None) for case in cases]
+        faults = list(map(_first_fault, cases))
         if all(faults):
             return list(range(len(cases)))
         self.shapes.notes.extend(
@@ -79,6 +79,10 @@ class Site:
             if fault and not fault.certain
         )
         return [at for at, fault in enumerate(faults) if not fault]
+
+
+def _first_fault(values: Iterable[Value | None]) -> Invalid | None:
+    return next((value for value in values if isinstance(value, Invalid)), None)
 
 
 def merged(outcomes: Sequence[Results]) -> Results:
@@ -139,7 +143,14 @@ def _loop(site: Site) -> Results:
         if steady:
             break
     exact = carried == first and not any(isinstance(v, Unknown) for v in typical.values())
-    runs_out = not condition or bool(_truth(condition) and _truth(go_on))
+    starts = _truth(condition) if condition else True
+    # A loop that was given no condition should ignore its body's, but ONNX Runtime obeys it.
+    runs_out = bool(starts and _truth(go_on))
+    if (trips is None or starts is None) and _first_fault(typical.values()):
+        site.shapes.notes.append(
+            f"the body of {protos.describe(site.node)} seems invalid, so the plan may not hold for"
+            " the case in which it takes no trip"
+        )
     rows = results[len(carried) :]
     if not exact and (unrolled := _unroll(site, trips, condition, initial, rows, runs_out)):
         return unrolled
@@ -157,7 +168,7 @@ def _loop(site: Site) -> Results:
     site.passes.append(typical)
     if trips is None or not (runs_out or trips <= protos.MAX_VALUE_ELEMENTS):
         return [*finals, *(v if isinstance(v, Unknown) else None for v in rows)]
-    lengths = [trips] if runs_out else range(trips + 1)
+    lengths = [trips] if runs_out else range(min(trips, 1) if starts else 0, trips + 1)
     return [*finals, *(_stacked(row, lengths) for row in rows)]
 
 
@@ -192,8 +203,7 @@ def _unroll(
         site.shapes.nodes_to_unroll -= cost
         passes.append(_enter_trip(site, carried, trip))
         again, *results = passes[-1].results
-        # A loop that was given no condition should ignore its body's, but ONNX Runtime obeys it.
-        go_on = _truth(again) if condition else _truth(again) or None
+        go_on = _truth(again) if condition else _truth(again) or None  # as runtimes differ
         carried, rows = results[: len(carried)], results[len(carried) :]
     site.passes.extend(passes)
     return merged(endings)

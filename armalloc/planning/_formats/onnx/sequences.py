@@ -61,7 +61,9 @@ def _split(node: onnx.NodeProto, whole: Tensor, split: Tensor | None = None) -> 
         parts = [lengths.item()] * full + [rest] * bool(rest)
     if sum(parts) != extent or min(parts, default=0) < 0:
         raise ValueError(f"the lengths do not add up to {extent}")
-    keep = bool(split or attribute(node, "keepdims", 1))
+    # The standard ignores keepdims beside a split. ONNX Runtime heeds it for a scalar 1, which is
+    # how PyTorch exports `unbind`.
+    keep = bool(attribute(node, "keepdims", 1) or lengths.ndim or lengths.item() != 1)
     return TensorList(tuple(Tensor(whole.element, before + (n,) * keep + after) for n in parts))
 
 
