@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from bench._report import describe
 from bench._workloads import WORKLOADS
@@ -18,8 +19,9 @@ from bench.harness import Figure, Options
 
 POOL, PLAIN, TUNED = "numpy.Pool", "plain NumPy", "tuned glibc"
 GIB = str(1 << 30)
-# Most of their faults are in hash tables and other memory that NumPy's allocator never sees.
-FAULTS_ELSEWHERE = {"pandas", "skimage"}
+# Most of its faults are in hash tables and other memory that NumPy's allocator never sees.
+FAULTS_ELSEWHERE = {"pandas"}
+BYTECODE = Path(__file__).parents[1] / "build" / "bytecode"
 
 Costs = dict[str, list[float]]
 
@@ -37,17 +39,28 @@ def peers() -> dict[str, dict[str, str]]:
 
 def run_once(workload: str, environment: dict[str, str], pooled: bool) -> dict[str, float]:
     command = [sys.executable, "-m", "bench._in_fresh_process", workload, *["--pool"] * pooled]
-    # BLAS's idle threads spin, which would count as CPU time.
-    environment = os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"}
+    environment = (
+        os.environ
+        | environment
+        | {
+            "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, which would count as CPU time
+            "PYTHONPYCACHEPREFIX": str(BYTECODE),  # cached, as it is for installed packages
+            "PYTHONDONTWRITEBYTECODE": "",
+        }
+    )
     done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)
     return json.loads(done.stdout)
 
 
 def measure(workload: str, contenders: dict[str, dict[str, str]], rounds: int) -> dict[str, Costs]:
     costs: dict[str, Costs] = {name: {} for name in contenders}
+    run_once(workload, {}, True)  # which compiles what it imports
+    order = list(contenders)
     for _ in range(rounds):
-        for name, environment in contenders.items():
-            for what, value in run_once(workload, environment, name == POOL).items():
+        # Each goes first in turn: in a virtual machine, pages that were just used are cheaper.
+        order.append(order.pop(0))
+        for name in order:
+            for what, value in run_once(workload, contenders[name], name == POOL).items():
                 costs[name].setdefault(what, []).append(value)
     expected = costs[PLAIN]["result"][0]
     if not all(math.isclose(result, expected, rel_tol=1e-5) for result in costs[POOL]["result"]):
