@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,27 +40,29 @@ def temporaries(allocate: Meter, sizes: list[int]) -> None:
 RISING = [int(256 * KIB * 1.02**step) for step in range(200)]
 
 
+def request(allocate: Allocate, tokens: int) -> None:
+    """So many tokens through four layers, 768 wide with 12 heads."""
+    hidden, attention = tokens * 768 * 4, 12 * tokens * tokens * 4
+    live = {"x": allocate(hidden)}
+    for _ in range(4):
+        live |= {name: allocate(hidden) for name in "qkv"}
+        live["scores"] = allocate(attention)
+        del live["q"], live["k"]
+        live["scores"] = allocate(attention)
+        live["v"] = allocate(hidden)
+        del live["scores"]
+        live["x"] = allocate(hidden)
+        del live["v"]
+        live["wide"] = allocate(4 * hidden)
+        live["wide"] = allocate(4 * hidden)
+        live["x"] = allocate(hidden)
+        del live["wide"]
+
+
 def transformer(allocate: Allocate, seed: int = 1, requests: int = 100) -> None:
-    """Requests of 16 to 512 tokens through four layers, 768 wide with 12 heads."""
     rng = random.Random(seed)
     for _ in range(requests):
-        tokens = rng.randint(16, 512)
-        hidden, attention = tokens * 768 * 4, 12 * tokens * tokens * 4
-        live = {"x": allocate(hidden)}
-        for _ in range(4):
-            live |= {name: allocate(hidden) for name in "qkv"}
-            live["scores"] = allocate(attention)
-            del live["q"], live["k"]
-            live["scores"] = allocate(attention)
-            live["v"] = allocate(hidden)
-            del live["scores"]
-            live["x"] = allocate(hidden)
-            del live["v"]
-            live["wide"] = allocate(4 * hidden)
-            live["wide"] = allocate(4 * hidden)
-            live["x"] = allocate(hidden)
-            del live["wide"]
-        del live
+        request(allocate, rng.randint(16, 512))
 
 
 def random_lives(allocate: Meter, size: Callable[[random.Random], int]) -> None:
@@ -92,6 +95,13 @@ WORKLOADS: dict[str, tuple[Callable[[Meter], None], float]] = {
         1.5,
     ),
     "small, then large": (small_then_large, 1.5),
+    "small and large, in turns": (
+        lambda allocate: [
+            len([allocate(size) for _ in range(32 * MIB // size)])
+            for size in (128 * KIB, 16 * MIB) * 30
+        ],
+        1.5,
+    ),
     "fixed sizes, one": (lambda allocate: random_lives(allocate, lambda rng: 1_000_000), 1.15),
     "fixed sizes, four in a loop": (
         lambda allocate: [
@@ -136,10 +146,60 @@ def measure(name: str, make_pool: Callable[[], Any], target: bool = True) -> Ite
         run(meter)
         figure = f"{name}, {workload}"
         yield Figure(figure, "B", [meter.held], "live", [meter.live], at_most if target else None)
+        if name == "opencl.Pool":  # the price of holding little
+            stats = meter.pool.stats()
+            yield Figure(f"{figure}, growth", "regions made", [stats.allocations - stats.hits])
+
+
+def worst_transformer(make_pool: Callable[[], Any], seeds: int = 100) -> Figure:
+    peaks = []
+    for seed in range(seeds):
+        pool = make_pool()
+        transformer(pool, seed)
+        stats = pool.stats()
+        peaks.append((stats.peak_managed_bytes, stats.peak_active_bytes))
+    held, live = max(peaks, key=lambda pair: pair[0] / pair[1])
+    name = f"opencl.Pool, transformer, worst of {seeds} seeds"
+    return Figure(name, "B", [held], "live", [live], 1.35)
+
+
+def eight_shapes(name: str, pool: Any) -> Iterator[Figure]:
+    """Requests of eight lengths take turns. The figures are those of the sixth round."""
+    for _ in range(6):
+        meter, missed = Meter(pool), pool.stats().missed
+        for tokens in 640, 128, 1024, 384, 896, 256, 768, 512:
+            with pool.planned():
+                request(meter, tokens)
+    figure = f"{name}, replaying eight shapes"
+    yield Figure(figure, "B", [meter.held], "live", [meter.live], 1.15)
+    yield Figure(f"{figure}, not replayed", "allocations", [pool.stats().missed - missed], at_most=0)
+
+
+def logging_loop(name: str, make_pool: Callable[[], Any], size: int) -> Figure:
+    """One temporary is kept on every twentieth step."""
+    meters = Meter(make_pool()), Meter(make_pool())
+    for meter, scope in zip(meters, (meters[0].pool.planned, nullcontext), strict=True):
+        log = []
+        for step in range(1, 201):
+            with scope():
+                request(meter, 512)
+                summary = meter(size)
+                if step % 20 == 0:
+                    log.append(summary)
+                del summary
+    figure = f"{name}, replaying with survivors of {size:,} bytes"
+    return Figure(figure, "B", [meters[0].held], "the plain pool", [meters[1].held], 1.15)
+
+
+def replay_figures(name: str, make_pool: Callable[[], Any]) -> Iterator[Figure]:
+    yield from eight_shapes(name, make_pool())
+    for size in 16, 300_000:
+        yield logging_loop(name, make_pool, size)
 
 
 def figures(options: Options) -> Iterator[Figure]:
     yield from measure("numpy.Pool", armalloc.numpy.Pool)
+    yield from replay_figures("numpy.Pool", armalloc.numpy.Pool)
 
     queue = opencl_queue()
     from pyopencl.tools import ImmediateAllocator, MemoryPool
@@ -147,6 +207,8 @@ def figures(options: Options) -> Iterator[Figure]:
     from armalloc.opencl import Pool
 
     yield from measure("opencl.Pool", lambda: Pool(queue))
+    yield worst_transformer(lambda: Pool(queue))
+    yield from replay_figures("opencl.Pool", lambda: Pool(queue))
     yield from measure("MemoryPool", lambda: MemoryPool(ImmediateAllocator(queue)), target=False)
 
     for path in options.trace_files("armnn") + options.trace_files("large"):
@@ -158,4 +220,6 @@ def figures(options: Options) -> Iterator[Figure]:
             meter = replayed(trace, pool)
             pool.trim()
             figure = f"{name}, replaying {path.stem}"
-            yield Figure(figure, "B", [meter.held], "live", [meter.live], 1.02)
+            # The NumPy pool holds memory in whole huge pages.
+            at_most = 1.02 + (4 * MIB / meter.live if name == "numpy.Pool" else 0)
+            yield Figure(figure, "B", [meter.held], "live", [meter.live], at_most)

@@ -62,12 +62,10 @@ cdef class Core:
     cdef Counters counters
     cdef Arena* arenas
     cdef size_t arena_count
-    cdef uint64_t arena_bytes  # if the pool held them all
     cdef size_t arenas_held
     cdef uint64_t tenants  # active or waiting
     cdef uint64_t planned_peak  # the most bytes that a planned pass may take
     cdef uint64_t expected_peak  # that, and the bytes that were live when the present pass began
-    cdef bint arenas_fit  # the limit leaves room for them in the present pass
 
     # Call these with the lock. The first group is the heap, for a subclass to define.
     cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil

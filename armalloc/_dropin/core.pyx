@@ -29,6 +29,7 @@ from armalloc._dropin.tenancy cimport (
     check_arena,
     dissolve,
     dissolve_arenas,
+    dissolve_if_astray,
     furnish_arena,
     make_way,
     next_arena,
@@ -109,6 +110,7 @@ cdef class Core:
 
     cdef Block* take(self, uint64_t size) noexcept nogil:
         """A block from the memory at hand, or NULL. `size` is from 1 to 2**SIZE_BITS."""
+        dissolve_if_astray(self, size)
         cdef Arena* arena = next_arena(self, size)
         if arena != NULL and arena.block == NULL:
             return NULL
@@ -211,7 +213,7 @@ cdef class Core:
         cdef TapeStep* step = tape_next_step(&self.tape, event)
         if step == NULL:
             self.counters.missed += self.tape.start > 1
-        elif step.arena >= 0 and self.arenas_fit and not in_arena:
+        elif step.arena >= 0 and not in_arena:
             self.counters.missed += 1
         else:
             self.counters.replayed += step.arena != LASTING
@@ -226,7 +228,7 @@ cdef class Core:
             free(self.tape.planned[index])
         free(self.arenas)
         self.arenas = NULL
-        self.arena_count = self.arena_bytes = self.planned_peak = 0
+        self.arena_count = self.planned_peak = 0
         self.tape.planned_count = self.tape.matching = 0
 
     # Seeing inside

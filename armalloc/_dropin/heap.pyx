@@ -23,10 +23,9 @@ cdef enum:
     SMALL_BITS = 15  # tier 0 serves requests under 32 KiB
     TIER_BITS = 3  # each later tier spans a factor of eight
     SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
-    # Against the most that was ever taken, the heap tries to hold at most 1/4 more, and to leave
-    # at most 1/6 unused in its busy regions.
-    BUDGET_SHARE = 4
-    WASTE_SHARE = 6
+    # Of the most that was ever taken, the share that the heap tries to hold at most beyond that,
+    # and to leave unused at most in its busy regions.
+    BUDGET_SHARE = 6
     OVERSIZED = 3  # times a block's size
     SWAPS_PER_SIZE = 2
     MAX_SWAPS = 16
@@ -135,7 +134,7 @@ cdef inline bint is_better_spared(Heap* heap, Block* hole, uint64_t size) noexce
         hole.size > max(OVERSIZED * size, <uint64_t>SHARED_REGION)
         and hole.region.users == 0
         and hole.size < heap.held  # a lone region is simply split
-        and (heap.held - heap.empty_bytes - heap.taken + hole.size - size) * WASTE_SHARE
+        and (heap.held - heap.empty_bytes - heap.taken + hole.size - size) * BUDGET_SHARE
         > heap.most_taken
         and (heap.swaps > 0 or is_within_budget(heap, size))
     )

@@ -197,8 +197,10 @@ def cuts_of(trace: Trace, core: Core, place: Placer) -> list[Places]:
     return joined
 
 
-def cost_of(places: Places, placed: Trace, others: Trace) -> int:
-    """The most bytes needed at once: by all arenas, or by those in use and the heap's blocks."""
+def cost_of(places: Places, placed: Trace, others: Trace, results: list[Column]) -> int:
+    """The most bytes needed at once: by those arenas that are in use and the heap's blocks, or by
+    all arenas and the `results` of a pass that cannot take an arena's region for their own.
+    """
     # On a line that gives each arena a stretch of its own, a run is a time of unbroken use.
     stride = int(placed.upper.max()) + 1
     shift = places.arena_of * stride
@@ -208,10 +210,14 @@ def cost_of(places: Places, placed: Trace, others: Trace) -> int:
         np.append(ends % stride, others.upper),
         np.append(places.arena_sizes[starts // stride], others.size),
     )
-    return max(in_use, int(places.arena_sizes.sum()))
+    sizes = np.sort(np.append(places.arena_sizes, np.iinfo(np.int64).max))
+    apart = (each[sizes[sizes.searchsorted(each)] > each + each // 4].sum() for each in results)
+    return max(in_use, int(places.arena_sizes.sum() + max(apart, default=0)))
 
 
-def lay_out(recordings: Sequence[Recording], core: Core, plain_bytes: int) -> Layout:
+def lay_out(
+    recordings: Sequence[Recording], core: Core, plain_bytes: int, with_arenas: bool
+) -> Layout:
     """Where arenas would cost more than the `plain_bytes` that the heap needed, there are none."""
     timeline = Timeline([each.events for each in recordings])
     starts = timeline.starts
@@ -225,11 +231,12 @@ def lay_out(recordings: Sequence[Recording], core: Core, plain_bytes: int) -> La
     steps = np.zeros((starts[-1], 3), np.int64)
     steps[:, 0], steps[:, 1] = np.concatenate([each.events for each in recordings]), PLACE_IN_HEAP
     steps[lower[np.concatenate([each.lasting for each in recordings])], 1] = PLACE_LASTING
-    arena_sizes, allowance = [], peak + peak // 16
-    if chosen.any():
+    arena_sizes, allowance = [], peak + peak // 32
+    if with_arenas and chosen.any():
         placed, others = part_of(whole, chosen), part_of(whole, ~chosen)
         fine, coarse = cuts_of(placed, core, timeline.offsets_of)
-        fine_cost, coarse_cost = cost_of(fine, placed, others), cost_of(coarse, placed, others)
+        results = [each.size[each.lasting] for each in recordings if core.has_regions]
+        fine_cost, coarse_cost = (cost_of(each, placed, others, results) for each in (fine, coarse))
         places, cost = coarse, coarse_cost
         if fine_cost <= max(coarse_cost, peak + peak // SLIGHT):
             places, cost = fine, fine_cost

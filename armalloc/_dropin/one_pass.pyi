@@ -20,7 +20,6 @@ RESIZED: int
 PLACE_IN_HEAP: int
 PLACE_LASTING: int
 
-def has_room_for(core: Core, arena_bytes: int) -> bool: ...
 def adopt_plan(
     core: Core, tapes: list[NDArray[np.int64]], arena_sizes: list[int], peak: int
 ) -> None: ...

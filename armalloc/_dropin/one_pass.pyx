@@ -21,7 +21,7 @@ from armalloc._dropin.tape cimport (
     pthread_self,
     tapes_that_expect,
 )
-from armalloc._dropin.tenancy cimport dissolve, dissolve_arenas
+from armalloc._dropin.tenancy cimport dissolve
 from armalloc._native.spinlock cimport lock
 
 import functools
@@ -32,24 +32,13 @@ from armalloc.errors import StateError
 MOST_TAPES, RESIZED = <int>MAX_TAPES, bit(RESIZED_BIT)
 PLACE_IN_HEAP, PLACE_LASTING = <int>IN_HEAP, <int>LASTING
 
-cdef enum:
-    # One live tenant can keep a whole arena from a request that differs. So arenas are used only
-    # while the limit has room for so many times their bytes.
-    ARENA_HEADROOM = 4
-
 # Only the thread whose turn it is calls these functions.
-
-
-cpdef bint has_room_for(Core core, uint64_t arena_bytes) noexcept:
-    """Whether the limit lets a pass that starts now use arenas."""
-    return core.counters.active_bytes + ARENA_HEADROOM * arena_bytes <= core.limit
 
 
 def adopt_plan(Core core not None, list tapes, list arena_sizes, uint64_t peak):
     """Each tape has a row for each event: the event, its arena and its offset."""
     cdef size_t row, index, count = min(len(tapes), <Py_ssize_t>MAX_TAPES)
     cdef size_t arena_count = len(arena_sizes)
-    cdef uint64_t arena_bytes = sum(arena_sizes)
     cdef const int64_t[:, :] rows
     cdef TapeStep* steps[MAX_TAPES]
     cdef Arena* arenas = <Arena*>calloc(arena_count + 1, sizeof(Arena))
@@ -74,8 +63,7 @@ def adopt_plan(Core core not None, list tapes, list arena_sizes, uint64_t peak):
     lock(core.mutex)
     core.forget_plan()
     core.tape.planned, core.tape.planned_count = steps, count
-    core.arenas, core.arena_count, core.arena_bytes = arenas, arena_count, arena_bytes
-    core.planned_peak = peak
+    core.arenas, core.arena_count, core.planned_peak = arenas, arena_count, peak
     core.unlock_and_close()
 
 
@@ -85,9 +73,6 @@ cdef void begin_pass(Core core) noexcept:
     core.tape.recording, core.tape.overflowed = True, False
     core.tape.matching = bit(core.tape.planned_count) - 1
     core.expected_peak = core.counters.active_bytes + core.planned_peak
-    core.arenas_fit = has_room_for(core, core.arena_bytes)
-    if not core.arenas_fit:
-        dissolve_arenas(core)
     core.unlock_and_close()
 
 

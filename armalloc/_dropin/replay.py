@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from armalloc._dropin.core import Core
+from armalloc._dropin.core import MAX_SIZE, Core
 from armalloc._dropin.layout import Layout, Recording, lay_out
-from armalloc._dropin.one_pass import MOST_TAPES, Pass, adopt_plan, has_room_for
+from armalloc._dropin.one_pass import MOST_TAPES, Pass, adopt_plan
 from armalloc.planning import Trace
 
 PASSES_TO_PAY = 8  # a plan that is replayed this often was worth making
@@ -54,7 +54,7 @@ class Replayer:
         if isinstance(outcome, int):
             self._note_replay(outcome)
         elif outcome:
-            if self.core.has_regions and self._uses_arenas(self._layout):
+            if self.core.has_regions and self._layout.arena_sizes:
                 without_pools(self._note_survivors, outcome)
             self._note_stray(outcome)
         elif self.trace is None:
@@ -86,9 +86,9 @@ class Replayer:
                 if each.last >= previous or each.count > 1
             ]
             self._patience *= 2
-            self._plan(self._planned | kept | dict(due[len(kept) - MOST_TAPES :]))
+            self._plan(self._planned | dict(due[len(kept) - MOST_TAPES :]))
         elif self._strays == PASSES_TO_DROP and self._planned:
-            had_arenas = self._uses_arenas(self._layout)
+            had_arenas = bool(self._layout.arena_sizes)
             self._adopt(NO_PLAN)
             self._planned = {}
             if had_arenas:
@@ -124,20 +124,22 @@ class Replayer:
         results = int(recordings[-1].size[recordings[-1].lasting].sum())
         others = max(counts["active_bytes"] - results, 0)
         plain_bytes = counts["peak_managed_bytes"] - others if core.has_regions else 0
-        layout = lay_out(recordings, core, plain_bytes)
+        layout = lay_out(recordings, core, plain_bytes, self._may_have_arenas)
         self.trace = recordings[-1].trace
         self.plans += len(self.trace) > 0
-        if core.has_regions and self._uses_arenas(layout):
-            core.trim()  # its regions are of other sizes
+        if layout.arena_sizes:
+            core.trim()  # the arenas need less, and in other pieces
         self._adopt(layout)
 
-    def _uses_arenas(self, layout: Layout) -> bool:
-        arena_bytes = sum(layout.arena_sizes)
-        return arena_bytes > 0 and self._pins < MOST_PINS and has_room_for(self.core, arena_bytes)
+    @property
+    def _may_have_arenas(self) -> bool:
+        # A tenant can keep a whole arena from a pass that differs, and so break a limit that a
+        # plain pool keeps to.
+        return self.core.limit == MAX_SIZE and self._pins < MOST_PINS
 
     def _adopt(self, layout: Layout) -> None:
         layout.leave_to_heap(self._survivors)
-        if self._pins >= MOST_PINS:
+        if not self._may_have_arenas:
             layout = layout.without_arenas()
         self._layout = layout
         adopt_plan(self.core, *layout)

@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 from armalloc._dropin.arena cimport Arena, sorted_downwards, take_tenants
 from armalloc._dropin.block cimport TAKEN, Block, end_of, new_node, push_block, round_up
 from armalloc._dropin.core cimport Census, Core, require
-from armalloc._dropin.tape cimport TapeStep, tape_listens, tape_next_step
+from armalloc._dropin.tape cimport TapeStep, tape_listens, tape_next_step, tapes_that_expect
 
 
 cdef enum:
@@ -18,7 +18,7 @@ cdef enum:
 cdef inline Arena* next_arena(Core core, uint64_t size) noexcept nogil:
     """The arena in which the plan places this request, if it does."""
     cdef TapeStep* step = tape_next_step(&core.tape, size)
-    if step == NULL or step.arena < 0 or not core.arenas_fit:
+    if step == NULL or step.arena < 0:
         return NULL
     cdef Arena* arena = &core.arenas[step.arena]
     return NULL if arena.shunned == core.tape.start else arena
@@ -57,9 +57,9 @@ cdef inline Block* admit(Core core, Arena* arena, uint64_t size) noexcept nogil:
 cdef inline bint can_afford(Core core, uint64_t size) noexcept nogil:
     """Whether so many more bytes fit beside the arenas, in what a plain pool would hold."""
     cdef uint64_t live = core.counters.peak_active_bytes
-    cdef uint64_t most = max(live + (live >> 4), core.expected_peak) + TRIFLE
+    cdef uint64_t most = max(live + (live >> 5), core.expected_peak) + TRIFLE
     if core.has_regions:
-        # What it has held is proof of that only up to the heap's budget, or it would creep upwards.
+        # What it has held is proof of that only up to a quarter more, or it would creep upwards.
         most = max(most, min(core.counters.peak_managed_bytes, live + (live >> 2)))
     if core.largest_retailed:
         most += RETAIL_STOCK
@@ -126,23 +126,24 @@ cdef inline void dissolve_arenas(Core core) noexcept nogil:
             dissolve(core, &core.arenas[index])
 
 
+cdef inline void dissolve_if_astray(Core core, uint64_t size) noexcept nogil:
+    """From the request with which a pass leaves the plan, the heap has all the memory."""
+    if core.arenas_held and tape_listens(&core.tape) and not tapes_that_expect(&core.tape, size):
+        dissolve_arenas(core)
+
+
 cdef inline void make_way(Core core, uint64_t size) noexcept nogil:
     """Give the heap the arenas that it can use, rather than let it outgrow a plain pool."""
-    if core.arenas_held == 0:
+    if core.arenas_held == 0 or can_afford(core, size):
         return
-    cdef bint in_pass = tape_listens(&core.tape)
     cdef bint on_plan = core.tape.matching != 0
-    if in_pass and size > core.largest_retailed + TRIFLE:
-        on_plan = tape_next_step(&core.tape, size - core.guard) != NULL
-    if can_afford(core, size) and (on_plan or not in_pass):
-        return
     cdef Arena* arena
     cdef size_t index
     for index in range(core.arena_count if on_plan else 0):
         arena = &core.arenas[index]
         if arena.block != NULL and arena.active == NULL and arena.waiting == NULL:
-            # The block may last, so it is kept out of a much larger region.
-            if not core.has_regions or arena.size <= 2 * size:
+            # The block may last, so it is kept out of a larger region.
+            if not core.has_regions or arena.size <= size + (size >> 2):
                 dissolve(core, arena)
     if not (on_plan and (core.has_regions or can_afford(core, size))):
         dissolve_arenas(core)

@@ -29,8 +29,8 @@ def resident_bytes():
 
 
 class Soak:
-    def __init__(self, blocks):
-        self.blocks, self.pool = blocks, blocks.make_pool(limit=LIMIT)
+    def __init__(self, blocks, limit):
+        self.blocks, self.pool = blocks, blocks.make_pool(limit=limit)
         self.exchange = deque()
         self.spans, self.spans_lock = set(), threading.Lock()
         self.refusals = []
@@ -91,7 +91,7 @@ class Soak:
         seeds = range(number * THREADS, (number + 1) * THREADS)
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(self.work, seeds, [operations // THREADS] * THREADS))
-        assert self.take(LIMIT + 1, None) is None
+        assert self.take(self.pool._core.limit + 1, None) is None
         while self.exchange:
             self.drop(self.exchange.pop(), random.Random(number))
         gc.collect()
@@ -117,10 +117,15 @@ def failing_regions():
 
 def soak(blocks, operations):
     """Run about so many allocations and frees. Returns a summary."""
+    # Only a pool with no limit has arenas.
+    return "; ".join(soak_pool(blocks, limit, operations // 2) for limit in (LIMIT, None))
+
+
+def soak_pool(blocks, limit, operations):
     with ExitStack() as stack:
         if isinstance(blocks, DeviceBlocks):
             stack.enter_context(failing_regions())
-        run = Soak(blocks)
+        run = Soak(blocks, limit)
         levels = [run.run_round(number, operations // ROUNDS) for number in range(ROUNDS)]
     (settled, descriptors), (last, last_descriptors) = levels[1], levels[-1]
     assert last_descriptors <= descriptors, f"descriptors grew: {levels}"

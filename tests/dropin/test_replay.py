@@ -1,10 +1,15 @@
 import gc
+import itertools
 import random
+import signal
+import sys
 import threading
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
+from armalloc._dropin import replay
 from armalloc.planning import plan, read_trace
 from tests.dropin.blocks import KIB, MIB, DeviceBlocks, assert_disjoint
 
@@ -123,6 +128,45 @@ def test_results_that_survive_now_and_then_pin_no_arena(blocks, size, every):
     assert trimmed <= 1.15 * plain - 8 * MIB
 
 
+def test_a_rare_survivor_is_remembered_when_its_pass_is_forgotten(blocks, monkeypatch):
+    monkeypatch.setattr(replay, "PASSES_TO_FORGET", 10)
+
+    def one_pass(allocate, number):
+        allocate(8 * MIB)
+        temporaries = [allocate(5 * MIB), allocate(MIB)]
+        return temporaries[-1] if number % 25 == 2 else None
+
+    (plain, _), (planned, _) = (peak_held(blocks, one_pass, 150, each) for each in (0, 1))
+    assert planned <= 1.15 * plain + blocks.slack
+
+
+def test_survivors_from_ever_new_places_pin_no_more_arenas(blocks):
+    def one_pass(allocate, number):
+        allocate(16 * MIB)
+        temporaries = [allocate(512 * KIB) for _ in range(20)]
+        return temporaries[number // 3] if number % 3 == 2 else None
+
+    (plain, _), (planned, _) = (peak_held(blocks, one_pass, 60, each) for each in (0, 1))
+    # A region cannot shrink, so on a device the first two survivors keep theirs.
+    assert planned <= plain + (blocks.slack or 2 * 16 * MIB + MIB)
+
+
+def test_a_pass_that_differs_leaves_no_arena_behind(blocks, pool):
+    run(blocks, pool, [20 * MIB, KIB], times=2)
+    run(blocks, pool, [24 * MIB, KIB])
+    assert pool.stats().peak_managed_bytes == near(blocks, 24 * MIB)
+
+
+def test_a_tenant_keeps_no_memory_from_a_much_larger_pass(blocks):
+    def one_pass(allocate, number):
+        first = allocate(MIB)
+        allocate(63 * MIB if number == 3 else MIB)
+        return first.size
+
+    for planned in False, True:
+        assert peak_held(blocks, one_pass, 6, planned, limit=64 * MIB + KIB)[1] == 0
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_passes_that_differ_fit_wherever_the_plain_pool_does(blocks, seed):
     def one_pass(allocate, number):
@@ -150,6 +194,7 @@ SHAPES = {
     "scaled": [[size * (8 + scale) // 4 for size in SIZES] for scale in range(8)],
     "unlike": [[12 * MIB // count + KIB] * count + [MIB] * (count - 1) for count in range(1, 9)],
     "beginning alike": [[200, MIB, 100, 5 * MIB + scale * MIB, 3 * MIB] for scale in range(8)],
+    "alike in a large block": [[6 * MIB, 2 * MIB + scale, 8 * MIB, KIB] for scale in range(8)],
     "one the start of another": [SIZES[:length] for length in range(1, 6)],
 }
 
@@ -163,10 +208,33 @@ def test_shapes_that_take_turns_are_all_replayed(blocks, pool, shapes, order):
     for shape in turns + shapes:
         run(blocks, pool, shape)
     settled = pool.stats()
+    assert pool._replayer._layout.arena_sizes
     for shape in turns[:24]:
         assert run(blocks, pool, shape) == (len(shape), 0)
         assert pool.managed_bytes <= 1.15 * settled.peak_active_bytes + blocks.slack
     assert (pool.stats().plans, pool.stats().driver_calls) == (settled.plans, settled.driver_calls)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_passes_that_part_anywhere_never_overlap(blocks, pool, seed):
+    rng = random.Random(seed)
+
+    def steps(count):
+        return [(rng.randrange(5), int(2 ** rng.uniform(8, 22))) for _ in range(count)]
+
+    scripts = [steps(14)]
+    for _ in range(7):
+        scripts.append(rng.choice(scripts)[: rng.randrange(14)] + steps(rng.randrange(1, 8)))
+    for number, script in enumerate(scripts * 5):
+        if number == 32:
+            missed = pool.stats().missed
+        with pool.planned():
+            live = {}
+            for name, size in script:
+                live[name] = blocks.allocate(pool, size)
+                assert_disjoint(map(blocks.span, live.values()))
+            live.clear()
+    assert pool.stats().missed == missed
 
 
 def test_a_ninth_shape_does_not_unsettle_the_others(blocks, pool):
@@ -225,6 +293,75 @@ def test_a_failed_pass_is_not_planned(blocks, pool):
     assert run(blocks, pool) == (5, 0)
 
 
+def is_numpys_own_allocator():
+    return np._core.multiarray.get_handler_name() == "default_allocator"
+
+
+def test_ctrl_c_in_the_last_expression_ends_the_pass(blocks, pool):
+    def interrupted_pass():
+        with pool.planned():
+            block = blocks.allocate(pool, MIB)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+            return block, -1 in itertools.repeat(0, 10_000_000)  # checks for no signal
+
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as kept:  # as a REPL keeps it
+            interrupted_pass()
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert is_numpys_own_allocator()
+    run(blocks, pool, times=3)
+    assert run(blocks, pool) == (5, 0) and kept.value
+
+
+def test_ctrl_c_at_any_line_of_a_review_only_puts_the_plan_off(blocks):
+    def strike(frame, event, _):
+        if event == "line" and next(lines) == target:
+            raise KeyboardInterrupt
+        return strike if frame.f_code.co_filename == replay.__file__ else None
+
+    for target in itertools.count():
+        pool, lines, tracer = blocks.make_pool(), itertools.count(), sys.gettrace()
+        run(blocks, pool, [MIB], times=2)
+        run(blocks, pool, [MIB, KIB])
+        try:
+            with pool.planned():
+                chain(blocks, pool, [MIB, KIB])
+                sys.settrace(strike)
+            break
+        except KeyboardInterrupt:
+            assert is_numpys_own_allocator()
+        finally:
+            sys.settrace(tracer)
+        for sizes in [[MIB], [MIB, KIB]] * 5:
+            outcome = run(blocks, pool, sizes)
+        assert outcome == (2, 0)
+    assert target > 20
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_generators_end_their_passes_in_any_order(blocks, pool, order):
+    def stage(pool, mark):
+        with pool.planned():
+            block = blocks.allocate(pool, MIB)
+            blocks.mark(block, mark)
+            yield
+            assert blocks.marks(block) == {mark}
+
+    other = blocks.make_pool()
+    for _ in range(3):
+        stages = [stage(each, mark) for mark, each in enumerate([pool, other, pool])]
+        for each in [*stages, *(stages[index] for index in order)]:
+            next(each, None)
+        assert is_numpys_own_allocator()
+    for each in pool, other:
+        run(blocks, each, times=8)
+        assert run(blocks, each) == (5, 0)
+        assert each.active_bytes == 0
+
+
 def test_empty_passes_delay_nothing(blocks, pool):
     run(blocks, pool, [], times=5)
     assert len(pool.trace) == 0
@@ -257,7 +394,7 @@ def test_trim_gives_back_the_arena_and_keeps_the_plan(blocks, pool):
     assert pool.stats().plans == 1
 
 
-def test_at_the_limit_an_idle_arena_makes_way(blocks):
+def test_under_a_limit_the_heap_serves_the_plan(blocks):
     pool = blocks.make_pool(limit=6 * MIB)
     run(blocks, pool, times=2)
     large = blocks.allocate(pool, 6 * MIB)
