@@ -124,6 +124,10 @@ cdef class Tensor:
         info = self.info
         alignment = max(self.alignment, info.dtype.alignment)
         cdef View view
+        with cython.critical_section(self):
+            view = self.own_view if self.imported else None
+        if view is not None:
+            view.prepare_reimport(memory)
         try:
             if isinstance(memory, DmaBuf):
                 memory._admit_import(info)

@@ -72,6 +72,9 @@ class MappableView(View, ABC):
         """
         return lambda: None
 
+    def prepare_reimport(self, memory: Any) -> None:
+        """Before `memory` replaces this imported view: if it is the same, make it current."""
+
     def renew(self) -> bool:
         """Replace the NumPy array, and tell whether someone else still holds the old one."""
         if self.host is None:

@@ -111,7 +111,7 @@ class Cutter:
                 self._chain.link(part)
             return part
 
-    def adopt(self, part: cl.Buffer, origin: int, size: int) -> None:
+    def adopt(self, part: cl.MemoryObjectHolder, origin: int, size: int) -> None:
         """Make a caller's sub-buffer outlive the window that is about to be cut within it."""
         chain = self._chain
         with chain.lock:

@@ -22,12 +22,12 @@ def gaps(start: int, end: int, covered: list[tuple[int, int]]) -> list[tuple[int
     return missing
 
 
-def announce_host_writes(queue: cl.CommandQueue, part: cl.Buffer) -> None:
+def announce_host_writes(queue: cl.CommandQueue, part: cl.Buffer, start: int, end: int) -> None:
     """Have the driver flush what the host wrote to shared memory that was not mapped.
 
     OpenCL does not promise that those writes survive the map, so a probe must have shown it.
     """
-    DriverMap(queue, part, part.size, 0, cl.map_flags.WRITE_INVALIDATE_REGION).unmap()
+    DriverMap(queue, part, end - start, start, cl.map_flags.WRITE_INVALIDATE_REGION).unmap()
     queue.finish()
 
 

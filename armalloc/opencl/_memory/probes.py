@@ -52,7 +52,7 @@ def works_with_brief_maps(storage: ClStorage) -> bool:
     queue, buffer = storage.device.queue, storage.buffer
     return _round_trips(
         storage,
-        lambda: announce_host_writes(queue, buffer),
+        lambda: announce_host_writes(queue, buffer, 0, buffer.size),
         lambda: fetch_device_writes(queue, buffer),
     )
 

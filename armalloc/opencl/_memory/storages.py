@@ -17,7 +17,7 @@ from armalloc._native.finalizer import finalizer
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
-from armalloc.memory._storage import MappableView, Storage, array_over
+from armalloc.memory._storage import MappableView, Storage, array_over, bytes_over
 from armalloc.opencl._driver.deferred_release import Keeper, note_queue, reap
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.extensions import wrap_buffer
@@ -230,6 +230,16 @@ class ClView(MappableView):
         if self.info.nbytes and not self.maps:
             self.storage.publish(self, self.storage.queue)
         return self.storage.departure()
+
+    def prepare_reimport(self, memory: Any) -> None:
+        storage = self.storage
+        if not (self.info.nbytes and storage.needs_handover and storage.host_bytes):
+            return
+        # A second buffer over these bytes would start from the host's side of them.
+        ours = bytes_over(storage.host_bytes)
+        may_be_ours = not isinstance(memory, np.ndarray) or np.may_share_memory(memory, ours)
+        if may_be_ours and not storage.excludes_owner:
+            storage.publish(self, storage.queue)
 
     def _new_host_array(self) -> NDArray[Any]:
         if not self.info.nbytes:

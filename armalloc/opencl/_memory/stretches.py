@@ -19,7 +19,7 @@ from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
 from armalloc.opencl._driver.device import own_handle
 from armalloc.opencl._driver.quirks import tracks_overlaps
-from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes
+from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes, gaps
 from armalloc.opencl._memory.storages import ClStorage, ClView, MappedStorage
 
 # On a driver that slows down as overlapping sub-buffers pile up, and must keep them all.
@@ -134,6 +134,11 @@ class HandedStretch(DriverStretch):
 
     storage: MappedStorage
 
+    def __init__(self, storage: ClStorage, is_pooled: bool = False) -> None:
+        self._lock = threading.RLock()  # a part may die, and give up its loan, under it
+        self._loans: dict[int, tuple[int, int]] = {}  # the bytes of the buffer, by part
+        super().__init__(storage, is_pooled)
+
     def _new_part(self, queue: cl.CommandQueue, origin: int, host_bytes: HostBytes) -> ClStorage:
         buffer, size = self.storage.buffer, host_bytes.size
         part = LentStorage(queue, buffer, size, origin=origin, host_bytes=host_bytes)
@@ -142,22 +147,30 @@ class HandedStretch(DriverStretch):
 
     def lend(self, part: "LentStorage") -> None:
         """Let kernels see what the host wrote there. It may be repeated."""
-        announce_host_writes(part.device.queue, part.window())
+        start, end = part.origin, part.origin + part.size
+        with self._lock:
+            self._loans.pop(id(part), None)
+            # Where another part is lent, the host's side is out of date, and would undo results.
+            lent = [(a, b) for a, b in self._loans.copy().values() if a < end and start < b]
+            for low, high in gaps(start, end, lent):
+                announce_host_writes(part.device.queue, part.window(), low - start, high - start)
+            self._loans[id(part)] = start, end
 
     def take_back(self, part: "LentStorage") -> None:
         """Let the host see what kernels wrote there. They must have ended."""
+        self._loans.pop(id(part), None)
         fetch_device_writes(part.device.queue, part.window())
 
     def give_up(self, part: "LentStorage") -> None:
         """End the loan, if there is one, whatever kernels still run."""
+        self._loans.pop(id(part), None)
 
 
 class HeldStretch(HandedStretch):
     """One array, which is mapped whenever it is not lent, as OpenCL asks."""
 
     def __init__(self, storage: MappedStorage) -> None:
-        self._lock = threading.RLock()  # guards the two fields below
-        self._borrowers: set[int] = set()
+        self._borrowers: set[int] = set()  # the lock guards this and the next
         self._is_held = False
         super().__init__(storage)
         self._hold(keep_contents=False)

@@ -9,6 +9,7 @@ import pyopencl as cl
 import pytest
 
 import armalloc as am
+from armalloc.memory._host_bytes import new_host_bytes
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._memory import mechanisms, stretches
@@ -271,6 +272,39 @@ def test_arrays_in_a_stretch_are_found_by_address(queue, kernels, driver):
             target.free()
             assert (y[:COUNT] == RAMP + frame + 1).all() and (y[COUNT:] == frame).all()
             assert (neighbour == -frame).all()
+
+
+@in_modes("cached_pointers", "adreno", "mali", "nvidia")
+@pytest.mark.parametrize("again", ["import_memory", "can_be_imported"])
+def test_importing_the_same_memory_again_keeps_the_kernels_results(again, queue, kernels):
+    host = SharedHost(queue)
+    stretch = new_host_bytes(4096, 4096) if host.takes_ordinary_pages else host.new_stretch(4096)
+    array = born_in(stretch, 0)
+    array[:COUNT] = RAMP
+    handle = am.ClImportTensorHandle(am.TensorInfo(1024, np.int32), queue)
+    handle.import_memory(array)
+    kernels.add(queue, handle.buffer, handle.buffer)
+    queue.finish()
+    getattr(handle, again)(array)
+    kernels.add(queue, handle.buffer, handle.buffer)
+    handle.unimport()
+    assert (array[:COUNT] == RAMP + 2).all()
+
+
+@in_modes("adreno")
+def test_arrays_that_overlap_in_a_stretch_are_lent_without_loss(queue, kernels):
+    stretch = SharedHost(queue).new_stretch(2 * 4096)
+    first, second = born_in(stretch, 0), born_in(stretch, 2048)
+    first[:], second[:] = 1, 1
+    early, late = new_tensor(queue, 1024), new_tensor(queue, 1024)
+    early.import_memory(first)
+    kernels.add(queue, early.buffer, early.buffer, count=1024)
+    queue.finish()
+    late.import_memory(second)
+    kernels.add(queue, late.buffer, late.buffer, count=1024)
+    late.free()
+    early.free()
+    assert (first == np.repeat([2, 3], 512)).all() and (second[512:] == 2).all()
 
 
 @pytest.mark.parametrize(("mode", "reason"), [("card", "copies"), ("discarding", "while it is")])

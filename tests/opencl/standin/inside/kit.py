@@ -81,9 +81,14 @@ class Driver:
         return {"fds": descriptors, "buffers": self["live_buffers"], "events": self["live_events"]}
 
     def assert_nothing_left(self):
+        def is_as_at_start():
+            now = self._resources()
+            # The fence of a buffer that the check before destroyed may have been counted.
+            self._at_start["events"] = min(self._at_start["events"], now["events"])
+            return now == self._at_start
+
         eventually(
-            lambda: self._resources() == self._at_start,
-            lambda: f"{self._resources()}, and at the start {self._at_start}",
+            is_as_at_start, lambda: f"{self._resources()}, and at the start {self._at_start}"
         )
 
 
