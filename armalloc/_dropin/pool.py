@@ -1,14 +1,17 @@
 """The methods that the two drop-in pools share."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_count
 from armalloc._dropin.core import MAX_SIZE, Core
 from armalloc._dropin.one_pass import Pass
-from armalloc._dropin.replay import Replayer
 from armalloc._native.finalizer import finalizer
 from armalloc.errors import ArmallocError, StateError
-from armalloc.planning import Trace
+
+if TYPE_CHECKING:
+    from armalloc._dropin.replay import Replayer
+    from armalloc.planning import Trace
 
 
 @dataclass(frozen=True)
@@ -44,28 +47,35 @@ def checked_bound(value: int | None, what: str) -> int:
 
 
 class DropInPool(Uncopyable):
-    _started: Replayer | None = None
+    _started: Core | None = None
+    _replaying: "Replayer | None" = None
 
     def _start(self, core: Core) -> None:
         if self._started is not None:
             raise StateError("this pool is already set up; make a new one")
-        self._started = Replayer(core)
+        self._started = core
 
     @property
-    def _replayer(self) -> Replayer:
+    def _core(self) -> Core:
         if self._started is None:
             raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
         return self._started
 
     @property
-    def _core(self) -> Core:
-        return self._replayer.core
+    def _replayer(self) -> "Replayer":
+        """Made at its first use, since the planner takes megabytes to import."""
+        replayer = self._replaying
+        if replayer is None:
+            from armalloc._dropin.replay import Replayer
+
+            replayer = vars(self).setdefault("_replaying", Replayer(self._core))
+        return replayer
 
     @finalizer
     def __del__(self) -> None:
         # Blocks that outlive the pool should keep only their own memory.
         if self._started is not None:
-            self._started.core.stop_holding()
+            self._started.stop_holding()
 
     def __repr__(self) -> str:
         name = f"{type(self).__module__}.{type(self).__name__}"
@@ -84,7 +94,7 @@ class DropInPool(Uncopyable):
         return self._core.count()["managed_bytes"]
 
     @property
-    def trace(self) -> Trace | None:
+    def trace(self) -> "Trace | None":
         """The temporaries of the pass that was last planned; None before the first."""
         return self._replayer.trace
 
@@ -104,7 +114,7 @@ class DropInPool(Uncopyable):
         """The counters. This walks every block."""
         counts = self._core.count() | self._core.census()
         counts["hits"] = counts["allocations"] - counts["growths"]
-        counts["plans"] = self._replayer.plans
+        counts["plans"] = self._replaying.plans if self._replaying else 0
         return PoolStats(**{name: counts[name] for name in PoolStats.__dataclass_fields__})
 
     def live_blocks(self) -> list[LiveBlock]:
