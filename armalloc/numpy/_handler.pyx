@@ -324,9 +324,20 @@ cdef void* allocate(Handler self, size_t size, bint zeroed) noexcept nogil:
 cdef void* allocate_locked(Handler self, size_t size, bint zeroed) noexcept with gil:
     if size > self.core.limit:
         return NULL
+    # The caller's exception would make a refusal look like an error, which leaves the lock held.
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    PyErr_Fetch(&kind, &value, &traceback)
+    cdef void* address = allocate_or_collect(self, size, zeroed)
+    PyErr_Restore(kind, value, traceback)
+    return address
+
+
+cdef void* allocate_or_collect(Handler self, size_t size, bint zeroed) noexcept:
     cdef void* address = try_to_allocate(self, size, zeroed)
     if address == NULL:
-        with_exception_aside(self, collect_garbage, NULL)
+        gc.collect()
         address = try_to_allocate(self, size, zeroed)
     return address
 
@@ -400,8 +411,7 @@ cdef void release_locked(Handler self, void* address) noexcept with gil:
     if block != NULL:
         if self.core.guard:
             unlock(self.core.mutex)
-            with_exception_aside(self, note_free, block)
-            memset(address, POISON, block.requested)
+            disarm(self, block)
             lock(self.core.mutex)
         free_block(self, block)
     elif entry == NULL:
@@ -497,26 +507,10 @@ cdef inline bint is_overrun(Block* block) noexcept nogil:
 cdef void arm(Handler self, Block* block, size_t written) noexcept:
     memset(address_of(block) + written, POISON, block.requested - written)
     memset(address_of(block) + block.requested, GUARD, GUARD_BYTES)
-    with_exception_aside(self, note_allocation, block)
+    note_allocation(self, block)
 
 
-# The steps that run Python. An error in one is printed, as in a finalizer.
-
-ctypedef void (*PythonStep)(Handler, Block*) noexcept
-
-
-cdef void with_exception_aside(Handler self, PythonStep step, Block* block) noexcept:
-    cdef PyObject* kind
-    cdef PyObject* value
-    cdef PyObject* traceback
-    PyErr_Fetch(&kind, &value, &traceback)
-    step(self, block)
-    PyErr_Restore(kind, value, traceback)
-
-
-cdef void collect_garbage(Handler _self, Block* _block) noexcept:
-    gc.collect()
-
+# An error in these two is printed, as in a finalizer.
 
 cdef void note_allocation(Handler self, Block* block) noexcept:
     self.core.ledger.add(<uintptr_t>address_of(block), block.requested)
@@ -526,3 +520,14 @@ cdef void note_free(Handler self, Block* block) noexcept:
     entry = self.core.ledger.live.pop(<uintptr_t>address_of(block), None)
     if entry is not None and is_overrun(block):
         self.core.ledger.report(entry, True)
+
+
+cdef void disarm(Handler self, Block* block) noexcept:
+    """Arrays also die while an exception is under way."""
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    PyErr_Fetch(&kind, &value, &traceback)
+    note_free(self, block)
+    PyErr_Restore(kind, value, traceback)
+    memset(address_of(block), POISON, block.requested)

@@ -5,7 +5,6 @@ driver. So each fork puts a private copy in its place, and the child goes on wit
 """
 
 cimport cython
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
@@ -81,13 +80,8 @@ cdef class SharedCore(RegionCore):
         self.close()
 
     cdef int open_region(self, HeapRegion* region) except -1 nogil:
-        cdef PyObject* kind
-        cdef PyObject* value
-        cdef PyObject* traceback
         with gil:
-            PyErr_Fetch(&kind, &value, &traceback)
             self.find_pages(region, round_up(region.size, page_size()))
-            PyErr_Restore(kind, value, traceback)
         return region.address != NULL
 
     cdef void find_pages(self, HeapRegion* region, size_t size) noexcept:

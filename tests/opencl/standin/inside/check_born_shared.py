@@ -5,6 +5,7 @@ import mmap
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import armalloc as am
 from armalloc.numpy import Pool
 from armalloc.opencl._memory.shared_host import SharedHost
-from tests.numpy.tagged import run_programs
+from tests.numpy.tagged import TaggedProgram, run_programs
 from tests.opencl.standin.inside.kit import COUNT, RAMP, UNSHARED, in_modes
 from tests.opencl.standin.modes import MODES
 
@@ -54,6 +55,17 @@ def test_where_nothing_is_shared_the_pool_works_and_says_why_once(queue, kernels
 @in_modes("nvidia", "adreno", "mali")
 def test_random_programs(queue):
     run_programs(range(7), 40, shared_with=queue)
+
+
+@in_modes("nvidia")
+def test_threads_grow_one_pool_at_once(queue):
+    pool = Pool(shared_with=queue, max_idle=0)
+    programs = [TaggedProgram(pool, seed, may_fail=False) for seed in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(TaggedProgram.run, programs, [40] * 3))
+    for program in programs:
+        program.finish()
+    assert pool.active_bytes == 0
 
 
 @in_modes("nvidia", "adreno")
