@@ -61,8 +61,9 @@ def test_a_caller_s_sub_buffer_outlives_the_window_within_it(own):
     region, destroyed = ClAllocator(own, "device").make_region(4096), []
     part = region.buffer.get_sub_region(0, 2048)
     Keeper(part, Lease(destroyed.append, "the caller's"))
-    window = cl.Buffer.from_int_ptr(watched_import(own, part, 100, destroyed).buffer.int_ptr)
-    del part, region
+    tensor = watched_import(own, part, 100, destroyed)
+    window = cl.Buffer.from_int_ptr(tensor.buffer.int_ptr)
+    del tensor, part, region
     time.sleep(0.05)
     assert destroyed == []
     del window
