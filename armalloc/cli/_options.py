@@ -46,18 +46,18 @@ def dimension(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def check_outputs(outputs: dict[str, str | None], inputs: dict[str, str]) -> None:
+def check_outputs(outputs: list[tuple[str, str | None]], inputs: dict[str, str]) -> None:
     """Refuse the paths, given by option, that cannot be written or would destroy another file."""
-    taken = dict(inputs)
-    for option, path in outputs.items():
+    taken = list(inputs.items())
+    for option, path in outputs:
         if path is None or is_stream(path):
             continue
-        for owner, other in taken.items():
+        for owner, other in taken:
             if _same_file(path, other):
                 raise TraceError(f"{option} {path} would overwrite {owner}; choose another name")
         require_writable(path)
-        taken[f"the file of {option}"] = path
-    if (picture := outputs.get("--plot")) is not None:
+        taken.append((f"the file of {option}", path))
+    if (picture := dict(outputs).get("--plot")) is not None:
         picture_format(picture)
 
 

@@ -13,7 +13,7 @@ from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning import BlobPlan, Graph, GraphPlan, Plan, Progress, Trace
 from armalloc.planning._disk import descriptor_of
-from armalloc.planning._formats.suffixes import writer_for
+from armalloc.planning._formats.suffixes import has_unknown_suffix, writer_for
 from armalloc.planning.files import read_source
 
 
@@ -42,7 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="the value of a model's symbolic dimension; repeat for each",
     )
-    add("--output", "-o", metavar="FILE", help="save the plan, as .csv, .h or .tflite")
+    add(
+        "--output",
+        "-o",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="save the plan, as .csv, .h or .tflite; repeat for each",
+    )
     add("--plot", metavar="PICTURE", help="draw the plan, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print the report as JSON")
 
@@ -50,9 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
     source = read_source(args.file, dict(args.dim))
-    if args.output is not None:
-        kind = BlobPlan if args.blobs else GraphPlan if isinstance(source, Graph) else Plan
-        writer_for(args.output, kind, source)
+    kind = BlobPlan if args.blobs else GraphPlan if isinstance(source, Graph) else Plan
+    for path in args.output:
+        writer_for(path, kind, source)
     trace = source.trace if isinstance(source, Graph) else source
     try:
         result = _plan_blobs(trace, args.capacity) if args.blobs else _plan_offsets(source, args)
@@ -61,15 +68,20 @@ def run(args: argparse.Namespace) -> int:
             failure = {"fits": False, "proven": error.proven, "error": str(error)}
             say(json.dumps(_plan_report.facts(trace, args.capacity) | failure))
         complain(f"no fit: {error}")
+        untried = [f"--{option}" for option in ("inplace", "reorder") if not vars(args)[option]]
+        if kind is GraphPlan and untried:
+            complain(f"a plan with {' and '.join(untried)} may be smaller")
         return NO_FIT
     for option, reason in _idle_options(args, result):
         complain(f"warning: {option} had no effect: {reason}")
-    if args.output is not None:
-        result.save(args.output)
+    for path in args.output:
+        result.save(path)
+        if has_unknown_suffix(path):
+            complain(f"warning: {path} is CSV; only .h and .tflite save a plan in another format")
     if args.plot is not None and not isinstance(result, BlobPlan):
         result.plot(args.plot)
     # A file that is sent to standard output has it to itself.
-    is_taken = any(path and descriptor_of(path) == 1 for path in (args.output, args.plot))
+    is_taken = any(path and descriptor_of(path) == 1 for path in (*args.output, args.plot))
     with redirect_stdout(sys.stderr if is_taken else sys.stdout):
         if args.json:
             say(json.dumps(_plan_report.as_json(result, args.capacity)))
@@ -112,7 +124,8 @@ def _check_options(args: argparse.Namespace) -> None:
     for name, value in args.dim:
         if dims[name] != value:
             raise TraceError(f"--dim gives {name!r} both {value} and {dims[name]}; keep one")
-    _options.check_outputs({"--output": args.output, "--plot": args.plot}, {"the input": args.file})
+    outputs = [("--output", path) for path in dict.fromkeys(args.output)]
+    _options.check_outputs([*outputs, ("--plot", args.plot)], {"the input": args.file})
 
 
 def _plan_offsets(source: Trace | Graph, args: argparse.Namespace) -> Plan | GraphPlan:

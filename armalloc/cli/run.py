@@ -56,7 +56,7 @@ def _program_options(name: str, is_module: bool) -> dict[str, str]:
 
 def _pool_options(args: argparse.Namespace, script: str) -> dict[str, str]:
     outputs = {"--trace": args.trace, "--plot": args.plot}
-    _options.check_outputs(outputs, {} if args.m else {"the script": script})
+    _options.check_outputs([*outputs.items()], {} if args.m else {"the script": script})
     # The program may change its working folder.
     paths = {name[2:]: os.path.abspath(path) for name, path in outputs.items() if path is not None}
     limit = {} if args.limit is None else {"limit": str(args.limit)}

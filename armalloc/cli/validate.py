@@ -8,8 +8,9 @@ import numpy as np
 from armalloc import planning
 from armalloc.cli import _options
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say
-from armalloc.errors import PlanError
+from armalloc.errors import PlanError, TraceError
 from armalloc.planning._formats.csv_reader import read_plan
+from armalloc.planning._formats.suffixes import format_of
 from armalloc.planning._trace import Column
 
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (found := format_of(args.file)).is_read_as_model:
+        raise TraceError(f"{args.file} is {found.name}, and only a plan in CSV can be validated")
     trace, offsets, blob_of = read_plan(args.file)
     facts = {"buffers": len(trace), "gaps_treated_as_live": trace.has_gaps}
     try:

@@ -174,3 +174,25 @@ def test_a_model_that_does_not_fit(armalloc, folder):
     code, out, _ = armalloc("plan model.tflite --inplace --capacity 543 --json -o planned.tflite")
     assert (code, json.loads(out)["proven"]) == (1, True)
     assert not (folder / "planned.tflite").exists()
+
+
+def test_one_plan_is_saved_to_every_output(armalloc, folder):
+    assert armalloc("plan trace.csv -o plan.csv -o plan.h -o plan.csv") == (0, REPORT, "")
+    assert armalloc("validate plan.csv")[0] == 0
+    assert "PLAN_ARENA_SIZE 3072" in (folder / "plan.h").read_text()
+    code, _, err = armalloc("plan trace.csv -o other.csv -o trace.csv")
+    assert code == 2 and "overwrite the input" in err and not (folder / "other.csv").exists()
+
+
+def test_csv_under_a_strange_suffix_gets_a_warning(armalloc):
+    code, _, err = armalloc("plan trace.csv -o model.cc")
+    assert code == 0 and "model.cc is CSV" in err
+
+
+def test_what_a_model_needs_is_named(armalloc, folder):
+    (folder / "m.onnx").write_bytes(model(TRANSFORMER).SerializeToString())
+    assert "no input has a dimension called 'Batch'" in armalloc("plan m.onnx --dim Batch=1")[2]
+    err = armalloc("plan m.onnx --dim batch=1 --dim seq=4 --inplace --capacity 1")[2]
+    assert "a plan with --reorder may be smaller" in err
+    code, _, err = armalloc("validate m.onnx")
+    assert code == 2 and "is an ONNX model, and only a plan in CSV" in err

@@ -37,6 +37,10 @@ class Format:
     # Raises whatever is sure to stop `write`, before the time for a plan is spent.
     foresee: Callable[[Trace | Graph, FilePath], object] = lambda source, path: None
 
+    @property
+    def is_read_as_model(self) -> bool:
+        return self.read is not _read_csv
+
 
 _KINDS: dict[type, str] = {
     Trace: "a trace",
@@ -55,6 +59,7 @@ _PICTURE = Format(
 _FORMATS = {
     suffix: each
     for suffixes, each in {
+        "csv txt": _CSV,
         "onnx": Format("an ONNX model", onnx.read_model),
         "tflite lite tfl": Format(
             "a TensorFlow Lite model",
@@ -74,8 +79,16 @@ _FORMATS = {
 
 def format_of(path: FilePath) -> Format:
     """The format that the suffix names. Any other suffix, or none, means CSV."""
+    return _FORMATS.get(_suffix(path), _CSV)
+
+
+def has_unknown_suffix(path: FilePath) -> bool:
+    return _suffix(path) not in ("", *_FORMATS)
+
+
+def _suffix(path: FilePath) -> str:
     _, dot, suffix = os.path.basename(os.fsdecode(path)).rpartition(".")
-    return _FORMATS.get(suffix.lower(), _CSV) if dot else _CSV
+    return suffix.lower() if dot else ""
 
 
 def writer_for(path: FilePath, kind: type, source: Trace | Graph) -> Writer:

@@ -66,6 +66,8 @@ class Step:
                 raise TraceError(f"inplace names {min(strangers)!r}, which it does not read")
         else:
             assign(self, "inplace", bool(self.inplace))
+        if isinstance(self.view, Iterable):
+            raise TraceError("view must be True or False; a view's source is its first input")
         assign(self, "view_offset", checked_count(self.view_offset, "view_offset"))
         if self.view and not (self.reads and self.writes):
             raise TraceError("a view must read its source and write a value")

@@ -92,6 +92,7 @@ def test_a_long_cycle_is_told_briefly():
         (lambda: Step("a", scratch=[1.5]), "scratch must be an integer"),
         (lambda: Step("a", ["x"], inplace=["y"]), "names 'y', which it does not read"),
         (lambda: Step("a", [], ["y"], view=True), "must read its source"),
+        (lambda: Step("a", ["w", "x"], ["y"], view="x"), "view must be True or False"),
         (lambda: Step("a", view_offset=4), "view=True"),
         (lambda: Graph([8], []), "sizes must be of type Mapping"),
         (lambda: Graph({"x": 1.5}, []), "size of 'x' must be an integer"),

@@ -53,9 +53,11 @@ class Declarations:
         if missing:
             example = dict.fromkeys(missing, 1)
             options = " ".join(f"--dim {shlex.quote(f'{name}=1')}" for name in example)
+            strangers = ", ".join(repr(name) for name in self._dims if name not in self._used)
             raise TraceError(
                 f"these symbolic dimensions need values: {', '.join(example)};"
                 f" give them as in {options} or, in Python, dims={example}"
+                + (f"; no input has a dimension called {strangers}" if strangers else "")
             )
         return inputs
 
