@@ -172,7 +172,9 @@ def eight_shapes(name: str, pool: Any) -> Iterator[Figure]:
                 request(meter, tokens)
     figure = f"{name}, replaying eight shapes"
     yield Figure(figure, "B", [meter.held], "live", [meter.live], 1.15)
-    yield Figure(f"{figure}, not replayed", "allocations", [pool.stats().missed - missed], at_most=0)
+    yield Figure(
+        f"{figure}, not replayed", "allocations", [pool.stats().missed - missed], at_most=0
+    )
 
 
 def logging_loop(name: str, make_pool: Callable[[], Any], size: int) -> Figure:

@@ -10,6 +10,7 @@ from armalloc._dropin.core import MAX_SIZE, Core
 from armalloc._dropin.layout import Layout, Recording, lay_out
 from armalloc._dropin.one_pass import MOST_TAPES, Pass, adopt_plan
 from armalloc.planning import Trace
+from armalloc.planning._trace import MAX_BUFFERS
 
 PASSES_TO_PAY = 8  # a plan that is replayed this often was worth making
 PASSES_TO_DROP = 32  # so many passes in a row that match no tape end the plan
@@ -121,6 +122,8 @@ class Replayer:
     def _lay_out(self) -> None:
         core, counts = self.core, self.core.count()
         recordings = [Recording(tape, core) for tape in self._planned]
+        if sum(len(each.lower) for each in recordings) > MAX_BUFFERS:
+            return
         results = int(recordings[-1].size[recordings[-1].lasting].sum())
         others = max(counts["active_bytes"] - results, 0)
         plain_bytes = counts["peak_managed_bytes"] - others if core.has_regions else 0

@@ -2,8 +2,8 @@
 #
 # An event is an allocation's size, or ~position of the allocation that it frees. While a pass has
 # matched a planned tape event for event, exactly the blocks that the plan expects are alive, so the
-# next allocation's planned place is vacant. Tapes may begin alike: they place those blocks alike, so
-# a pass may go on along either.
+# next allocation's planned place is vacant. Tapes may begin alike: they place those blocks alike,
+# so a pass may go on along either.
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport realloc

@@ -318,12 +318,12 @@ def test_ctrl_c_in_the_last_expression_ends_the_pass(blocks, pool):
 
 def test_ctrl_c_at_any_line_of_a_review_only_puts_the_plan_off(blocks):
     def strike(frame, event, _):
-        if event == "line" and next(lines) == target:
+        if event == "line" and next(lines) == 0:
             raise KeyboardInterrupt
         return strike if frame.f_code.co_filename == replay.__file__ else None
 
     for target in itertools.count():
-        pool, lines, tracer = blocks.make_pool(), itertools.count(), sys.gettrace()
+        pool, lines, tracer = blocks.make_pool(), itertools.count(-target), sys.gettrace()
         run(blocks, pool, [MIB], times=2)
         run(blocks, pool, [MIB, KIB])
         try:
