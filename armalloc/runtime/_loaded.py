@@ -143,7 +143,7 @@ class LoadedNetwork(Uncopyable):
             within_layer(partial(self._run, request), timeout, self._workspaces, request.state)
         elif self._has_state or not self._lend(run_in, request, timeout):
             self._run(request, timeout)
-        return request.results()
+        return request.results
 
     def empty(
         self, name: str, shape: SupportsIndex | Sequence[SupportsIndex] | None = None

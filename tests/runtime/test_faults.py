@@ -6,12 +6,13 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, Counting, chain, copy
-from tests.support import interruptions, new_memfd
+from tests.support import interruptions, new_memfd, user_event
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,41 @@ def test_ctrl_c_while_kernels_run(queue):
     threading.Timer(0.05, gate.set_status, [0]).start()
     loaded.close()  # waits, since the caller may now free x and y
     assert (y == DATA).all()
+
+
+@pytest.mark.parametrize("last", ["barrier", "marker", "kernel", "copy", "fill", "read"])
+@pytest.mark.parametrize("delay", ["user event", "other queue", "transfer"])
+def test_a_run_returns_only_once_its_last_command_has_ended(queue, last, delay):
+    import pyopencl as cl
+
+    def layer(queue, x, out):
+        if delay == "transfer":
+            before = [cl.enqueue_copy(queue, on_host, large, is_blocking=False)]
+        else:
+            before = [user_event(queue.context)]
+            threading.Timer(0.02, before[0].set_status, [0]).start()
+        if delay == "other queue":
+            before = [cl.enqueue_marker(other, wait_for=before)]
+            other.flush()
+        commands = {
+            "barrier": partial(cl.enqueue_barrier, queue),
+            "marker": partial(cl.enqueue_marker, queue),
+            "kernel": partial(kernel, queue, (1,), None, out.data),
+            "copy": partial(cl.enqueue_copy, queue, out.data, x.data, byte_count=4),
+            "fill": partial(cl.enqueue_fill_buffer, queue, out.data, DATA[:1], 0, 4),
+            "read": partial(cl.enqueue_copy, queue, DATA[:1].copy(), x.data, is_blocking=False),
+        }
+        events.extend([*before, commands[last](wait_for=before)])
+
+    source = "__kernel void one(__global int *out) { *out = 1; }"
+    kernel = cl.Kernel(cl.Program(queue.context, source).build(), "one")
+    events, other, on_host = [], cl.CommandQueue(queue.context), bytearray(4 << 20)
+    large = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=on_host)
+    with am.Runtime(queue=queue).load(chain(layer), "GpuAcc") as loaded:
+        x, y = {"x": loaded.empty("x")}, {"y": loaded.empty("y")}
+        loaded.import_inputs(x), loaded.import_outputs(y)  # so that nothing else waits
+        loaded.run(x, y)
+        assert [event.command_execution_status for event in events] == [0, 0]
 
 
 def test_a_wait_for_one_interrupted_run_does_not_count_for_the_next(queue, monkeypatch):

@@ -9,15 +9,17 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, uintptr_t
+from libc.stdint cimport int32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, nanosleep, timespec
 
-from armalloc.opencl._driver.entry_points cimport check, cl
+from armalloc.opencl._driver.entry_points cimport WaitListCall, check, cl
 
+import ctypes
 import os
 import threading
 
+from armalloc.opencl._driver.entry_points import loader
 from armalloc.opencl._driver.quirks import forgets_flushed_work, prefers_sleeping_waits
 
 
@@ -26,6 +28,8 @@ cdef extern from "<sched.h>" nogil:
 
 cdef enum:
     QUEUE_DEVICE = 0x1091
+    QUEUE_PROPERTIES = 0x1093
+    OUT_OF_ORDER = 1
     EVENT_COMMAND_EXECUTION_STATUS = 0x11D3
 
 cdef enum:  # a driver's habits
@@ -33,8 +37,12 @@ cdef enum:  # a driver's habits
     FORGETS = 2
 
 cdef dict habits_by_device = {}
+cdef WaitListCall enqueue_barrier = <WaitListCall><uintptr_t>ctypes.cast(
+    loader["clEnqueueBarrierWithWaitList"], ctypes.c_void_p
+).value
 
-# A wait spins at first, then sleeps for a small share of the time that it has waited.
+# A wait spins at first, then yields, then sleeps for a small share of the time that it has waited.
+cdef double BUSY_SECONDS = 0.00002
 cdef double SPIN_SECONDS = 0.002
 cdef double SLEEP_SHARE = 1.0 / 256
 cdef double LONGEST_SLEEP_SECONDS = 0.005
@@ -87,7 +95,8 @@ cdef int32_t poll(void* event, double start, double until) noexcept nogil:
         if time >= until:
             break
         if time - start < SPIN_SECONDS:
-            sched_yield()
+            if time - start >= BUSY_SECONDS:
+                sched_yield()
         else:
             pause.tv_nsec = <long>(1e9 * min((time - start) * SLEEP_SHARE, LONGEST_SLEEP_SECONDS))
             nanosleep(&pause, NULL)
@@ -120,6 +129,12 @@ cdef int habits_of(queue) except -1:
             | FORGETS * forgets_flushed_work(queue.device)
         )
     return habits
+
+
+cdef bint is_in_order(void* queue) noexcept:
+    cdef uint64_t properties = OUT_OF_ORDER
+    cl.clGetCommandQueueInfo(queue, QUEUE_PROPERTIES, sizeof(properties), &properties, NULL)
+    return not properties & OUT_OF_ORDER
 
 
 cdef int32_t submit(void* queue, int habits) noexcept:
@@ -161,20 +176,25 @@ cdef class Fence:
     One thread at a time may use it.
     """
 
-    def __cinit__(self, queues):
+    def __cinit__(self, queues, bint is_urgent=False):
+        cdef WaitListCall enqueue
         cdef void* handle
         cdef int32_t status
+        cdef int habits
         self.queues = tuple(queues)
         self.markers = <void**>calloc(len(self.queues) + 1, sizeof(void*))
         if self.markers == NULL:
             raise MemoryError
         for queue in self.queues:
-            handle = handle_of(queue)
+            handle, habits = handle_of(queue), habits_of(queue)
+            enqueue = cl.clEnqueueMarkerWithWaitList
+            if is_urgent and not habits and is_in_order(handle):
+                enqueue = enqueue_barrier  # there it means the same, and NVIDIA's ends sooner
             with nogil:
-                status = cl.clEnqueueMarkerWithWaitList(handle, 0, NULL, &self.markers[self.count])
+                status = enqueue(handle, 0, NULL, &self.markers[self.count])
             check(status, "clEnqueueMarker")
             self.count += 1
-            check(submit(handle, habits_of(queue)), "clFlush")  # or the marker might never start
+            check(submit(handle, habits), "clFlush")  # or the marker might never start
 
     def __dealloc__(self):
         cdef Py_ssize_t index
@@ -236,8 +256,8 @@ cpdef finish(queue):
     if <unsigned long>PyThread_get_thread_ident() != main_thread:
         check(finish_in_driver(queue), "clFinish")
         return
-    cdef bint sleeps = habits_of(queue) & SLEEPS
-    cdef Fence fence = Fence.__new__(Fence, (queue,))
-    fence.rings = sleeps and cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
+    cdef Fence fence = Fence.__new__(Fence, (queue,), True)
+    if habits_of(queue) & SLEEPS:  # asked last, while the device is at work
+        fence.rings = cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
     fence.wait(INFINITY)
     check(fence.failure, "a command on the queue")

@@ -18,12 +18,12 @@ cdef class Argument:
     cdef object space
     cdef readonly uintptr_t low
     cdef uintptr_t high
-    cdef tuple made_key
+    cdef object made_key
     # During a run: the import that it has begun, or whether it goes through a copy.
     cdef object begun
     cdef bint is_staged, needs_end
 
-    cdef tuple make_key(self)
+    cdef object make_key(self)
     cdef bint is_as_expected(self) except -1
     cdef void measure(self) noexcept
 
@@ -34,3 +34,6 @@ cdef class Request:
     cdef list arguments  # inputs first
     cdef list parameters  # None if the network has none
     cdef readonly object state  # likewise
+    cdef readonly dict results  # once its layers have run
+
+    cdef int name_results(self) except -1

@@ -29,6 +29,7 @@ class Argument:
 class Request:
     @property
     def state(self) -> Any: ...
+    @property
     def results(self) -> dict[str, Any]: ...
 
 @final

@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from armalloc.runtime._execution.ports cimport Port, Shapes
 
@@ -37,6 +37,7 @@ cdef bint is_cl_array(memory) except -1:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Argument:
     """What a caller passed for a port: a host array, or a carrier of other memory."""
 
@@ -64,11 +65,16 @@ cdef class Argument:
         """What an import of it is known by, within its port."""
         return self.make_key()
 
-    cdef tuple make_key(self):
-        cdef int flags = cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE
-        if self.made_key is None:
-            self.made_key = self.space, self.low, (
-                self.carrier.layout if self.array is None else cnp.PyArray_FLAGS(self.array) & flags
+    cdef object make_key(self):
+        if self.made_key is not None:
+            return self.made_key
+        if self.array is None:
+            self.made_key = self.space, self.low, self.carrier.layout
+        else:  # one number, since each run looks it up
+            self.made_key = (
+                <uint64_t>self.low << 2
+                | (2 if cnp.PyArray_IS_C_CONTIGUOUS(self.array) else 0)
+                | (1 if cnp.PyArray_ISWRITEABLE(self.array) else 0)
             )
         return self.made_key
 
@@ -130,16 +136,17 @@ def fitted(Port port not None, memory):
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Request:
     """One call of `run`."""
 
-    def results(self):
+    cdef int name_results(self) except -1:
         cdef Argument argument
-        cdef dict named = {}
+        self.results = {}
         for argument in self.arguments:
             if argument.port.is_output:
-                named[argument.port.name] = argument.result
-        return named
+                self.results[argument.port.name] = argument.result
+        return 0
 
 
 @cython.final
@@ -236,7 +243,6 @@ cdef int widen_to_imports(list arguments) except -1:
 
 
 cdef bint any_overlap(list arguments) except -1:
-    """It may say yes for equal ranges of different address spaces."""
     cdef Argument earlier, later
     cdef Py_ssize_t first, second
     for second in range(1, len(arguments)):
@@ -244,7 +250,8 @@ cdef bint any_overlap(list arguments) except -1:
         for first in range(second):
             earlier = <Argument>arguments[first]
             if max(earlier.low, later.low) < min(earlier.high, later.high):
-                return True
+                if earlier.space == later.space:
+                    return True
     return False
 
 

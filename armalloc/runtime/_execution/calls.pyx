@@ -17,6 +17,9 @@ from armalloc.runtime._execution.mistakes import Mistake
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+    object PyType_GenericNew(type kind, PyObject* arguments, PyObject* names)
+    object PyObject_GenericGetDict(object owner, void* unused)
+    int PyObject_GenericSetDict(object owner, dict fields, void* unused) except -1
 
 cdef extern from "numpy/arrayobject.h":
     void* NDARRAY "&PyArray_Type"
@@ -35,10 +38,11 @@ start_watching()
 cdef enum:
     MOST_ARRAYS = 256  # that one memory remembers, since shapes may never repeat
 
-cdef object ClArray = None
+cdef type ClArray = None
 
 
 @cython.final
+@cython.freelist(8)
 cdef class ArrayCopy:
     """What layers get in place of a pyopencl Array, so that no change to it reaches that one."""
 
@@ -52,9 +56,10 @@ cdef class ArrayCopy:
         if ClArray is None:
             ClArray = sys.modules["pyopencl.array"].Array
         if type(self.original) is ClArray:
-            array = ClArray.__new__(ClArray)
-            self.original_fields = self.original.__dict__
-            array.__dict__ = self.fields = self.original_fields.copy()
+            array = PyType_GenericNew(ClArray, NULL, NULL)
+            self.original_fields = PyObject_GenericGetDict(self.original, NULL)
+            self.fields = self.original_fields.copy()
+            PyObject_GenericSetDict(array, self.fields, NULL)
         else:  # a subclass may keep more than its dict holds
             array = self.original.with_queue(self.original.queue)
             self.fields = array.__dict__

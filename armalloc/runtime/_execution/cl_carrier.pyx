@@ -54,6 +54,7 @@ cdef uint64_t flags_of(uintptr_t mem) except? 0:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class ClArrayCarrier:
     cdef readonly object array
     cdef readonly tuple extent
@@ -67,7 +68,7 @@ cdef class ClArrayCarrier:
         port.require(shape, array.dtype, True)
         self.array = array
         self.dense = self.readable = True
-        if 0 in shape:
+        if not port.nbytes:
             self.extent = None, 0, 0
             return
         try:
@@ -159,6 +160,9 @@ cdef class ClArrayCarrier:
         own = self.array.queue
         if own is not None and own != queue:
             wait_on(queue, own)
+        self.await_events(queue)
+
+    cdef await_events(self, queue):
         cdef list events = self.array.events
         if not events:
             return
@@ -174,13 +178,16 @@ cdef class ClArrayCarrier:
                 flush(source)
             cl.enqueue_barrier(queue, wait_for=[event])
 
-    def in_place(self, queue, uintptr_t context):
+    def in_place(self, queue, queue_handle, uintptr_t context, /):
         """The Array that layers on `queue` get, or None if there is an obstacle."""
         if self.obstacle(context) is not None:
             return None
-        self.hold_back(queue)
         own = self.array.queue
-        return self.array if own is not None and own == queue else self.array.with_queue(queue)
+        if own is not None and own.int_ptr == queue_handle:  # quicker than the queues' own ==
+            self.await_events(queue)
+            return self.array
+        self.hold_back(queue)
+        return self.array.with_queue(queue)
 
     @contextlib.contextmanager
     def on_host(self, bint write):

@@ -29,7 +29,7 @@ cdef class Workspace(PlannedPool):
     cdef object program, visitor
     cdef dict importers  # by side
     cdef object engine, run_queue  # the pool's
-    cdef object lock_layers, unlock_layers, context, finish  # None without a device
+    cdef object lock_layers, unlock_layers, queue_handle, context, finish  # None without a device
     cdef dict abandoned  # the engine's
     cdef bint imports
     cdef list segments  # of (Calls, visits); the visits of a device's segment are None
@@ -48,6 +48,7 @@ cdef class Workspace(PlannedPool):
         self.context, lock = self.engine.context, self.engine.layer_lock
         if lock is not None:
             self.lock_layers, self.unlock_layers = lock.acquire, lock.release
+            self.queue_handle = self.run_queue.int_ptr
         self.finish, self.abandoned = self.engine.finish, self.engine.abandoned
         self.imports = importer.enabled and not self.engine.protected
         self.segments = []
@@ -90,6 +91,9 @@ cdef class Workspace(PlannedPool):
                 self.wait()
                 idle = True
                 raise
+            # While the kernels run, and so for free. Their memory is held until `forget`.
+            self.clear_operands(request)
+            request.name_results()
             self.wait()
             idle = True
         finally:
@@ -183,6 +187,7 @@ cdef class Workspace(PlannedPool):
         return 0
 
     cdef int place(self, Py_ssize_t home, memory) except -1:
+        cdef Py_ssize_t number
         self.memories[home] = memory
         for number in <list>self.operands_of[home]:
             (<Operand>self.operands[number]).place(memory)
@@ -199,6 +204,7 @@ cdef class Workspace(PlannedPool):
     cdef bint use_directly(self, Argument argument) except -1:
         """Use memory of the port's own side, if layers can have it as it is."""
         cdef Port port = argument.port
+        cdef Py_ssize_t number
         if not self.imports or (argument.overlaps and port.is_output):
             return False
         if not port.on_device:
@@ -208,7 +214,7 @@ cdef class Workspace(PlannedPool):
             return True
         if not argument.in_opencl:
             return False
-        array = argument.carrier.in_place(self.run_queue, self.context)
+        array = argument.carrier.in_place(self.run_queue, self.queue_handle, self.context)
         if array is None:
             return False
         if not port.is_plain:
@@ -251,24 +257,31 @@ cdef class Workspace(PlannedPool):
         self.bytes_copied += argument.port.nbytes
         return 0
 
-    cdef int forget(self, Request request) except -1:
-        """Drop every reference to what the run was given."""
+    cdef int clear_operands(self, Request request) except -1:
         cdef Argument argument
-        cdef Py_ssize_t index
+        cdef Py_ssize_t home, number
         for argument in request.arguments:
-            self.forget_home(argument.port.home)
+            for number in <list>self.operands_of[argument.port.home]:
+                (<Operand>self.operands[number]).clear()
         for home in self.state_homes:
-            self.forget_home(home)
+            for number in <list>self.operands_of[home]:
+                (<Operand>self.operands[number]).clear()
         if request.parameters is not None:
-            for index in range(len(request.parameters)):
-                (<Operand>self.operands[1 + index]).clear()
+            for number in range(len(request.parameters)):
+                (<Operand>self.operands[1 + number]).clear()
         self.operands = None
         return 0
 
-    cdef int forget_home(self, Py_ssize_t home) except -1:
-        self.memories[home] = None
-        for number in <list>self.operands_of[home]:
-            (<Operand>self.operands[number]).clear()
+    cdef int forget(self, Request request) except -1:
+        """Drop every reference to what the run was given."""
+        cdef Argument argument
+        cdef Py_ssize_t home
+        if self.operands is not None:
+            self.clear_operands(request)
+        for argument in request.arguments:
+            self.memories[argument.port.home] = None
+        for home in self.state_homes:
+            self.memories[home] = None
         return 0
 
     cdef int end_imports(self, list arguments, bint idle, list departures) except -1:
