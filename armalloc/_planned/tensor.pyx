@@ -197,7 +197,9 @@ cdef class Tensor:
                     return <View>known
             table = hold.held_table()
             if table is None or index >= len(table.entries):
-                raise StateError(f"{self!r} has memory only inside `with group:`")
+                raise StateError(
+                    f"{self!r} has memory only inside `with group:`; in a clone, use clone[tensor]"
+                )
             return table.view(index, hold.pools)
         if view is None:
             raise StateError(f"{self!r} has no memory; call allocate() or import_memory()")

@@ -108,6 +108,7 @@ class DmaBuf(Uncopyable):
                 raise MemoryImportError(
                     f"it has {row:,} bytes for each index of its first axis, "
                     f"more than the row_stride of {self._row_stride:,}"
+                    + ("; drop its leading axis of 1" if info.shape[0] == 1 else "")
                 )
             span = (info.shape[0] - 1) * self._row_stride + row
         if self._size < span:
@@ -125,16 +126,23 @@ class DmaBuf(Uncopyable):
     def _size_warning(self, info: TensorInfo) -> str | None:
         """Bytes to spare are the only sign of padding that nobody stated."""
         span = self._span(info)
-        # The last row may be padded too, or not.
-        full = info.shape[0] * self._row_stride if span and self._row_stride else span
+        # The last row may be padded too, or not. The stride of a lone row explains no padding.
+        stride = self._row_stride if span and info.shape[:1] != (1,) else None
+        full = info.shape[0] * stride if stride else span
         if self._size <= full or any(
             self._size in (round_up(n, PAGE_SIZE), n + -(self._offset + n) % PAGE_SIZE)
             for n in (span, full)
         ):
             return None
+        if stride:
+            return (
+                f"the DmaBuf's size is {self._size:,} bytes, and its rows take {full:,}. If the "
+                "row_stride is too small, they are misread. If not, pass the rows' size"
+            )
         return (
             f"the DmaBuf's size is {self._size:,} bytes, and the tensor's {full:,}. If its rows "
-            "are padded, they are misread: pass their row_stride. If not, pass the tensor's size"
+            "are padded, they are misread: make them its first axis, and pass their row_stride. "
+            "If not, pass the tensor's size"
         )
 
     def _admit_import(self, info: TensorInfo) -> None:

@@ -111,6 +111,13 @@ def test_bytes_to_spare_are_warned_of_once(load, size, options, warned, imports,
     assert ["input 'x'" in message for message in warnings_in(caplog)] == [True] * warned
 
 
+def test_the_stride_of_a_batch_of_one_hides_no_padding(load, caplog):
+    batch = am.TensorInfo((1, 48, 100), np.uint8)
+    with new_dma_buf(1 << 16) as frame, load(chain(info=batch)) as loaded:
+        loaded.run({"x": am.DmaBuf(frame.fd, 48 * 128, row_stride=48 * 128)})
+    assert len(warnings_in(caplog)) == 1
+
+
 def test_a_handle_takes_a_plane_but_no_padding(caplog):
     handle = am.HostImportTensorHandle(GREY)
     with new_dma_buf(16384) as frame:
@@ -130,7 +137,7 @@ def test_a_handle_takes_a_plane_but_no_padding(caplog):
     [
         ((48, 100), 4800, {"row_stride": 99}, "more than the row_stride"),
         ((48, 100), 4800, {"row_stride": 0}, "more than the row_stride"),
-        ((1, 48, 100), 6144, {"row_stride": 128}, "4,800 bytes for each index of its first axis"),
+        ((1, 48, 100), 6144, {"row_stride": 128}, "4,800 bytes for each .* leading axis of 1"),
         ((48, 100), 6115, {"row_stride": 128}, "needs 6,116 bytes"),
         ((), 1, {"row_stride": 128}, "no rows"),
         ((48, 100), 4800, {"offset": 1 << 16}, "from offset 65,536"),
