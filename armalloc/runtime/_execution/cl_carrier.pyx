@@ -1,6 +1,7 @@
 """A pyopencl Array as an input or output. Each run checks it, so it asks the driver in C."""
 
 cimport cython
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport InfoCall, check
@@ -35,7 +36,7 @@ cdef enum:
 cdef InfoCall get_info = <InfoCall><uintptr_t>ctypes.cast(
     loader["clGetMemObjectInfo"], ctypes.c_void_p
 ).value
-cdef object MemoryObjectHolder = cl.MemoryObjectHolder
+cdef type MemoryObjectHolder = cl.MemoryObjectHolder
 # A strided output is written with the bytes between its elements, which may be another run's.
 cdef object rewrite_lock = threading.RLock()
 
@@ -76,7 +77,7 @@ cdef class ClArrayCarrier:
         except OverflowError:
             raise TraceError(f"{port} reaches outside any buffer") from None
         data = array.base_data
-        if isinstance(data, MemoryObjectHolder):
+        if PyObject_TypeCheck(data, <PyTypeObject*>MemoryObjectHolder):  # quicker than isinstance
             self.mem = data.int_ptr
             self.locate(port)
         else:
