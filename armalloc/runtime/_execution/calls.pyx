@@ -17,9 +17,7 @@ from armalloc.runtime._execution.mistakes import Mistake
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
-    object PyType_GenericNew(type kind, PyObject* arguments, PyObject* names)
-    object PyObject_GenericGetDict(object owner, void* unused)
-    int PyObject_GenericSetDict(object owner, dict fields, void* unused) except -1
+    object PyType_GenericNew(object kind, PyObject* arguments, PyObject* names)
 
 cdef extern from "numpy/arrayobject.h":
     void* NDARRAY "&PyArray_Type"
@@ -38,7 +36,7 @@ start_watching()
 cdef enum:
     MOST_ARRAYS = 256  # that one memory remembers, since shapes may never repeat
 
-cdef type ClArray = None
+cdef object ClArray = None
 
 
 @cython.final
@@ -57,9 +55,8 @@ cdef class ArrayCopy:
             ClArray = sys.modules["pyopencl.array"].Array
         if type(self.original) is ClArray:
             array = PyType_GenericNew(ClArray, NULL, NULL)
-            self.original_fields = PyObject_GenericGetDict(self.original, NULL)
-            self.fields = self.original_fields.copy()
-            PyObject_GenericSetDict(array, self.fields, NULL)
+            self.original_fields = self.original.__dict__
+            array.__dict__ = self.fields = self.original_fields.copy()
         else:  # a subclass may keep more than its dict holds
             array = self.original.with_queue(self.original.queue)
             self.fields = array.__dict__

@@ -36,7 +36,7 @@ cdef enum:
 cdef InfoCall get_info = <InfoCall><uintptr_t>ctypes.cast(
     loader["clGetMemObjectInfo"], ctypes.c_void_p
 ).value
-cdef type MemoryObjectHolder = cl.MemoryObjectHolder
+cdef object MemoryObjectHolder = cl.MemoryObjectHolder
 # A strided output is written with the bytes between its elements, which may be another run's.
 cdef object rewrite_lock = threading.RLock()
 
