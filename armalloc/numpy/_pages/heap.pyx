@@ -52,7 +52,6 @@ from armalloc.numpy._pages.space cimport (
     split_at,
     stock_nodes,
     unmap_vacancies,
-    unmap_vacant,
 )
 
 

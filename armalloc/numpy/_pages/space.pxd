@@ -56,6 +56,5 @@ cdef Block* map_more(Space* space, uint64_t size) noexcept nogil
 cdef void release(
     Space* space, Block* hole, uint64_t start, uint64_t end, bint unmap
 ) noexcept nogil
-cdef void unmap_vacant(Space* space, Block* block) noexcept nogil
 cdef void unmap_vacancies(Space* space) noexcept nogil
 cdef void drop_frontier(Space* space) noexcept nogil
