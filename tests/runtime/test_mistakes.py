@@ -54,7 +54,7 @@ def describe(array):
         lambda array: isinstance(array, np.ndarray) and array.setflags(write=False),
     ],
 )
-@pytest.mark.parametrize("kind", ["shared", "imported", "strided", "pyopencl"])
+@pytest.mark.parametrize("kind", ["shared", "imported", "strided", "pyopencl", "subclass"])
 def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, request):
     def layer(*arguments):
         seen.append([describe(array) for array in arguments[-6:]])
@@ -72,10 +72,11 @@ def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, 
     net.add_output("y", made)
     with load(net) as loaded:
         x, y = (loaded.empty(name)[:: -1 if kind == "strided" else 1] for name in "xy")
-        if kind == "pyopencl":
-            from pyopencl.array import to_device
+        if kind in ("pyopencl", "subclass"):
+            from pyopencl.array import Array, to_device
 
             x, y = (to_device(request.getfixturevalue("queue"), array) for array in (x, y))
+            x.__class__ = y.__class__ = type("Own", (Array,), {}) if kind == "subclass" else Array
         if kind == "imported":
             loaded.import_inputs({"x": x}), loaded.import_outputs({"y": y})
         before = describe(x), describe(y)

@@ -180,6 +180,14 @@ def test_a_chain_of_in_place_layers_is_one_buffer_named_after_them_all(load, aff
         assert list(loaded.trace.ids) == ["a = b = c = c.reshape(16, 16) = d"]
 
 
+def test_the_picture_of_a_plan_names_the_layers_that_share_a_buffer(tmp_path):
+    pytest.importorskip("matplotlib")
+    am.Runtime().load(resizable(np.sqrt, np.square, np.abs, inplace=True)).plan.plot(
+        tmp_path / "plan.svg"
+    )
+    assert "sqrt#0 = square#1" in (tmp_path / "plan.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("inputs_of", "later"),
     [

@@ -56,11 +56,11 @@ cdef class ArrayCopy:
         if type(self.original) is ClArray:
             array = PyType_GenericNew(ClArray, NULL, NULL)
             self.original_fields = self.original.__dict__
-            array.__dict__ = self.fields = self.original_fields.copy()
         else:  # a subclass may keep more than its dict holds
             array = self.original.with_queue(self.original.queue)
-            self.fields = array.__dict__
-            self.original_fields = self.fields.copy()
+            self.original_fields = array.__dict__.copy()
+        # Always a new dict: from Python 3.13, changes to an object's first one reach no watcher.
+        array.__dict__ = self.fields = self.original_fields.copy()
         watch(self.fields)
         self.array, self.checked_edition = array, edition(self.fields)
         return 0
@@ -116,7 +116,7 @@ cdef class Operand:
         return 0
 
     cdef inline bint is_same_view(self) noexcept:
-        """Whether the host's array is as `view_at` made it. Each layer asks, so it makes no call."""
+        """Whether the host's array is as `view_at` made it. Each layer asks, so it is inline."""
         cdef cnp.PyArrayObject* array = <cnp.PyArrayObject*>self.given
         cdef int axis, flags = cnp.NPY_ARRAY_CARRAY if self.writable else cnp.NPY_ARRAY_CARRAY_RO
         if flags_of(array) & cnp.NPY_ARRAY_CARRAY != flags or rank_of(array) != self.rank:
