@@ -81,7 +81,8 @@ class ArrayMemory(ClMemory):
 
     def __init__(self, array: Array) -> None:
         # All of its buffer, so that Arrays of any length over that share the cuts of their views.
-        super().__init__(array.base_data, array.size and array.base_data.size, zero_copy=False)
+        buffer: Any = array.base_data
+        super().__init__(buffer, buffer.size if array.size else 0, zero_copy=False)
 
     def _view_on(self, queue: cl.CommandQueue) -> ClView:
         storage = import_buffer(queue, self.buffer, self.nbytes, 1, writable=False)
