@@ -49,7 +49,7 @@ def born_shared_figures() -> Iterator[Figure]:
     for name, statement, mebibytes, at_most in [
         ("to a device and back", ROUND_TRIP, 1, None),
         ("to a device and back", ROUND_TRIP, 16, None),
-        ("to a device and back", ROUND_TRIP, 256, 1 / 8 if is_card else None),
+        *[("to a device and back", ROUND_TRIP, 256, 1 / 8)] * is_card,  # a CPU would take a minute
         ("temporaries", TEMPORARIES, 1, 1.0),
         ("temporaries", TEMPORARIES, 64, 1.0),
         ("np.add into an array that exists", "add(a, b, out=b)", 64, 1.05),
@@ -59,8 +59,9 @@ def born_shared_figures() -> Iterator[Figure]:
             with scope:
                 a, b = (np.ones(mebibytes << 18, np.float32) for _ in "ab")
             names = {"a": a, "b": b, "add": np.add, "queue": queue, "to_device": to_device}
-            measures.append(timer(statement, max(16 // mebibytes, 1), **names))
-        ours, theirs = in_turns(inside(pool, measures[0]), measures[1], rounds=9)
+            measures.append(timer(statement, max(4 // mebibytes, 1), **names))
+        rounds = 9 if statement == ROUND_TRIP else 61
+        ours, theirs = in_turns(inside(pool, measures[0]), measures[1], rounds=rounds)
         yield Figure(f"born shared, {name}, {mebibytes} MiB", "s", ours, OWN, theirs, at_most)
 
 
