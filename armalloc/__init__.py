@@ -1,8 +1,21 @@
 """Planned, zero-copy memory pools for NumPy and PyOpenCL."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.2.0"
 
 try:
+    import_module("armalloc._native.spinlock")
+except ModuleNotFoundError as missing:
+    if not (missing.name or "").startswith("armalloc."):
+        raise
+    raise ImportError(
+        f"the armalloc in {__path__[0]} is a checkout whose Cython modules are not built. Run "
+        "`make setup` in it; or, to use an installed armalloc, start Python in another folder"
+    ) from None
+
+if TYPE_CHECKING:
     from armalloc._planned.group import MemoryGroup
     from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifetimeManager
     from armalloc._planned.manager import MemoryManagerOnDemand
@@ -59,13 +72,26 @@ try:
         State,
         Value,
     )
-except ModuleNotFoundError as missing:
-    if not (missing.name or "").startswith("armalloc."):
-        raise
-    raise ImportError(
-        f"the armalloc in {__path__[0]} is a checkout whose Cython modules are not built. Run "
-        "`make setup` in it; or, to use an installed armalloc, start Python in another folder"
-    ) from None
+else:
+    # The whole library takes megabytes, which a program that only pools its arrays is spared.
+    _SUBMODULES = ("errors", "planning", "memory", "runtime")
+    _HOMES = (
+        *_SUBMODULES,
+        *("_tensor_info", "_pool", "memory._custom", "memory._dma_buf", "_planned.group"),
+        *("_planned.lifetime_managers", "_planned.manager", "_planned.tensor"),
+    )
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return import_module(f"armalloc.{name}")
+        for home in _HOMES if name in __all__ else ():
+            if found := getattr(import_module(f"armalloc.{home}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArmallocError",

@@ -1,5 +1,6 @@
 """The public names, which every later release must keep."""
 
+import ast
 import importlib
 import inspect
 import sysconfig
@@ -52,9 +53,27 @@ def test_importing_and_running_on_the_host_load_nothing_heavy():
     assert loaded == "[]\n"
 
 
+def test_a_numpy_pool_loads_neither_planner_nor_runtime():
+    loaded = run_python("""
+        import sys
+        import armalloc.numpy
+        armalloc.numpy.Pool().stats()
+        print(sorted({"armalloc.planning", "armalloc.runtime"} & set(sys.modules)))
+    """)
+    assert loaded == "[]\n"
+
+
+def test_each_name_is_what_type_checkers_take_it_for():
+    (block,) = (node for node in ast.parse(inspect.getsource(am)).body if isinstance(node, ast.If))
+    homes = {alias.name: line.module for line in block.body for alias in line.names}
+    assert sorted(homes) == am.__all__
+    for name, home in homes.items():
+        assert getattr(am, name) is getattr(importlib.import_module(home), name)
+
+
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
 def test_no_module_turns_the_gil_back_on():
-    source = "import sys, armalloc, armalloc.numpy; print(sys._is_gil_enabled())"
+    source = "import sys, armalloc.numpy; from armalloc import *; print(sys._is_gil_enabled())"
     assert run_python(source) == "False\n"
 
 
