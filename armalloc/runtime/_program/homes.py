@@ -10,11 +10,11 @@ from armalloc.runtime._values import Value
 
 
 class Role(enum.Enum):
-    POOL = enum.auto()
-    CONSTANT = enum.auto()
-    INPUT = enum.auto()
-    OUTPUT = enum.auto()
-    STATE = enum.auto()  # what a state is now, or the room for what it will be
+    POOL = "pool"
+    CONSTANT = "constant"
+    INPUT = "input"
+    OUTPUT = "output"
+    STATE = "state"  # what a state is now, or the room for what it will be
 
 
 @dataclass(eq=False)
