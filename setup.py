@@ -18,8 +18,9 @@ MACROS = [
 if TRACING:
     MACROS += [("CYTHON_TRACE", "1"), ("CYTHON_USE_SYS_MONITORING", "0")]
 
-# Debug information is most of a module's size and much of its compile time. CFLAGS can ask for it.
-FLAGS = [] if "CFLAGS" in os.environ else ["-g0"]
+# Debug information is most of a module's size and much of its compile time, and -O3 costs a
+# quarter more time for no speed. CFLAGS can ask for either.
+FLAGS = [] if "CFLAGS" in os.environ else ["-g0", "-O2"]
 # Cython's support code is compiled once, into this module, and not into each of ours.
 SHARED = "armalloc._native.cython_shared"
 
