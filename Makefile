@@ -22,8 +22,8 @@ lint: $(VENV)/.built $(VENV)/.developing
 	@$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest armalloc --mypy-config-file pyproject.toml \
-		--allowlist tools/stubtest-allowlist.txt
+	@$(BIN)/python -m mypy.stubtest $(subst /,.,$(basename $(filter %.pyx,$(CYTHON)))) \
+		--mypy-config-file pyproject.toml --allowlist tools/stubtest-allowlist.txt
 
 bench: setup
 	@$(INSTALL) --group bench

@@ -42,7 +42,7 @@ def speed() -> Iterator[Figure]:
     ):
         group = new_group(allocator)
         one = timer(PAIR, CALLS, group=group)
-        yield against_peer(f"acquire and release, {place}", one, 0.3)
+        yield against_peer(f"acquire and release, {place}", one, 0.15)
         many, few = in_turns(timer(PAIR, CALLS, group=new_group(allocator, 10_000)), one)
         yield Figure(f"the same with 10,000 tensors, {place}", "s", many, "one tensor", few, 1.2)
         yield against_peer(f"with group, {place}", timer("with group: pass", CALLS, group=group))

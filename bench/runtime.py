@@ -136,7 +136,7 @@ def figures(options: Options) -> Iterator[Figure]:
     queue = opencl_queue()
     yield from steady_runs("GpuAcc", queue)
     for arrays, cl_arrays in (("imported", False), ("pyopencl Arrays", True)):
-        # The main thread waits on a marker, to hear Ctrl-C. Others use the driver's own wait.
+        # The main thread watches an event, to hear Ctrl-C. Others use the driver's own wait.
         yield from empty_layers("GpuAcc", queue, f", {arrays}, main thread", cl_arrays)
         yield tiny_kernel(queue, f", {arrays}, main thread", cl_arrays)
         with ThreadPoolExecutor(1) as thread:

@@ -72,6 +72,15 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
         outcomes[report.nodeid] = report.outcome
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    global allocations
+    allocations += getattr(node, "workeroutput", {}).get("allocations", 0)
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    if hasattr(session.config, "workeroutput"):  # one of pytest-xdist's workers
+        session.config.workeroutput["allocations"] = allocations
+        return
     saved = {"outcomes": outcomes, "allocations": allocations}
     session.config.getoption("--outcomes").write_text(json.dumps(saved))
