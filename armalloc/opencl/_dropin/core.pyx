@@ -195,7 +195,7 @@ cdef class DeviceCore(RegionCore):
         while block == NULL and far_ahead:
             lock(self.mutex)
             block = take(self, size)
-            lead = self.counters.waiting_bytes / <double>max(self.counters.peak_active_bytes, 1)
+            lead = self.counters.waiting_bytes / <double>(self.counters.peak_active_bytes or 1)
             unlock(self.mutex)
             far_ahead = block == NULL and lead > 1 and self.pass_fence(self.patience(lead))
         if block == NULL:
