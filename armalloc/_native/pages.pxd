@@ -27,5 +27,7 @@ cdef bint replace_pages(void* source, void* target, size_t size) noexcept nogil
 # The same, with new pages in the source's place. Unless `usable`, a touch crashes.
 cdef bint map_over(void* target, size_t size, bint usable) noexcept nogil
 cdef bint can_move_pages() noexcept nogil
-# The source stays mapped, and reads as zeros.
+cdef bint is_one_mapping(void* address, size_t size) noexcept nogil
+# The source stays mapped, and reads as zeros. Unless it is one mapping, a move that fails may have
+# taken a part of it.
 cdef Move move_pages(void* source, void* target, size_t size) noexcept nogil

@@ -1,5 +1,6 @@
 """Whole pages from the operating system, aligned, and huge where that pays."""
 
+from libc.errno cimport ENOMEM, errno
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from posix.mman cimport (
     MADV_DONTNEED,
@@ -94,6 +95,14 @@ cdef bint replace_pages(void* source, void* target, size_t size) noexcept nogil:
 cdef bint map_over(void* target, size_t size, bint usable) noexcept nogil:
     cdef int access = PROT_READ | PROT_WRITE if usable else PROT_NONE
     return mmap(target, size, access, ANONYMOUS | MAP_FIXED, -1, 0) == target
+
+
+cdef bint is_one_mapping(void* address, size_t size) noexcept nogil:
+    # Asked to grow a range in place, the kernel first checks just that, and then mostly lacks room.
+    if mremap(address, size, size + PAGE, 0) == MAP_FAILED:
+        return errno == ENOMEM
+    munmap(<char*>address + size, PAGE)
+    return True
 
 
 cdef Move move_pages(void* source, void* target, size_t size) noexcept nogil:

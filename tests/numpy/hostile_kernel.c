@@ -4,6 +4,7 @@
  *   ADDRESSES  the bytes that may be mapped at once
  *   OLD        mremap knows no MREMAP_DONTUNMAP, as before Linux 5.7
  *   FLAKY      one call in so many fails; a failed move may first unmap its target
+ *   SEAM       an address between two mappings, at which a move fails halfway, as from Linux 6.17
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -99,6 +100,12 @@ void *mremap(void *source, size_t size, size_t new_size, int flags, ...) {
         errno = EINVAL;
         return MAP_FAILED;
     }
+    size_t head = setting("SEAM") - (uintptr_t)source;
+    if (target && 0 < head && head < size) {
+        syscall(SYS_mremap, source, head, head, flags, target);
+        errno = ENOMEM;
+        return MAP_FAILED;
+    }
     if (fails()) {
         if (target && failures % 3) syscall(SYS_munmap, target, new_size);
         /* As if another thread's mmap had taken the place. Whoever touches it crashes. */
@@ -106,11 +113,11 @@ void *mremap(void *source, size_t size, size_t new_size, int flags, ...) {
             syscall(SYS_mmap, target, new_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         return MAP_FAILED;
     }
-    if (!target && setting("PAGE")) {
+    if (!target && flags & MREMAP_MAYMOVE && setting("PAGE")) {
         target = aligned_mapping(new_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
         flags |= MREMAP_FIXED;
     }
     void *result = (void *)syscall(SYS_mremap, source, size, new_size, flags, target);
-    if (result != MAP_FAILED) moves++, mapped += new_size - size;
+    if (result != MAP_FAILED) moves += flags & MREMAP_MAYMOVE, mapped += new_size - size;
     return result;
 }

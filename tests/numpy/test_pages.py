@@ -167,6 +167,20 @@ def test_a_large_array_grows_by_moving_its_pages(under):
         """)
 
 
+def test_a_move_that_could_fail_halfway_loses_nothing(under):
+    under("""
+        import mmap, os
+        with Pool():
+            array, in_the_way = np.full(12 << 20, 7, np.uint8), np.empty(1 << 20, np.uint8)
+        seam = (array.ctypes.data + (8 << 20) >> 21 << 21) - (1 << 20)
+        advice = ctypes.c_void_p(seam), ctypes.c_size_t(1 << 16), mmap.MADV_DONTDUMP
+        assert ctypes.CDLL(None).madvise(*advice) == 0
+        os.environ["SEAM"] = str(seam)
+        array.resize(20 << 20, refcheck=False)
+        assert (array[: 12 << 20] == 7).all()
+        """)
+
+
 def test_20000_pools_in_39_bits_of_addresses(under):
     program = """
         kept = []

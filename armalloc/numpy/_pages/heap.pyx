@@ -23,6 +23,7 @@ from armalloc._native.pages cimport (
     advise_huge_pages,
     can_move_pages,
     discard_pages,
+    is_one_mapping,
     move_pages,
     page_size,
     remap_pages,
@@ -408,7 +409,8 @@ cdef uint64_t transfer(PageHeap* heap, Block* block, uint64_t target, bint movin
         source = block.offset + done
         length = min(round_down(source, GRANULE) + GRANULE, end_of(block)) - source
         outcome = STAYED
-        if length == GRANULE and moving and heap.moves:
+        # The program's own mlock or madvise may have split a granule.
+        if length == GRANULE and moving and heap.moves and is_one_mapping(<void*>source, GRANULE):
             outcome = move_pages(<void*>source, <void*>(target + done), GRANULE)
             heap.moves = outcome == MOVED
         if outcome == TARGET_LOST:
