@@ -15,6 +15,7 @@ from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
 from armalloc._native.address_map cimport AddressMap, address_map_add, address_map_pop
+from armalloc._native.collector cimport pause_collector, resume_collector
 from armalloc.numpy._history cimport History, Lifetime, history_add, history_prune
 
 cnp.import_array()
@@ -38,12 +39,6 @@ cdef extern from "frameobject.h":
     #if PY_VERSION_HEX < 0x030B0000
     #define PyFrame_GetLasti(frame) ((frame)->f_lasti)
     #endif
-    /* From Python 3.12, making an object starts no collection. */
-    #if PY_VERSION_HEX < 0x030C0000
-    #define pause_collector() PyGC_Disable()
-    #else
-    #define pause_collector() 0
-    #endif
     /* Without a GIL, only a thread itself may read its frames. */
     #ifdef Py_GIL_DISABLED
     #define frame_of_other(thread) NULL
@@ -61,8 +56,6 @@ cdef extern from "frameobject.h":
     PyObject* code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     int PyFrame_GetLasti(PyFrameObject* frame)
     int PyFrame_GetLineNumber(PyFrameObject* frame)
-    bint pause_collector()
-    int PyGC_Enable()
 
 # Each of the user's lines has two indices: the odd one is for other threads' work on its behalf.
 cdef enum:
@@ -196,7 +189,7 @@ cdef class Observer:
             line = self.innermost_own(frame_of_other(self.main_thread))
             line += line >= FIRST_LINE
         if collects:
-            PyGC_Enable()
+            resume_collector()
         return line
 
     cdef uint32_t innermost_own(self, PyFrameObject* frame) noexcept:

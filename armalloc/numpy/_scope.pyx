@@ -8,6 +8,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
+from armalloc._native.collector cimport pause_collector, resume_collector
+
 import inspect
 import math
 from contextvars import ContextVar
@@ -26,7 +28,8 @@ cdef int SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASY
 
 # NumPy keeps its allocator in a context variable, so the entries are kept in one too, each with the
 # allocator that it replaced. Generators end in any order, so any may go first. Copies of a context
-# share the dictionary, so it is never changed in place.
+# share the dictionary, so it is never changed in place. No collection may run during a change,
+# since it could close an abandoned generator, and so make another.
 cdef object entries = ContextVar("entries", default={})
 
 
@@ -56,7 +59,12 @@ cdef class Scope:
             raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
         cdef Entry entry = Entry.__new__(Entry)
         entry.scope, entry.frame = self, PyEval_GetFrame()
-        entries.set({**entries.get(), entry: PyDataMem_SetHandler(self._handler)})
+        cdef bint collects = pause_collector()
+        try:
+            entries.set({**entries.get(), entry: PyDataMem_SetHandler(self._handler)})
+        finally:
+            if collects:
+                resume_collector()
         return entry
 
     def _install(self):
@@ -109,14 +117,21 @@ cdef class Scope:
 
 
 cdef int remove(Entry entry) except -1:
-    cdef dict present = entries.get().copy()
-    cdef list order = list(present)
-    replaced = present.pop(entry)
-    if entry is order[-1]:
-        PyDataMem_SetHandler(replaced)
-    else:
-        present[order[order.index(entry) + 1]] = replaced
-    entries.set(present)
+    cdef dict present
+    cdef list order
+    cdef bint collects = pause_collector()
+    try:
+        present = entries.get().copy()
+        order = list(present)
+        replaced = present.pop(entry)
+        if entry is order[-1]:
+            PyDataMem_SetHandler(replaced)
+        else:
+            present[order[order.index(entry) + 1]] = replaced
+        entries.set(present)
+    finally:
+        if collects:
+            resume_collector()
     return 0
 
 

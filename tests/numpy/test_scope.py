@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import contextlib
 import contextvars
+import gc
 import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,27 @@ def test_a_generator_may_end_in_another_thread():
         with pool.planned():
             np.empty(100)
     assert (get_handler_name(), pool.stats().replayed) == ("default_allocator", 1)
+
+
+def test_the_collector_may_end_a_generator_at_any_moment():
+    abandoned, pool = Pool(), Pool()
+
+    def collect_after(objects):
+        gc.collect(0)
+        cycle = [inside(abandoned)]
+        cycle.append(cycle)
+        del cycle
+        gc.set_threshold(gc.get_count()[0] + objects)
+        with pool:
+            served = serving(abandoned, pool)
+        gc.set_threshold(*thresholds)
+        gc.collect(1)
+        return served, get_handler_name()
+
+    thresholds = gc.get_threshold()
+    for objects in range(40):
+        assert contextvars.Context().run(collect_after, objects) == (pool, "default_allocator")
+    assert gc.isenabled()
 
 
 def test_an_exit_stack_leaves_the_right_pool():
