@@ -83,3 +83,13 @@ def interruptions(action, within=None):
             assert place
             return
         yield
+
+
+def skip_where_kernels_hold_memory(queue):
+    """For a test that memory goes back while a kernel that used it still exists."""
+    import pytest
+
+    from armalloc.opencl._driver.quirks import kernels_hold_arguments
+
+    if kernels_hold_arguments(queue.device):
+        pytest.skip("this driver's kernels keep their last arguments alive, without armalloc too")

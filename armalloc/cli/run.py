@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program:
         raise TraceError("there is nothing to run; name a script, or a module after -m")
-    options = _program_options(program[0], args.m) | _pool_options(args, program[0])
+    options = _pool_options(args, program[0]) | _program_options(program[0], args.m)
     search_path = [sitecustomize.FOLDER]
     if os.pathsep in sitecustomize.FOLDER:
         raise TraceError(
@@ -55,6 +55,8 @@ def _program_options(name: str, is_module: bool) -> dict[str, str]:
 
 
 def _pool_options(args: argparse.Namespace, script: str) -> dict[str, str]:
+    if args.trace is not None and args.trace.lower().endswith((".py", ".pyw")):
+        raise TraceError(f"--trace {args.trace} would write CSV over a script; name a .csv file")
     outputs = {"--trace": args.trace, "--plot": args.plot}
     _options.check_outputs([*outputs.items()], {} if args.m else {"the script": script})
     # The program may change its working folder.

@@ -229,7 +229,8 @@ def test_a_program_without_arrays_has_an_empty_trace(armalloc, folder):
     [
         ("", "nothing to run"),
         ("missing.py", "missing.py: No such file"),
-        ("--trace script.py script.py", "would overwrite the script"),
+        ("--trace script.py data.csv", "would write CSV over a script"),
+        ("--trace t.png --plot t.png script.py", "would overwrite the file of --trace"),
         ("--trace no/t.csv script.py", "No such file"),
         ("--plot t.xyz script.py", "unknown picture format"),
         ("--limit much script.py", "not a size"),

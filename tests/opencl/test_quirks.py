@@ -14,6 +14,7 @@ cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
 from armalloc.opencl._driver.fence import finish  # noqa: E402
 from armalloc.opencl._driver.quirks import crashes_in_rect_copies  # noqa: E402
+from armalloc.opencl._driver.rect_copies import misplaces_rect_copies  # noqa: E402
 from armalloc.opencl._dropin import core, probe  # noqa: E402
 
 PICTURE = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -27,6 +28,8 @@ def read(queue, buffer):
 
 
 def copy_rect(queue, source, target):
+    if misplaces_rect_copies(queue.device):
+        pytest.skip("this driver copies a rectangle to the wrong part of a sub-buffer, by itself")
     cl.enqueue_copy(queue, target, source, src_origin=(0, 0), dst_origin=(0, 0), **ROWS)
 
 
