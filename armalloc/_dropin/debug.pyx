@@ -18,15 +18,25 @@ cdef bint is_intact(const unsigned char* guard) noexcept nogil:
     return True
 
 
+cdef bint is_in_library(frame) except -1:
+    module = frame.f_globals.get("__name__")
+    return isinstance(module, str) and module.partition(".")[0] in LIBRARIES
+
+
 cdef str find_origin():
-    """The innermost line that is the user's."""
+    """The innermost line that is the user's.
+
+    Python looks for Ctrl-C when it turns an object into text, and NumPy's allocator could not pass
+    that on. So this formats only strings and a C integer.
+    """
     try:
         frame = sys._getframe()
     except ValueError:
         return "a thread that runs no Python"
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+    while frame.f_back and is_in_library(frame):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+    cdef int line = frame.f_lineno or 0
+    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 
 
 cdef str describe_overrun(tuple entry):

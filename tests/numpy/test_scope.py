@@ -4,8 +4,10 @@ import _thread
 import asyncio
 import contextlib
 import contextvars
+import functools
 import gc
 import itertools
+import operator
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +93,14 @@ def test_a_generator_may_end_in_another_thread():
         with pool.planned():
             np.empty(100)
     assert (get_handler_name(), pool.stats().replayed) == ("default_allocator", 1)
+
+
+@pytest.mark.parametrize("module", ["solver", None])
+def test_ctrl_c_is_heard_while_a_debugging_pool_notes_an_origin(module):
+    steps = [_thread.interrupt_main, functools.partial(np.empty, 9)]
+    calls = map(operator.methodcaller("__call__"), steps)  # no Python runs between them
+    with pytest.raises(KeyboardInterrupt), Pool(debug=True):
+        exec("list(calls); (lambda: 0)()", {"__name__": module, "calls": calls})
 
 
 def test_the_collector_may_end_a_generator_at_any_moment():
