@@ -27,6 +27,8 @@ from armalloc._native.spinlock cimport lock, unlock
 
 from contextvars import Context
 
+from armalloc.errors import ArmallocError
+
 
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*call)(void*) except -1, void* argument)
@@ -55,7 +57,7 @@ cdef unsigned forks = 0  # between the first process and this one
 cdef class SharedCore(RegionCore):
     """`borrow(size)` gives an object that keeps whole pages at its `address`.
 
-    Where it raises, ordinary pages serve instead, and `complain` is called with the error.
+    Where it refuses, ordinary pages serve instead, and `complain` is called with the error.
     """
 
     cdef object borrow, complain
@@ -90,10 +92,15 @@ cdef class SharedCore(RegionCore):
         while self.forks == forks and region.address == NULL and refusal is None:
             try:
                 take_loan(region, size, Context().run(self.borrow, size))
-            except (KeyboardInterrupt, SystemExit) as error:
-                interruption = error
-            except Exception as error:
-                refusal = str(error) or type(error).__name__
+            except (ArmallocError, MemoryError) as error:
+                refusal = reason_of(error)
+            except BaseException as error:
+                # A signal's handler may raise anything, as for a timeout. An error that comes
+                # again is no signal's.
+                if isinstance(error, Exception) and isinstance(interruption, Exception):
+                    refusal, interruption = reason_of(error), None
+                else:
+                    interruption = error
         if region.address == NULL:
             region.address = <char*>map_addresses(size, 0, True)
             if region.address != NULL and self.huge and size >= HUGE_FROM:
@@ -120,6 +127,10 @@ cdef class SharedCore(RegionCore):
             with gil:
                 Py_DECREF(<object>loan.owner)
         free(loan)
+
+
+cdef str reason_of(error):
+    return str(error) or type(error).__name__
 
 
 cdef int raise_later(void* reference) except -1:

@@ -89,7 +89,10 @@ class SharedHost:
 
         Raises OutOfMemoryError, or MemoryImportError if the driver will not share these.
         """
-        storage = self._mechanism.allocate(self._device.queue, size, PAGE_SIZE)
+        try:
+            storage = self._mechanism.allocate(self._device.queue, size, PAGE_SIZE)
+        except cl.Error as error:
+            raise MemoryImportError(str(error)) from error
         if not storage.zero_copy:
             raise MemoryImportError(f"the driver does not share a stretch of {size:,} bytes")
         kind = HandedStretch if storage.needs_handover else DriverStretch

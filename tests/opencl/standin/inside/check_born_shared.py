@@ -80,7 +80,7 @@ def test_what_the_driver_refuses_comes_from_ordinary_pages(queue, driver, caplog
 
 
 @in_modes("nvidia")
-@pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit, TimeoutError, GeneratorExit])
 def test_a_signal_that_strikes_while_the_pool_grows_is_heard(queue, monkeypatch, ending, caplog):
     new_stretch, signals = SharedHost.new_stretch, [ending]
 
@@ -93,6 +93,17 @@ def test_a_signal_that_strikes_while_the_pool_grows_is_heard(queue, monkeypatch,
     with pytest.raises(ending), Pool(shared_with=queue):
         np.ones(COUNT).sum()
     assert caplog.messages == []
+
+
+@in_modes("nvidia")
+def test_an_error_that_recurs_is_a_refusal(queue, monkeypatch, caplog):
+    def broken(host, size):
+        raise OSError("out of order")
+
+    monkeypatch.setattr(SharedHost, "new_stretch", broken)
+    with Pool(shared_with=queue):
+        assert np.ones(COUNT).sum() == COUNT
+    assert "out of order" in caplog.text
 
 
 def mark_pages(array, how):
