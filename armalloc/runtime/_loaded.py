@@ -1,5 +1,6 @@
 """A network that is planned for its backends, and ready to run."""
 
+import logging
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,8 @@ from armalloc.runtime._program.program import Program, Segment
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_logger = logging.getLogger("armalloc")
 
 
 class LoadedNetwork(Uncopyable):
@@ -67,14 +70,15 @@ class LoadedNetwork(Uncopyable):
         ]
         self._memory = NetworkMemory(program, engines, self._workspaces)
         self._lend: Callable[..., bool] = self._memory.lender._lend
-        self._has_state = bool(program.initial_states)
+        self._closes_when_idle = False
         try:
             self._memory.place_constants()
             self._state = self._memory.new_state()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold views
-            self.close()
+            self._close_if_idle()
             raise
+        self._state_of_runs = self._state if program.initial_states else None
 
     def __repr__(self) -> str:
         layers = f"{self._layer_count:,} layer{'s' * (self._layer_count != 1)}"
@@ -134,15 +138,16 @@ class LoadedNetwork(Uncopyable):
         `inputs` holds the parameters too. It waits at most `timeout` seconds for its turn on the
         state, and for a pool.
         """
-        if state is not None:
-            self._require_own(state)
-        request = self._read_request(
-            inputs, outputs, (state or self._state) if self._has_state else None
-        )
-        if self._layer_lock is not None and self._layer_lock._is_owned():
-            within_layer(partial(self._run, request), timeout, self._workspaces, request.state)
-        elif self._has_state or not self._lend(run_in, request, timeout):
-            self._run(request, timeout)
+        state = self._state_of_runs if state is None else self._checked_state(state)
+        request = self._read_request(inputs, outputs, state)
+        try:
+            if self._layer_lock is not None and self._layer_lock._is_owned():
+                within_layer(partial(self._run, request), timeout, self._workspaces, state)
+            elif state is not None or not self._lend(run_in, request, timeout):
+                self._run(request, timeout)
+        finally:
+            if self._closes_when_idle:
+                self._close_if_idle()
         return request.results
 
     def empty(
@@ -192,18 +197,34 @@ class LoadedNetwork(Uncopyable):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        """After an exception, runs in progress are no error: the last to end frees the memory."""
+        if kind is None:
+            self.close()
+            return
+        self._closes_when_idle = self._memory.closed = True
+        self._lend = lambda *_: False  # so that new runs ask for pools, and are refused
+        self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """A failure is only logged, since it would replace the caller's exception or results."""
+        try:
+            if self._memory.close_if_idle(self._let_imports_go):
+                self._closes_when_idle = False
+        except Exception:
+            _logger.exception("closing a network failed")
 
     def _let_imports_go(self) -> None:
         self.clear_imported_inputs()
         self.clear_imported_outputs()
 
-    def _require_own(self, state: State) -> None:
+    def _checked_state(self, state: State) -> State | None:
+        """None if the network has no states, so that its runs need not take turns."""
         if checked_instance(state, State, "state")._program is not self._program:
             raise TraceError(
                 "this state belongs to another network, or to another load of it; "
                 "take one from this one's new_state()"
             )
+        return None if self._state_of_runs is None else state
 
     def _keep(self, kept: KeptImports, given: Mapping[str, object]) -> list[str]:
         self._memory.require_open()

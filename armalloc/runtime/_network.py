@@ -1,9 +1,10 @@
 """The description of a network. It holds no working memory, and loads any number of times."""
 
 import inspect
+import reprlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,7 +16,6 @@ from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
 from armalloc.memory._storage import array_over
 from armalloc.runtime._values import Parameter, Value
 
-T = TypeVar("T")
 # Takes the infos of a layer's tensor inputs, and returns an info or a list of them.
 InfoRule = Callable[..., TensorInfo | Sequence[TensorInfo]]
 OneInfo = TensorInfo | Callable[..., TensorInfo]
@@ -48,12 +48,14 @@ def _one_by_one(items: list[OneInfo], *infos: TensorInfo) -> list[TensorInfo]:
     return [item(*infos) if callable(item) else item for item in items]
 
 
-def checked_list(items: object, kind: type[T], what: str) -> list[T]:
-    if isinstance(items, kind):
-        return [items]
-    if not isinstance(items, Sequence):
-        raise TraceError(f"{what} must be a list of {kind.__name__}, not {type(items).__name__}")
-    return [checked_instance(item, kind, f"each of {what}") for item in items]
+def checked_infos(given: object, what: str) -> list[TensorInfo]:
+    infos = list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(info, TensorInfo) for info in infos):
+        raise TraceError(
+            f"{what} must be a TensorInfo or a list of them, not {reprlib.repr(given)}; "
+            "give the shape and the type together, as TensorInfo(shape, dtype)"
+        )
+    return infos
 
 
 def apply_rule(rule: InfoRule, infos: list[TensorInfo], layer: str) -> Any:
@@ -66,8 +68,13 @@ def apply_rule(rule: InfoRule, infos: list[TensorInfo], layer: str) -> Any:
         ) from error
 
 
-def _frozen_copy(array: ArrayLike, what: str) -> tuple[TensorInfo, NDArray[Any]]:
+def frozen_copy(array: ArrayLike, what: str) -> tuple[TensorInfo, NDArray[Any]]:
     """An aligned, read-only copy, which loads on the host use as it is."""
+    if isinstance(array, TensorInfo):
+        raise TraceError(
+            f"{what} must be an array, not a TensorInfo; pass the contents, "
+            "such as np.zeros(info.shape, info.dtype)"
+        )
     try:
         data = np.asarray(array)
     except (TypeError, ValueError) as error:
@@ -128,7 +135,7 @@ class Network:
 
     def add_constant(self, array: ArrayLike) -> Value:
         """Add a copy of `array`."""
-        info, data = _frozen_copy(array, "a constant")
+        info, data = frozen_copy(array, "a constant")
         value = Value(f"constant {len(self._constants)}", info)
         self._constants[value] = data
         self._values.add(value)
@@ -139,7 +146,7 @@ class Network:
         checked_instance(name, str, "a state's name")
         if any(state.name == name for state in self._states):
             raise TraceError(f"there is already a state named {name!r}; pick another name")
-        info, data = _frozen_copy(initial, f"the initial value of state {name!r}")
+        info, data = frozen_copy(initial, f"the initial value of state {name!r}")
         value = Value(name, info)
         self._states[value] = data
         self._values.add(value)
@@ -220,12 +227,12 @@ class Network:
         )
         read_infos = [value.info for value in tensors]
         described = apply_rule(output_rule, read_infos, name) if output_rule else outputs
-        infos = checked_list(described, TensorInfo, f"the outputs of {who}")
+        infos = checked_infos(described, f"the outputs of {who}")
         written = [
             Value(name if len(infos) == 1 else f"{name}:{k}", i) for k, i in enumerate(infos)
         ]
         spare_infos = apply_rule(scratch_rule, read_infos, name) if scratch_rule else scratch
-        infos = checked_list(spare_infos, TensorInfo, f"the scratch of {who}")
+        infos = checked_infos(spare_infos, f"the scratch of {who}")
         spare = [Value(f"{name}:scratch{k}", info) for k, info in enumerate(infos)]
         if inplace and not (tensors and written):
             raise TraceError(f"{who} needs a tensor input and an output to work in place")
@@ -284,12 +291,14 @@ def _rule(infos: Any) -> InfoRule | None:
     """The function that gives `infos`, or None if they are fixed."""
     if isinstance(infos, Sequence) and any(map(callable, infos)):
         return partial(_one_by_one, list(infos))
-    return infos if callable(infos) else None
+    is_dtype = isinstance(infos, type) and issubclass(infos, np.generic)
+    return infos if callable(infos) and not is_dtype else None
 
 
 def require_state_info(state: Value, info: TensorInfo) -> None:
     if info != state.info:
         raise TraceError(
             f"state {state.name!r} is {state.dtype} of shape {state.shape}, and its next value "
-            f"would be {info.dtype} of shape {info.shape}; give that value's layer the state's info"
+            f"would be {info.dtype} of shape {info.shape}; a state keeps its shape and type, so "
+            "make the next value with add_layer(fn, [state, ...]), whose output is like the state"
         )

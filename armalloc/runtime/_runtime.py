@@ -62,8 +62,8 @@ class Runtime(Uncopyable):
 
         `num_pools` runs can proceed at once. Without `import_memory`, every input and output is
         copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
-        `debug` is slow, and raises if a layer leaves an element of its output unwritten, changes
-        an input, or keeps an argument.
+        `debug` is slow, and raises if a layer leaves an element of its output unwritten, reads
+        an output or scratch before writing it, changes an input, or keeps an argument.
         """
         checked_instance(network, Network, "network")
         main = self._new_engine(backend, affinity, num_pools, time_limit)

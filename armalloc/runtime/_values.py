@@ -16,7 +16,7 @@ class Value:
     """An input, a constant, a state or a layer's result, to be passed to later layers.
 
     `value[2:8]`, `value[3]` and `value.reshape(-1)` are views of the same bytes. Where shapes
-    change from run to run, `info` is the largest.
+    change from run to run, `info` and `shape` are the largest.
     """
 
     name: str

@@ -26,7 +26,9 @@ def identity():
         (lambda net, x: net.add_constant([None]), "plain data"),
         (lambda net, x: net.add_layer(None, [x], INFO), "callable"),
         (lambda net, x: net.add_layer(np.sin, None, INFO), "list of Value"),
-        (lambda net, x: net.add_layer(np.sin, [x], (4,)), "TensorInfo"),
+        (lambda net, x: net.add_layer(np.sin, [x], (4,)), r"not \(4,\); .* TensorInfo\(shape"),
+        (lambda net, x: net.add_layer(np.sin, [x], np.float64), r"TensorInfo\(shape"),
+        (lambda net, x: net.add_state("s", INFO), r"initial value .* np\.zeros"),
         (lambda net, x: net.add_layer(np.sin, [identity()[1]], INFO), "another network"),
         (lambda net, x: net.add_layer(np.sin, [identity()[1][1:]]), "another network"),
         (lambda net, x: net.add_layer(np.add, [x, am.Network().add_parameter("p")]), "another"),
@@ -95,3 +97,41 @@ def test_bad_dma_bufs_are_refused_and_keep_no_descriptor(tmp_path):
         with pytest.raises(am.StateError, match="protected"):
             loaded.run({"x": protected})
         assert not am.HostImportTensorHandle(INFO).can_be_imported(protected)
+
+
+def test_a_plain_buffer_is_told_to_be_an_array(load, queue):
+    import pyopencl as cl
+
+    with load(identity()[0]) as loaded, pytest.raises(am.TraceError, match="pyopencl Array"):
+        loaded.run({"x": cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 16)})
+
+
+def passing_on(shape, dtype, resizable=True):
+    net = am.Network()
+    net.add_output("y", net.add_input("x", am.TensorInfo(shape, dtype), resizable=resizable))
+    return net
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f8"])
+def test_bytes_give_the_length_of_one_axis(load, dtype):
+    with load(passing_on(100, dtype)) as loaded:
+        for length in (100, 60, 1, 0):
+            chunk = np.arange(length, dtype=dtype)
+            out = bytearray(chunk.nbytes)
+            result = loaded.run({"x": chunk.tobytes()}, {"y": out})["y"]
+            assert result.dtype == dtype and np.array_equal(result, chunk)
+            assert out == chunk.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("net", "nbytes", "reason"),
+    [
+        (passing_on(100, "i2"), 7, "7 bytes, which is no whole number of int16"),
+        (passing_on(100, "i2"), 202, r"shape \(101,\), beyond its maximum \(100,\)"),
+        (passing_on((10, 10), "u1"), 20, r"20 bytes, .* takes 100; .* np\.frombuffer"),
+        (passing_on(100, "i2", resizable=False), 100, "100 bytes, .* takes 200$"),
+    ],
+)
+def test_bytes_of_a_wrong_length_are_counted_as_bytes(net, nbytes, reason):
+    with pytest.raises(am.TraceError, match=reason):
+        am.Runtime().load(net).run({"x": bytes(nbytes)})

@@ -1,5 +1,6 @@
 """What layers get wrong is named, or cannot spread."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -150,3 +151,69 @@ def test_debug_does_not_take_garbage_for_a_kept_argument(load, no_collector):
 
     with debugged(load, layer) as loaded:
         assert (loaded.run({"x": DATA})["y"] == DATA).all()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8"])
+def test_debug_finds_integers_that_are_added_to(load, dtype):
+    def accumulate(*arguments):
+        x, out = arguments[-2:]
+        out += x
+
+    loaded = debugged(load, accumulate, am.TensorInfo(200, dtype))
+    with pytest.raises(am.LayerError, match="depend on what its output 'odd' held before"):
+        loaded.run({"x": DATA[1:201].astype(dtype)})
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_debug_names_the_scratch_that_is_read_unwritten(load, dtype):
+    def layer(*arguments):
+        *queue, x, out, sound, stale = arguments
+        copy(*queue, x, sound)
+        copy(*queue, (stale != 0).astype(dtype) + sound, out)
+
+    net, info = am.Network(), am.TensorInfo(256, dtype)
+    x = net.add_input("x", info)
+    net.add_output("y", net.add_layer(layer, [x], scratch=[info, info], name="odd"))
+    with pytest.raises(am.LayerError, match="its scratch 'odd:scratch1' held before"):
+        load(net, debug=True).run({"x": DATA.astype(dtype)})
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 100, "coin"])
+def test_debug_accepts_layers_that_are_random_or_count_their_calls(period):
+    coins = np.random.default_rng(0).integers(0, 2, 997)
+    values = itertools.cycle(coins if period == "coin" else range(period))
+    with debugged(
+        am.Runtime().load, lambda x, out: out.fill(next(values)), am.TensorInfo(1, "u1")
+    ) as loaded:
+        assert all(loaded.run({"x": b"0"})["y"][0] < 100 for _ in range(200))
+
+
+def test_debug_calls_a_layer_once_where_nothing_is_suspect():
+    frames = iter(range(3))
+    with debugged(am.Runtime().load, lambda x, out: out.fill(next(frames))) as loaded:
+        assert [loaded.run({"x": DATA})["y"][0] for _ in range(3)] == [0, 1, 2]
+
+
+def test_debug_accepts_padding_that_is_left_unwritten():
+    def layer(out, scratch):
+        out["a"], out["b"] = 1, np.nan
+
+    net, dtype = am.Network(), np.dtype([("a", "u1"), ("b", "g"), ("padding0", "f4")], align=True)
+    net.add_output("y", net.add_layer(layer, [], am.TensorInfo(2, dtype), scratch=[INFO]))
+    assert am.Runtime().load(net, debug=True).run({})["y"]["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "backend", "advice"),
+    [
+        (lambda x, out: None, "GpuAcc", 'backend="CpuAcc"'),
+        (np.square, "GpuAcc", 'backend="CpuAcc"'),
+        (lambda queue, x, out: None, "CpuAcc", 'load it on "GpuAcc"'),
+        (lambda queue, x, out: len(1), "GpuAcc", r"has no len\(\)$"),
+        (lambda x, out: len(1), "CpuAcc", r"has no len\(\)$"),
+    ],
+)
+def test_a_layer_for_the_other_backend_is_told_so(queue, layer, backend, advice, debug):
+    with pytest.raises(am.LayerError, match=advice):
+        am.Runtime(queue=queue).load(chain(layer), backend, debug=debug).run({"x": DATA})

@@ -365,3 +365,17 @@ def test_reprs():
     with runtime.load(net, num_pools=2) as loaded:
         assert repr(loaded) == "<LoadedNetwork of 2 layers on CpuAcc, with 2 pools of 5,120 bytes>"
     assert repr(loaded) == "<LoadedNetwork of 2 layers on CpuAcc, closed>"
+
+
+def test_the_picture_keeps_each_buffers_own_name_and_explains_aliases(queue):
+    pytest.importorskip("matplotlib")
+    net = am.Network()
+    x = net.add_input("x", am.TensorInfo((64, 64), "f4"))
+    own = net.add_layer(copy, [x], name="own")
+    for view in (own[16:], own[1:-1].reshape(-1)[1:]):
+        net.add_layer(copy, [view], [])
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        assert "#" not in "".join(loaded.trace.ids)
+        texts = [text.get_text().split("\n")[0] for text in loaded.plan.plot().axes[0].texts]
+    assert "own = own[16:]@4096 = ..." in texts and "own[1:-1].reshape(-1)[1:] (copy)" in texts
+    assert any("b@8: b is a view" in text for text in texts)

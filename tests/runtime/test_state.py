@@ -34,7 +34,8 @@ def test_states_are_apart_outside_the_pool_and_never_copied(load, inplace, no_co
         for state in (None, other, loaded.state, None):
             loaded.run({}, state=state)
             loaded.free_working_memory()
-        loaded.state["total"][:] = 0  # a copy
+        with pytest.raises(ValueError, match="read-only"):
+            loaded.state["total"][:] = 0
         assert (loaded.state["total"] == DATA + 3).all() and (other["total"] == DATA + 1).all()
         loaded.state.reset()
         assert (loaded.state["total"] == DATA).all() and list(other) == ["total"]
@@ -156,7 +157,7 @@ def test_mistakes_with_states_say_what_to_do():
     with pytest.raises(am.TraceError, match="already a state"):
         net.add_state("total", 0)
     loaded = runtime.load(net)
-    with pytest.raises(am.TraceError, match=r"state 'total' .* would be .* \(9,\)"):
+    with pytest.raises(am.TraceError, match=r"state 'total' .* would be .* \(9,\).* add_layer"):
         loaded.run({"x": DATA[:9]})
     for stranger in (runtime.load(net).state, runtime.load(chain()).new_state()):
         with pytest.raises(am.TraceError, match=r"another network.* new_state\(\)"):
@@ -165,3 +166,34 @@ def test_mistakes_with_states_say_what_to_do():
         loaded.state["sum"]
     loaded.run({"x": -DATA})
     assert np.array_equal(loaded.state["total"], -DATA)
+
+
+def test_runs_tells_whether_an_interrupted_run_advanced_the_state(load):
+    with load(counter()) as loaded:
+        state, seen = loaded.new_state(), set()
+        for _ in interruptions(lambda: loaded.run({}, state=state)):
+            assert state["total"][0] == state.runs
+            seen.add(state.runs)
+        assert state["total"][0] == state.runs > 0 and 0 in seen and loaded.state.runs == 0
+        state.reset()
+        assert state.runs == 0
+
+
+def test_one_stream_is_saved_and_restored(load):
+    with load(counter()) as loaded:
+        loaded.run({})  # so that its buffers have changed places
+        saved, other = dict(loaded.state), loaded.new_state()
+        assert list(saved) == ["total"] and (saved["total"] == DATA + 1).all()
+        loaded.state["total"], other["total"] = DATA[::-1], saved["total"]
+        for wrong in (DATA[1:], DATA.astype("f4"), 0, INFO):
+            with pytest.raises(am.TraceError, match="state 'total' must be"):
+                other["total"] = wrong
+        with pytest.raises(am.TraceError, match="no state 'sum'"):
+            other["sum"] = DATA
+        loaded.run({}), loaded.run({}, state=other)
+        assert (loaded.state["total"] == DATA[::-1] + 1).all()
+        assert (other["total"] == DATA + 2).all()
+        other.reset()
+        assert (other["total"] == DATA).all()
+    with pytest.raises(am.StateError, match="closed"):
+        other["total"] = DATA

@@ -1,3 +1,5 @@
+import gc
+import logging
 import signal
 import threading
 import time
@@ -6,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import armalloc as am
-from tests.runtime.conftest import DATA, chain, copy
+from tests.runtime.conftest import DATA, Counting, chain, copy
 
 
 def test_as_many_runs_as_pools_proceed_at_once():
@@ -89,3 +91,63 @@ def test_a_run_waits_for_the_queue_of_an_array(load, queue):
         copy(other, late, x)
         threading.Timer(0.05, gate.set_status, [0]).start()
         assert (loaded.run({"x": x})["y"] == DATA).all()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_exception_leaves_the_block_and_the_last_run_frees_the_memory(load, fails):
+    entered, leave, allocator = threading.Event(), threading.Event(), Counting()
+
+    def layer(*arguments):
+        entered.set()
+        assert leave.wait(20) and not fails
+        copy(*arguments)
+
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            with (
+                pytest.raises(KeyboardInterrupt),
+                load(chain(copy, layer), allocator, num_pools=2) as loaded,
+            ):
+                run = threads.submit(loaded.run, {"x": DATA})
+                entered.wait()
+                raise KeyboardInterrupt
+            with pytest.raises(am.StateError, match="closed"):
+                loaded.run({"x": DATA})
+            assert allocator.live
+        finally:
+            leave.set()
+    if fails:
+        assert isinstance(run.exception(), am.LayerError)
+        del run  # its traceback has the layer's arguments
+        gc.collect()
+    else:
+        assert (run.result()["y"] == DATA).all()
+    assert not allocator.live
+
+
+def test_a_failure_to_close_does_not_replace_the_exception(caplog):
+    with pytest.raises(KeyError), am.Runtime().load(chain()) as loaded:
+        group = am.MemoryGroup(loaded.memory_manager.intra_layer_manager)
+        group.tensor(4, "f4")
+        loaded.run({"x": DATA})
+        group.acquire()
+        raise KeyError
+    assert "closing a network failed" in caplog.text
+    group.release()
+    loaded.close()
+
+
+def test_a_copy_is_warned_of_once_though_another_run_comes_meanwhile(caplog):
+    def run_meanwhile(record):
+        if waiting:
+            threads.submit(loaded.run, waiting.pop()).result()
+        return True
+
+    waiting, logger = [{"x": DATA[::-1]}], logging.getLogger("armalloc")
+    with am.Runtime().load(chain(), num_pools=2) as loaded, ThreadPoolExecutor(1) as threads:
+        logger.addFilter(run_meanwhile)
+        try:
+            loaded.run({"x": DATA[::-1]})
+        finally:
+            logger.removeFilter(run_meanwhile)
+    assert not waiting and [each.levelname for each in caplog.records].count("WARNING") == 1

@@ -17,6 +17,8 @@ _CALLOUT_LINE = {"arrowstyle": "-", "color": "black", "lw": 0.5, "shrinkA": 0, "
 _FONT_POINTS = 8
 _MOST_LABELS = 24
 _MOST_CALLOUTS = 4
+_MOST_CHARACTERS = 40
+_ALIAS = " = "  # between the names of the values that share a buffer
 
 
 def label_largest(
@@ -26,12 +28,12 @@ def label_largest(
     left, right, bottom, top = edges
     line = _FONT_POINTS * ax.figure.dpi / 72 * 1.2  # all lengths here are in pixels
     taken: list[Bbox] = []
-    callouts = 0
+    callouts, shown = 0, []
     for rank, row in enumerate(np.argsort(-trace.size, kind="stable")[: 4 * _MOST_LABELS]):
         if len(taken) == _MOST_LABELS or not trace.size[row]:
             break
         box = Bbox([[left[row], bottom[row]], [right[row], top[row]]]).transformed(ax.transData)
-        name, size = label(trace.ids[row], 40), rounded_bytes(int(trace.size[row]))
+        name, size = _shortened(trace.ids[row]), rounded_bytes(int(trace.size[row]))
         calling = callouts < _MOST_CALLOUTS and (
             rank < _MOST_CALLOUTS or len(trace) <= _MOST_LABELS
         )
@@ -44,6 +46,7 @@ def label_largest(
             continue
         taken.append(place.room.padded(place.is_callout * line / 4))
         callouts += place.is_callout
+        shown.append(name)
         to_data = ax.transData.inverted().transform
         ax.annotate(
             place.text,
@@ -61,6 +64,37 @@ def label_largest(
             zorder=5 - rank / 1000,  # a later callout's line passes behind the earlier ones
             parse_math=False,
             usetex=False,
+        )
+    _explain_offsets(ax, shown)
+
+
+def _shortened(name: str) -> str:
+    """The buffer's own name, which comes first, and as many of its aliases as fit."""
+    own, *aliases = name.split(_ALIAS)
+    if not aliases or len(name) <= _MOST_CHARACTERS:
+        return label(name, _MOST_CHARACTERS)
+    more = f"{_ALIAS}..."
+    room = _MOST_CHARACTERS - len(more)
+    text = label(own, room)
+    for alias in aliases:
+        longer = text + _ALIAS + label(alias, room)
+        if len(longer) > room:
+            break
+        text = longer
+    return text + more
+
+
+def _explain_offsets(ax: Axes, names: list[str]) -> None:
+    if any("@" in name.partition(_ALIAS)[2] for name in names):
+        ax.annotate(
+            "a = b@8: b is a view of a, from byte 8",
+            (1, 0),
+            (0, -22),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            size=_FONT_POINTS,
+            ha="right",
+            va="top",
         )
 
 

@@ -12,7 +12,7 @@ from armalloc.runtime._execution.dict_edits cimport edition, start_watching, wat
 import sys
 
 from armalloc.errors import LayerError
-from armalloc.runtime._execution.mistakes import Mistake
+from armalloc.runtime._execution.mistakes import Mistake, describe_failure
 
 
 cdef extern from "Python.h":
@@ -195,7 +195,7 @@ cdef class Calls:
     @cython.boundscheck(False)
     @cython.wraparound(False)
     cdef int run(self, list operands) except -1:
-        cdef Py_ssize_t step = 0, index, at, count, first_written
+        cdef Py_ssize_t step = 0, index, at, count = 0, first_written
         cdef Py_ssize_t* numbers = self.numbers
         cdef PyObject* operand
         try:
@@ -221,7 +221,5 @@ cdef class Calls:
         except Mistake as mistake:
             raise LayerError(f"layer {self.layers[step].name!r} {mistake}") from None
         except Exception as error:
-            raise LayerError(
-                f"layer {self.layers[step].name!r} raised {type(error).__name__}: {error}"
-            ) from error
+            raise LayerError(describe_failure(self.layers[step], count, error)) from error
         return 0

@@ -1,6 +1,7 @@
 """Inputs and outputs that are no plain NumPy array."""
 
 import contextlib
+import sys
 from collections.abc import Hashable
 from typing import Any, Protocol
 
@@ -52,20 +53,47 @@ def carrier_of(memory: Any, port: Port) -> Carrier | NDArray[Any]:
             return DmaBufCarrier(memory, info)
         array = host_array(memory, port.is_output)
     except MemoryImportError as error:
+        if isinstance(memory, getattr(sys.modules.get("pyopencl"), "MemoryObjectHolder", ())):
+            raise TraceError(
+                f"{port}: a {type(memory).__name__} has no shape or type; pass a pyopencl Array, "
+                "such as pyopencl.array.Array(queue, shape, dtype, data=buffer)"
+            ) from None
         raise TraceError(f"{port}: {error}") from None
-    return array.view(info.dtype).reshape(info.shape) if _is_raw(memory, array, info) else array
+    if not _is_untyped(memory, array):
+        return array
+    shape = _shape_of_bytes(array.nbytes, port)  # first, since `view` fails on a part of an element
+    return array.view(info.dtype).reshape(shape)
 
 
 def shape_of(memory: Any, port: Port) -> tuple[int, ...]:
-    """The shape of what is neither a NumPy nor a pyopencl array. Bytes have the port's."""
+    """The shape of what is neither a NumPy nor a pyopencl array. A dma-buf has the port's."""
     found = carrier_of(memory, port)
     return found.shape if isinstance(found, np.ndarray) else port.info.shape
 
 
-def _is_raw(memory: Any, array: NDArray[Any], info: TensorInfo) -> bool:
+def _is_untyped(memory: Any, array: NDArray[Any]) -> bool:
     """Bytes, a memory map and shared memory have no type of their own, so they take the port's."""
     untyped = not hasattr(memory, "__dlpack__") and array.dtype in ("u1", "S1") and array.ndim == 1
-    return untyped and array.nbytes == info.nbytes and array.flags.c_contiguous
+    return untyped and array.flags.c_contiguous
+
+
+def _shape_of_bytes(nbytes: int, port: Port) -> tuple[int, ...]:
+    """A length tells the shape only where there is one axis."""
+    info = port.info
+    if nbytes == info.nbytes:
+        return info.shape
+    problem = f"{port} was given {nbytes:,} bytes"
+    if port.resizable and len(info.shape) == 1:
+        length, spare = divmod(nbytes, info.dtype.itemsize)
+        if spare:
+            raise TraceError(f"{problem}, which is no whole number of {info.dtype} elements")
+        return (length,)
+    advice = ""
+    if port.resizable and not port.is_output:
+        advice = "; for a smaller shape, pass np.frombuffer(memory, dtype).reshape(shape)"
+    raise TraceError(
+        f"{problem}, and {info.dtype} of shape {info.shape} takes {info.nbytes:,}{advice}"
+    )
 
 
 def _scalar_array(scalar: Any, port: Port) -> NDArray[Any]:

@@ -20,7 +20,7 @@ class Importer:
         self.engine = engine
         # Ports and runs hold the imports. One memory has one import, whoever uses it.
         self._live: WeakValues[Hashable, Import] = WeakValues()
-        self._reported: set[str] = set()
+        self._reported: dict[str, object] = {}
 
     def find(self, argument: Argument) -> Import | None:
         """Return the argument's import, made now if need be, or None if it must be copied."""
@@ -52,8 +52,9 @@ class Importer:
 
     def _report(self, message: str) -> None:
         """Warn once, so that a loop does not flood the log."""
-        _logger.log(logging.DEBUG if message in self._reported else logging.WARNING, "%s", message)
-        self._reported.add(message)
+        mine = object()  # of threads that come at once, only one can leave its own
+        is_news = self._reported.setdefault(message, mine) is mine
+        _logger.log(logging.WARNING if is_news else logging.DEBUG, "%s", message)
 
 
 class KeptImports:

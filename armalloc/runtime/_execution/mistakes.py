@@ -11,13 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from armalloc.runtime._execution.engine import Engine
+from armalloc.runtime._execution.engine import Bytes, Engine
 from armalloc.runtime._network import Layer
 from armalloc.runtime._values import Value
 
 # A byte that a layer wrote equals one marker by chance, but hardly this many different ones.
 _MOST_TRIES = 6
+# A layer that tosses a coin follows this many by chance once in two billion runs.
+_CALLS_TO_BE_SURE = 32
 
 
 class Mistake(Exception):
@@ -43,6 +46,35 @@ class ResultCheck:
                 RuntimeWarning,
                 stacklevel=_depth_of_caller(),
             )
+
+
+def describe_failure(layer: Layer, argument_count: int, error: Exception) -> str:
+    """What a layer raised, with advice if it seems to be written for the other backend."""
+    text = f"layer {layer.name!r} raised {type(error).__name__}: {error}"
+    if not isinstance(error, TypeError):
+        return text
+    count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
+    without_queue, with_queue = (_takes(layer.function, n) for n in (count, count + 1))
+    if argument_count > count:
+        if isinstance(layer.function, np.ufunc) or (without_queue and not with_queue):
+            text += (
+                "; on GpuAcc a layer gets the queue first, and pyopencl Arrays. "
+                'For a NumPy function, use add_layer(..., backend="CpuAcc")'
+            )
+    elif with_queue and not without_queue:
+        text += (
+            f"; it was called with its inputs, outputs and scratch, {count} in all. "
+            'If it takes a queue first, load it on "GpuAcc"'
+        )
+    return text
+
+
+def _takes(function: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):  # the second if it has no signature
+        return False
+    return True
 
 
 def _depth_of_caller() -> int:
@@ -84,6 +116,7 @@ def with_checks(layer: Layer, engine: Engine) -> Callable[..., object]:
     tensors = {at: v for at, v in enumerate(values, first) if isinstance(v, Value)}
     inputs = [at for at in tensors if at < first + len(layer.inputs)]
     outputs = range(first + len(layer.inputs), first + len(layer.inputs) + len(layer.outputs))
+    written = range(outputs.start, first + len(values))  # the outputs and the scratch
 
     def call_once(arguments: tuple[Any, ...]) -> None:
         given, traces = list(arguments), {}
@@ -103,35 +136,98 @@ def with_checks(layer: Layer, engine: Engine) -> Callable[..., object]:
 
     def checked(*arguments: Any) -> None:
         before = {at: engine.read_operand(arguments[at]) for at in inputs}
-        unwritten: dict[int, Any] = dict.fromkeys(outputs, True)  # masks of elements
-        for attempt in range(_MOST_TRIES):
-            markers = {at: _marker(arguments[at].dtype.itemsize, attempt) for at in outputs}
-            for at, marker in markers.items():
-                engine.write_operand(arguments[at], np.tile(marker, arguments[at].size))
+
+        def results_after(markers: dict[int, Bytes]) -> list[NDArray[Any]]:
+            """The outputs of a call whose outputs and scratch start as `markers`, or as zeros."""
+            for at in written:
+                element = markers.get(at, np.zeros(arguments[at].dtype.itemsize, np.uint8))
+                engine.write_operand(arguments[at], np.tile(element, arguments[at].size))
             call_once(arguments)
             for at, contents in before.items():
                 if not np.array_equal(engine.read_operand(arguments[at]), contents):
                     raise Mistake(
                         f"changed its input {tensors[at].name!r}; write to an output or to scratch"
                     )
-            for at, marker in markers.items():
-                elements = engine.read_operand(arguments[at]).reshape(-1, marker.size)
-                unwritten[at] &= (elements == marker).all(axis=1)
+            return [engine.read_operand(arguments[at]).view(arguments[at].dtype) for at in outputs]
+
+        unwritten: dict[int, Any] = dict.fromkeys(outputs, True)  # masks of elements
+        for attempt in range(_MOST_TRIES):
+            markers = {at: _marker(arguments[at].dtype.itemsize, attempt) for at in written}
+            results = results_after(markers)
+            for at, result in zip(outputs, results, strict=True):
+                unwritten[at] &= (_element_bytes(result) == markers[at]).all(axis=1)
             if not any(mask.any() for mask in unwritten.values()):
-                return
-        at, mask = next((at, mask) for at, mask in unwritten.items() if mask.any())
-        index = tuple(map(int, np.unravel_index(mask.argmax(), arguments[at].shape or 1)))
-        raise Mistake(
-            f"left {mask.sum():,} of the {mask.size:,} elements of its output {tensors[at].name!r} "
-            f"unwritten, the first at {index}; it must write them all, as with out[...] = result"
-        )
+                break
+        else:
+            at, mask = next((at, mask) for at, mask in unwritten.items() if mask.any())
+            index = tuple(map(int, np.unravel_index(mask.argmax(), arguments[at].shape or 1)))
+            raise Mistake(
+                f"left {mask.sum():,} of the {mask.size:,} elements of its output "
+                f"{tensors[at].name!r} unwritten, the first at {index}; it must write them all, "
+                "as with out[...] = result"
+            )
+        # Only on suspicion, since each further call repeats the layer's side effects.
+        if results and (layer.scratch or any(map(_may_come_from_marker, results))):
+            culprit = _read_before_written(results_after, markers, results)
+            if culprit is not None:
+                raise Mistake(
+                    f"gave results that depend on what its "
+                    f"{'output' if culprit in outputs else 'scratch'} {tensors[culprit].name!r} "
+                    "held before the call, which is arbitrary; fill it first, as with fill(0)"
+                )
 
     return checked
 
 
-def _marker(itemsize: int, attempt: int) -> Any:
+def _marker(itemsize: int, attempt: int) -> Bytes:
     """An unlikely element. As a float it is a NaN, which survives a layer's `out += x`."""
     marker = np.full(itemsize, 0xFF, np.uint8)
     marker[-1] = 0x7F
     marker[0] = 0xA5 + attempt
     return marker
+
+
+def _element_bytes(array: NDArray[Any]) -> Bytes:
+    return array.view(np.uint8).reshape(-1, array.itemsize)
+
+
+def _may_come_from_marker(result: NDArray[Any]) -> bool:
+    """Whether an element is a NaN, or an integer near the marker. One byte is too few to tell."""
+    if result.dtype.kind in "fc":
+        return bool(np.isnan(result).any())
+    return result.itemsize == 1 or bool(np.isin(_element_bytes(result)[:, -1], (0x7F, 0x80)).any())
+
+
+def _read_before_written(
+    results_after: Callable[[dict[int, Bytes]], list[NDArray[Any]]],
+    markers: dict[int, Bytes],
+    marked: list[NDArray[Any]],
+) -> int | None:
+    """The argument whose earlier contents decide the results, which were `marked` after `markers`.
+
+    Random results, and those of a layer that counts its calls, differ too. So the results must
+    follow the contents through many calls, in an order that has no period.
+    """
+
+    def same(first: list[NDArray[Any]], second: list[NDArray[Any]]) -> bool:
+        return all(map(_same_values, first, second))
+
+    zeroed = results_after({})
+    if same(zeroed, marked):
+        return None
+    for call in range(2, _CALLS_TO_BE_SURE):
+        given, expected = ({}, zeroed) if call.bit_count() % 2 else (markers, marked)
+        if not same(results_after(given), expected):
+            return None
+    alone = (at for at in markers if not same(results_after({at: markers[at]}), zeroed))
+    return next(alone, max(markers))
+
+
+def _same_values(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Padding, as in a structure, a long double or pyopencl's float3, need not be written."""
+    if first.dtype.names:
+        fields = (name for name in first.dtype.names if not name.startswith("padding"))
+        return all(_same_values(first[name], second[name]) for name in fields)
+    if first.dtype.kind in "fc":
+        return np.array_equal(first, second, equal_nan=True)
+    return first.tobytes() == second.tobytes()

@@ -54,6 +54,10 @@ class NetworkMemory:
     def close(self, let_imports_go: Callable[[], None]) -> None:
         self._turns.take(None, self._free, let_imports_go)
 
+    def close_if_idle(self, let_imports_go: Callable[[], None]) -> bool:
+        """False, with nothing freed, while a run is in progress."""
+        return self._turns.take(None, self._free_if_idle, let_imports_go)
+
     def _new_state(self) -> State:
         self.require_open()
         try:
@@ -72,7 +76,7 @@ class NetworkMemory:
             self._occupy_workspaces()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold views
-            self._free(None)
+            self._free_if_idle(None)  # Ctrl-C may strike once another thread has a pool
             raise
 
     def _occupy_workspaces(self) -> None:
@@ -91,12 +95,17 @@ class NetworkMemory:
         self.lender._register(list(self._workspaces))
 
     def _free(self, let_imports_go: Callable[[], None] | None) -> None:
+        if not self._free_if_idle(let_imports_go):
+            raise StateError("a run is in progress; wait for it before freeing memory")
+
+    def _free_if_idle(self, let_imports_go: Callable[[], None] | None) -> bool:
         """With `let_imports_go`, it is for good."""
         try:
             self.lender.clear_pools()
         except StateError:
-            raise StateError("a run is in progress; wait for it before freeing memory") from None
-        self.closed |= let_imports_go is not None  # first, so that no failure leaves it half open
+            return False
+        if let_imports_go is not None:
+            self.closed = True  # first, so that no failure leaves it half open
         for workspace in self._workspaces:
             workspace.vacate()
         for clone in self._clones:
@@ -109,3 +118,4 @@ class NetworkMemory:
             let_imports_go()
         self.manager.release()
         self._engine.settle()
+        return True

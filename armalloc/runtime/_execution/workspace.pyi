@@ -11,6 +11,9 @@ from armalloc.runtime._program.program import Program, Segment
 
 RECENT_SHAPES: int
 
+class RunCount:
+    _runs: int
+
 @final
 class Workspace(PlannedPool):
     def __new__(

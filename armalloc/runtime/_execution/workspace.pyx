@@ -16,6 +16,12 @@ from armalloc.runtime._execution.visits import Visitor
 cnp.import_array()
 
 
+cdef class RunCount:
+    """The part of a `State` that must change in one step with its buffers."""
+
+    cdef public int64_t _runs
+
+
 @cython.final
 cdef class Workspace(PlannedPool):
     """A PlannedPool only so that a PoolManager can lend it, to one run at a time.
@@ -109,8 +115,15 @@ cdef class Workspace(PlannedPool):
         for await_departure in departures:
             await_departure()
         if request.state is not None:  # last, so that a run that fails leaves it as it was
-            memories = request.state._memories
-            request.state._memories = [memories[index] for index in self.handover]
+            self.advance(<RunCount?>request.state)
+        return 0
+
+    cdef int advance(self, RunCount state) except -1:
+        cdef list memories = state._memories
+        memories = [memories[index] for index in self.handover]
+        PyErr_CheckSignals()  # or a Ctrl-C that has already come would be raised after the swap
+        state._memories = memories
+        state._runs += 1
         return 0
 
     cdef list prepare(self, Shapes shapes):

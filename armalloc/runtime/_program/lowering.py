@@ -96,7 +96,7 @@ def lower(network: Network, target: Target) -> Lowered:
         if not isinstance(value, ValueView) or _can_be_cut(value, resizable, target):
             return value
         if value not in copied_views:
-            calls.append(Call(copying(value, value.name), True))
+            calls.append(Call(copying(value, f"{value.name} (copy)"), True))
             copied_views[value] = calls[-1].layer.outputs[0]
         return copied_views[value]
 

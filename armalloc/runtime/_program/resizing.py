@@ -9,7 +9,7 @@ from armalloc.runtime._network import (
     InfoRule,
     Network,
     apply_rule,
-    checked_list,
+    checked_infos,
     like_first,
     require_state_info,
 )
@@ -76,7 +76,7 @@ class Resizer:
                 continue
             found = apply_rule(rule, [infos.get(value, value.info) for value in inputs], layer)
             if not isinstance(found, TensorInfo):
-                found = checked_list(found, TensorInfo, f"the infos of layer {layer!r}")
+                found = checked_infos(found, f"the infos of layer {layer!r}")
             else:
                 found = [found]
             if len(found) != len(results):
