@@ -236,11 +236,11 @@ class LoadedNetwork(Uncopyable):
 
     def _run(self, request: Request, timeout: float | None) -> None:
         """The state comes before the pool, so that runs which wait for one state hold no pool."""
-        if request.state is None:
+        if (state := request.state) is None:
             self._run_in_pool(request, timeout, None)
         else:
             start = None if timeout is None else time.monotonic()
-            request.state._turns.take(timeout, self._run_in_pool, request, timeout, start)
+            state._turns.advance(state._memories, self._run_in_pool, request, timeout, start)
 
     def _run_in_pool(self, request: Request, timeout: float | None, start: float | None) -> None:
         if start is not None:

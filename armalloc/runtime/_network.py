@@ -49,7 +49,7 @@ def _one_by_one(items: list[OneInfo], *infos: TensorInfo) -> list[TensorInfo]:
 
 
 def checked_infos(given: object, what: str) -> list[TensorInfo]:
-    infos = list(given) if isinstance(given, Sequence) else [given]
+    infos: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     if not all(isinstance(info, TensorInfo) for info in infos):
         raise TraceError(
             f"{what} must be a TensorInfo or a list of them, not {reprlib.repr(given)}; "

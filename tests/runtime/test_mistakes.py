@@ -165,11 +165,12 @@ def test_debug_finds_integers_that_are_added_to(load, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["i4", "f4"])
-def test_debug_names_the_scratch_that_is_read_unwritten(load, dtype):
+@pytest.mark.parametrize("read", [lambda a: a, lambda a: (a != 0).astype(a.dtype)])
+def test_debug_names_the_scratch_that_is_read_unwritten(load, dtype, read):
     def layer(*arguments):
         *queue, x, out, sound, stale = arguments
         copy(*queue, x, sound)
-        copy(*queue, (stale != 0).astype(dtype) + sound, out)
+        copy(*queue, read(stale) + sound, out)
 
     net, info = am.Network(), am.TensorInfo(256, dtype)
     x = net.add_input("x", info)

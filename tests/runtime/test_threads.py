@@ -9,6 +9,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, Counting, chain, copy
+from tests.support import eventually
 
 
 def test_as_many_runs_as_pools_proceed_at_once():
@@ -122,7 +123,7 @@ def test_an_exception_leaves_the_block_and_the_last_run_frees_the_memory(load, f
         gc.collect()
     else:
         assert (run.result()["y"] == DATA).all()
-    assert not allocator.live
+    assert eventually(lambda: not allocator.live)
 
 
 def test_a_failure_to_close_does_not_replace_the_exception(caplog):

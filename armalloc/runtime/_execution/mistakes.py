@@ -152,7 +152,11 @@ def with_checks(layer: Layer, engine: Engine) -> Callable[..., object]:
 
         unwritten: dict[int, Any] = dict.fromkeys(outputs, True)  # masks of elements
         for attempt in range(_MOST_TRIES):
-            markers = {at: _marker(arguments[at].dtype.itemsize, attempt) for at in written}
+            # Scratch has another marker, or an output copied from it would seem unwritten.
+            markers = {
+                at: _marker(arguments[at].dtype.itemsize, attempt if at in outputs else _MOST_TRIES)
+                for at in written
+            }
             results = results_after(markers)
             for at, result in zip(outputs, results, strict=True):
                 unwritten[at] &= (_element_bytes(result) == markers[at]).all(axis=1)

@@ -9,13 +9,13 @@ from armalloc._checks import Uncopyable
 from armalloc.errors import StateError, TraceError
 from armalloc.runtime._execution.engine import Engine, Memory
 from armalloc.runtime._execution.nesting import within_layer
-from armalloc.runtime._execution.turns import Turns
-from armalloc.runtime._execution.workspace import RunCount, Workspace
+from armalloc.runtime._execution.turns import StateTurns
+from armalloc.runtime._execution.workspace import Workspace
 from armalloc.runtime._network import frozen_copy
 from armalloc.runtime._program.program import Program
 
 
-class State(Uncopyable, RunCount):
+class State(Uncopyable):
     """The states of one stream of runs: `loaded.state`, or another from `loaded.new_state()`.
 
     `state[name]` is a read-only NumPy copy, `state[name] = array` replaces it, and iterating gives
@@ -26,7 +26,7 @@ class State(Uncopyable, RunCount):
         self, program: Program, engines: Mapping[bool, Engine], workspaces: list[Workspace]
     ) -> None:
         self._program, self._engines, self._workspaces = program, engines, workspaces
-        self._turns = Turns("the state")
+        self._turns = StateTurns("the state", program.homes.handover)
         self._indices = {home.value.name: k for k, (home, _) in enumerate(program.initial_states)}
         # Of `program.homes.states`. A run that succeeds puts them in a new order. None once closed.
         self._memories: list[Memory] | None = None
@@ -64,7 +64,7 @@ class State(Uncopyable, RunCount):
     @property
     def runs(self) -> int:
         """How many runs have advanced it, since it was made or reset."""
-        return self._runs
+        return self._turns.runs
 
     def reset(self) -> None:
         """Start again from the initial values."""
@@ -102,4 +102,4 @@ class State(Uncopyable, RunCount):
     def _fill(self) -> None:
         for index, (_, initial) in enumerate(self._program.initial_states):
             self._write(index, initial)
-        self._runs = 0
+        self._turns.runs = 0

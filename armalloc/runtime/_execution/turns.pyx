@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
 
 import sys
 from threading import Lock
@@ -18,7 +19,6 @@ cdef extern from "pythread.h":
 cdef double SIGNAL_SECONDS = 0.05
 
 
-@cython.final
 cdef class Turns:
     """Lets one thread at a time use `what`."""
 
@@ -26,7 +26,7 @@ cdef class Turns:
     cdef str what
     cdef unsigned long holder  # its thread, or 0
 
-    def __cinit__(self, str what not None):
+    def __cinit__(self, str what not None, *_):
         self.lock, self.what = Lock(), what
 
     def take(self, timeout, function, *arguments):
@@ -56,3 +56,29 @@ cdef class Turns:
             if holder and holder not in sys._current_frames() and holder == self.holder:
                 raise StateError(f"{self.what} is held by a thread that was lost in a fork")
         return 0
+
+
+@cython.final
+cdef class StateTurns(Turns):
+    """The turns on a state, whose buffers change places at the very end of a run's turn."""
+
+    cdef list handover
+    cdef public int64_t runs
+
+    def __cinit__(self, what, list handover not None):
+        self.handover = handover
+
+    def advance(self, list memories, run, request, timeout, start, /):
+        """Take a turn for `run(request, timeout, start)`, and reorder `memories` if it succeeds."""
+        if not self.lock.acquire(False):
+            self.wait(checked_timeout(timeout))
+        self.holder = PyThread_get_thread_ident()  # as in `take`, Ctrl-C cannot strike here
+        try:
+            run(request, timeout, start)
+            moved = [memories[index] for index in self.handover]
+            PyErr_CheckSignals()  # or a Ctrl-C that has already come would be raised after the swap
+            memories[:] = moved
+            self.runs += 1
+        finally:
+            self.holder = 0
+            self.lock.release()

@@ -11,9 +11,6 @@ from armalloc.runtime._program.program import Program, Segment
 
 RECENT_SHAPES: int
 
-class RunCount:
-    _runs: int
-
 @final
 class Workspace(PlannedPool):
     def __new__(

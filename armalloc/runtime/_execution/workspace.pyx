@@ -16,12 +16,6 @@ from armalloc.runtime._execution.visits import Visitor
 cnp.import_array()
 
 
-cdef class RunCount:
-    """The part of a `State` that must change in one step with its buffers."""
-
-    cdef public int64_t _runs
-
-
 @cython.final
 cdef class Workspace(PlannedPool):
     """A PlannedPool only so that a PoolManager can lend it, to one run at a time.
@@ -40,7 +34,7 @@ cdef class Workspace(PlannedPool):
     cdef bint imports
     cdef list segments  # of (Calls, visits); the visits of a device's segment are None
     cdef Calls last_on_device
-    cdef list state_homes, handover
+    cdef list state_homes
     cdef list memories  # by home. Those of ports and states are there only during a run
     cdef list operands_of  # by home
     cdef dict staging  # by home; made when its port first needs a copy
@@ -64,7 +58,6 @@ cdef class Workspace(PlannedPool):
             if segment.on_device:
                 self.last_on_device = calls
         self.state_homes = [home.number for home in program.homes.states]
-        self.handover = program.homes.handover
         self.operands_of = [home.operands for home in program.homes.all]
         self.memories = [None] * len(self.operands_of)
         self.staging, self.prepared = {}, {}
@@ -114,16 +107,6 @@ cdef class Workspace(PlannedPool):
         # The caller may free its memory as soon as `run` returns.
         for await_departure in departures:
             await_departure()
-        if request.state is not None:  # last, so that a run that fails leaves it as it was
-            self.advance(<RunCount?>request.state)
-        return 0
-
-    cdef int advance(self, RunCount state) except -1:
-        cdef list memories = state._memories
-        memories = [memories[index] for index in self.handover]
-        PyErr_CheckSignals()  # or a Ctrl-C that has already come would be raised after the swap
-        state._memories = memories
-        state._runs += 1
         return 0
 
     cdef list prepare(self, Shapes shapes):
