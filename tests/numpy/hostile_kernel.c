@@ -66,6 +66,10 @@ void *mmap64(void *address, size_t size, int access, int flags, int fd, off64_t 
     }
     void *result = address ? (void *)syscall(SYS_mmap, address, size, access, flags, fd, offset)
                            : aligned_mapping(size, access, flags);
+    if (result != MAP_FAILED && address && result != address) { /* that place was taken */
+        syscall(SYS_munmap, result, size);
+        result = aligned_mapping(size, access, flags);
+    }
     if (result != MAP_FAILED) mapped += size;
     return result;
 }
