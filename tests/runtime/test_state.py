@@ -14,7 +14,8 @@ from tests.support import eventually, interruptions
 
 def increment(*arguments):
     *queue, total, out = arguments
-    copy(*queue, total + 1, out)
+    # No kernel gets the state itself, since some drivers' kernels keep their arguments alive.
+    copy(*queue, total.copy() + 1, out)
 
 
 def counter(after=lambda *_: None, inplace=False):
@@ -34,7 +35,8 @@ def test_states_are_apart_outside_the_pool_and_never_copied(load, inplace, no_co
         for state in (None, other, loaded.state, None):
             loaded.run({}, state=state)
             loaded.free_working_memory()
-        loaded.state["total"][:] = 0  # a copy
+        with pytest.raises(ValueError, match="read-only"):
+            loaded.state["total"][:] = 0
         assert (loaded.state["total"] == DATA + 3).all() and (other["total"] == DATA + 1).all()
         loaded.state.reset()
         assert (loaded.state["total"] == DATA).all() and list(other) == ["total"]

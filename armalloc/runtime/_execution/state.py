@@ -18,7 +18,7 @@ from armalloc.runtime._program.program import Program
 class State(Uncopyable):
     """The states of one stream of runs: `loaded.state`, or another from `loaded.new_state()`.
 
-    `state[name]` is a NumPy copy, `state[name] = array` replaces it, and iterating gives
+    `state[name]` is a read-only NumPy copy, `state[name] = array` replaces it, and iterating gives
     the names. Runs on one State take turns.
     """
 
@@ -43,6 +43,7 @@ class State(Uncopyable):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         copy: NDArray[Any] = self._in_turn(self._read, self._index_of(name))
+        copy.flags.writeable = False  # a write would seem to change the state, and would not
         return copy
 
     def __setitem__(self, name: str, array: ArrayLike) -> None:

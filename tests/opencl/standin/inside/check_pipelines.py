@@ -228,7 +228,7 @@ def test_the_next_run_is_right_wherever_the_driver_failed(queue, kernels, driver
                 with driver.failing(nth, 1):
                     loaded.run({"x": RAMP})
                     is_past_the_end = driver["fallible_calls"] <= driver["fail_from"]
-                before += 1
+                before = before + 1
             except (am.ArmallocError, cl.Error):
                 is_past_the_end = False
             assert (loaded.run({"x": -RAMP})["y"] == 1 - RAMP).all()
