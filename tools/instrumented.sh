@@ -16,7 +16,9 @@ export PYTHONPATH="$copy"
 if [ "$kind" = sanitize ]; then
     flags="-O1 -g1 -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined"
     flags="$flags -fno-sanitize-recover=all"
-    CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace
+    # GCC 14 and later refuse these by default.
+    strict="-Werror=incompatible-pointer-types -Werror=int-conversion -Werror=implicit"
+    CFLAGS="$flags $strict" CXXFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace
     # The interpreter and the drivers keep memory at exit, so the tests count leaks themselves.
     export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0
     export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc

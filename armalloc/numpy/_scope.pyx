@@ -22,7 +22,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
 
 cdef extern from "Python.h":
-    PyObject* PyEval_GetFrame()
+    PyObject* PyEval_GetFrame "(PyObject*)PyEval_GetFrame"()
 
 cdef int SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

@@ -5,6 +5,7 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF, PyObject
 
 from armalloc.runtime._execution.dict_edits cimport edition, start_watching, watch
@@ -17,7 +18,7 @@ from armalloc.runtime._execution.mistakes import Mistake, describe_failure
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
-    object PyType_GenericNew(object kind, PyObject* arguments, PyObject* names)
+    object PyType_GenericNew(PyTypeObject* kind, PyObject* arguments, PyObject* names)
 
 cdef extern from "numpy/arrayobject.h":
     void* NDARRAY "&PyArray_Type"
@@ -54,7 +55,7 @@ cdef class ArrayCopy:
         if ClArray is None:
             ClArray = sys.modules["pyopencl.array"].Array
         if type(self.original) is ClArray:
-            array = PyType_GenericNew(ClArray, NULL, NULL)
+            array = PyType_GenericNew(<PyTypeObject*>ClArray, NULL, NULL)
             self.original_fields = self.original.__dict__
         else:  # a subclass may keep more than its dict holds
             array = self.original.with_queue(self.original.queue)
