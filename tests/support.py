@@ -12,7 +12,9 @@ import traceback
 
 
 def run_python(source, *, env=None, timeout=120):
-    """Run `source` in a new interpreter. It must end well, and say nothing on stderr."""
+    """Run `source` in a new interpreter. It must end well, and on stderr say nothing but that
+    the driver has a known fault.
+    """
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         env=os.environ | (env or {}),
@@ -20,7 +22,8 @@ def run_python(source, *, env=None, timeout=120):
         text=True,
         timeout=timeout,
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    said = [line for line in done.stderr.splitlines() if "rectangular copies" not in line]
+    assert (done.returncode, said) == (0, []), done.stderr
     return done.stdout
 
 

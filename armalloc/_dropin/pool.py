@@ -1,5 +1,7 @@
 """The methods that the two drop-in pools share."""
 
+import os
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,14 @@ from armalloc.errors import ArmallocError, StateError
 if TYPE_CHECKING:
     from armalloc._dropin.replay import Replayer
     from armalloc.planning import Trace
+
+# A child that was forked in the middle of another thread's import would wait for it for ever.
+_importing = threading.RLock()
+os.register_at_fork(
+    before=_importing.acquire,
+    after_in_parent=_importing.release,
+    after_in_child=_importing._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,8 @@ class DropInPool(Uncopyable):
         """Made at its first use, since the planner takes megabytes to import."""
         replayer = self._replaying
         if replayer is None:
-            from armalloc._dropin.replay import Replayer
+            with _importing:
+                from armalloc._dropin.replay import Replayer
 
             replayer = vars(self).setdefault("_replaying", Replayer(self._core))
         return replayer

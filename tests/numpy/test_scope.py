@@ -17,6 +17,7 @@ from numpy._core.multiarray import get_handler_name
 
 import armalloc as am
 from armalloc.numpy import Pool
+from tests.support import run_python
 
 
 def serving(*pools):
@@ -172,3 +173,27 @@ def test_ctrl_c_in_the_middle_of_an_expression(planned):
         with pool.planned():
             np.empty(100)
     assert pool.stats().replayed > 0
+
+
+def test_a_child_forked_while_the_planner_loads_can_plan():
+    run_python("""
+        import os, signal, sys, threading, time, warnings
+        import armalloc.numpy
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
+        loading = threading.Event()
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "armalloc.planning" and not loading.is_set():
+                    loading.set()
+                    time.sleep(0.3)
+
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=armalloc.numpy.Pool().planned).start()
+        assert loading.wait(20)
+        if not os.fork():
+            signal.alarm(20)
+            with armalloc.numpy.Pool().planned():
+                os._exit(0)
+        assert os.wait()[1] == 0
+    """)

@@ -166,3 +166,15 @@ def test_a_pool_on_pocl_s_single_threaded_device(queue):
         print(x.get().sum())
     """
     assert run_python(source, env={"POCL_DEVICES": "basic"}, timeout=60) == "8.0\n"
+
+
+def test_pools_warn_once_where_rectangles_go_astray(queue):
+    said = run_python("""
+        import logging, sys
+        import pyopencl as cl
+        from armalloc.opencl import Pool
+        logging.basicConfig(stream=sys.stdout)
+        context = cl.create_some_context(interactive=False)
+        pools = [Pool(cl.CommandQueue(context)) for _ in range(2)]
+    """)
+    assert said.count("rectangular copies") == misplaces_rect_copies(queue.device)

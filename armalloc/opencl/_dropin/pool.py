@@ -1,6 +1,8 @@
 """The OpenCL drop-in pool."""
 
+import logging
 from collections.abc import Iterable
+from functools import cache
 from typing import cast
 
 import pyopencl as cl
@@ -10,6 +12,7 @@ from armalloc._dropin.core import MAX_SIZE
 from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.errors import TraceError
 from armalloc.opencl._driver.device import is_out_of_order, own_handle
+from armalloc.opencl._driver.rect_copies import MISPLACED_RECTANGLES, misplaces_rect_copies
 from armalloc.opencl._dropin.core import DeviceCore, Lender
 from armalloc.opencl._memory.allocator import ClAllocator
 
@@ -25,6 +28,13 @@ def own_handles(
         # A driver moves whole regions between devices, under the other blocks' feet.
         raise TraceError("a pool's queues must share one context and device; make a pool for each")
     return handles
+
+
+@cache
+def warn_of_faults(device: cl.Device) -> None:
+    """Code that was right with MemoryPool's whole buffers may go wrong with sub-buffers."""
+    if misplaces_rect_copies(device):
+        logging.getLogger("armalloc").warning("%s: %s", device.name, MISPLACED_RECTANGLES)
 
 
 class Pool(DropInPool, Lender):
@@ -46,6 +56,7 @@ class Pool(DropInPool, Lender):
         debug: bool = False,
     ) -> None:
         handles = own_handles(queue, queues)
+        warn_of_faults(handles[0].device)
         allocator = ClAllocator(handles[0])
         core = DeviceCore(
             lambda size: allocator.make_region(size).buffer,

@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from armalloc._checks import round_up
+from armalloc._checks import checked_instance, round_up
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, new_host_bytes
@@ -107,6 +107,7 @@ class SharedHost:
 
 def shared_host(queue: cl.CommandQueue) -> SharedHost | None:
     """None, after a warning, if the device can share nothing with a pool."""
+    checked_instance(queue, cl.CommandQueue, "shared_with")
     try:
         return SharedHost(queue)
     except MemoryImportError as error:

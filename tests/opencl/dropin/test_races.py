@@ -187,6 +187,7 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, patience, monk
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         pool(MIB)
+    monkeypatch.undo()  # where a block also waits for its own commands, it needs some patience
     gate.open()
     assert pool(MIB).size == MIB
 
