@@ -18,6 +18,7 @@ PASSES_TO_FORGET = 256  # a planned tape that is away for so long stops sizing t
 MOST_PINS = 2  # once survivors have pinned regions in so many passes, plans have no arenas
 
 NO_PLAN = Layout([], [], 0)
+NO_TEMPORARIES = contextvars.Context().run(Trace, [], [], [])  # its arrays belong to no pool
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Replayer:
                 without_pools(self._note_survivors, outcome)
             self._note_stray(outcome)
         elif self.trace is None:
-            self.trace = Trace([], [], [])
+            self.trace = NO_TEMPORARIES
 
     def _note_replay(self, number: int) -> None:
         sightings = list(self._planned.values())

@@ -210,8 +210,8 @@ class LoadedNetwork(Uncopyable):
         try:
             if self._memory.close_if_idle(self._let_imports_go):
                 self._closes_when_idle = False
-        except Exception:
-            _logger.exception("closing a network failed")
+        except Exception as error:  # as text, since a log may keep a traceback, and so the memory
+            _logger.error("closing a network failed: %s", str(error))
 
     def _let_imports_go(self) -> None:
         self.clear_imported_inputs()

@@ -14,6 +14,14 @@ MODULES = [
 PROTOCOLS = {"__enter__", "__exit__", "__call__", "__len__", "__getitem__"}
 
 
+def shown(default):
+    """Python 3.10 lists a flag's members from the highest."""
+    if not isinstance(default, enum.Flag) or not default:
+        return repr(default)
+    names = "|".join(each.name for each in type(default) if each and each in default)
+    return f"<{type(default).__name__}.{names}: {default.value}>"
+
+
 def arguments(function):
     """Such as ["a", "b=1", "*c=2"], where a star means by keyword only. None where unknown."""
     try:
@@ -23,7 +31,7 @@ def arguments(function):
     return [
         "*" * (each.kind is each.KEYWORD_ONLY)
         + each.name
-        + ("" if each.default is each.empty else f"={each.default!r}")
+        + ("" if each.default is each.empty else f"={shown(each.default)}")
         for each in parameters
         if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]

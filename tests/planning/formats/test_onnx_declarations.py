@@ -1,5 +1,7 @@
 """When a declared shape is believed, and what becomes of the dimensions that a user gives."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -31,6 +33,10 @@ def test_a_declaration_that_proves_wrong_afterwards_is_reported(read_onnx):
 def test_a_node_that_inference_rejects_is_read_if_its_shape_is_declared(read_onnx):
     # ONNX Runtime runs a one-sided transform of complex numbers, which the standard forbids.
     text = "g (float[1, 8, 2] x) => (float[1, %s, 2] y) { y = DFT<onesided = 1>(x) }"
+    onnx = pytest.importorskip("onnx")
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        onnx.shape_inference.infer_shapes(model(text % 5), strict_mode=True)
+        pytest.skip("this onnx's inference accepts it")
     with pytest.warns(UserWarning, match="DFT node 'y' seems invalid.*declared shape is taken"):
         assert sizes(read_onnx(model(text % 5)))["y"] == 40
     with pytest.raises(TraceError, match="DFT node 'y' is invalid"):
