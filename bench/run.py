@@ -40,15 +40,15 @@ def process_seconds(bytecode: str, *arguments: str) -> float:
 
 def reports() -> Iterator[Figure]:
     """In one process and without the imports, which would water the cost down."""
-    pooling = Pooling({"script": _workloads.__file__, "trace": "unsaved"}, sys.path, {})
+    pooling = Pooling({"script": _workloads.__file__}, sys.path, {})
     for name, prepare in _workloads.WORKLOADS.items():
         program = prepare()
         observed, bare = (
             partial(program_seconds, allocator.install, program)
             for allocator in (pooling._observer, pooling._pool)
         )
-        ours, theirs = in_turns(observed, bare, rounds=5)
-        yield Figure(f"{name}, CPU with report and trace", "s", ours, "the pool", theirs, 1.05)
+        ours, theirs = in_turns(observed, bare)
+        yield Figure(f"{name}, CPU with the report", "s", ours, "the pool", theirs, 1.05)
 
 
 def commands(bytecode: str) -> Iterator[Figure]:

@@ -48,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        words = sys.argv[1:] if argv is None else argv
+        # Only the command that is named is loaded, so that `run` starts quickly.
+        args = _parser([name for name in _COMMANDS if name in words[:1]]).parse_args(words)
     except SystemExit as stop:
         return int(stop.code or 0)
     args.owns_process = argv is None
@@ -73,11 +75,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(BAD_INPUT)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = _Parser(prog="armalloc", description="Plan memory for buffers of known lifetimes.")
     parser.add_argument("--version", action="version", version=f"armalloc {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    for name in names or _COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from armalloc.planning._text import printable
+from armalloc._text import printable
 
 SUCCESS = 0
 NO_FIT = 1  # also a plan that is not valid

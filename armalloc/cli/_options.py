@@ -7,8 +7,6 @@ from argparse import ArgumentTypeError
 from fractions import Fraction
 
 from armalloc.errors import TraceError
-from armalloc.planning._disk import is_stream, require_writable
-from armalloc.planning._display.plot import picture_format
 
 _SCALES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -48,6 +46,11 @@ def dimension(text: str) -> tuple[str, int]:
 
 def check_outputs(outputs: list[tuple[str, str | None]], inputs: dict[str, str]) -> None:
     """Refuse the paths, given by option, that cannot be written or would destroy another file."""
+    if all(path is None for _, path in outputs):
+        return  # before loading NumPy, which `run` would only throw away
+    from armalloc.planning._disk import is_stream, require_writable
+    from armalloc.planning._display.plot import picture_format
+
     taken = list(inputs.items())
     for option, path in outputs:
         if path is None or is_stream(path):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from armalloc._text import label, rounded_bytes
 from armalloc.planning import BlobPlan, GraphPlan, Plan, Progress, Trace
-from armalloc.planning._text import label, rounded_bytes
 
 Result = Plan | BlobPlan | GraphPlan
 

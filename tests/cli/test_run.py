@@ -11,6 +11,7 @@ import pytest
 
 import armalloc as am
 from armalloc.cli._pooled.pooling import MOST_OTHERS
+from tests.support import run_python
 
 RUN = ["-m", "armalloc", "run"]
 MIB = 1 << 20
@@ -240,3 +241,14 @@ def test_bad_options_are_refused_before_the_program_starts(armalloc, folder, lin
     (folder / "script.py").write_text("open('started', 'w')")
     status, _, errors = armalloc(f"run {line}")
     assert (status, reason in errors, (folder / "started").exists()) == (2, True, False)
+
+
+def test_the_command_starts_without_numpy():
+    loaded = run_python("""
+        import os, sys
+        from armalloc.cli import main
+        os.execve = lambda *_: sys.exit(print("numpy" in sys.modules))
+        sys.argv[1:] = "run", "-m", "this"
+        main()
+    """)
+    assert loaded == "False\n"

@@ -1,5 +1,6 @@
 """Puts a pool, and an observer of it, under a running program."""
 
+import importlib
 import os
 import sys
 import threading
@@ -27,6 +28,8 @@ class Pooling:
         self._pool.install(all_threads=True)
         self._observer = None
         traces = "trace" in options or "plot" in options
+        if traces:  # now, since the program may change `sys.path`, and exit is late for imports
+            importlib.import_module("armalloc.planning")
         if "quiet" in options and not traces:
             return
         libraries = _library_folders(search_path)

@@ -5,11 +5,14 @@ import os
 import sys
 from collections import Counter
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from armalloc._text import printable, rounded_bytes
 from armalloc.errors import ArmallocError
 from armalloc.numpy._observer import Observer
-from armalloc.planning import Trace
-from armalloc.planning._text import printable, rounded_bytes
+
+if TYPE_CHECKING:
+    from armalloc.planning import Trace
 
 _PEAK_ROWS = 20
 _SOURCE_WIDTH = 60
@@ -94,7 +97,9 @@ class Report:
         text = linecache.getline(file, int(number)).strip() if file else ""
         return text if len(text) <= _SOURCE_WIDTH else text[: _SOURCE_WIDTH - 3] + "..."
 
-    def _trace(self) -> Trace:
+    def _trace(self) -> "Trace":
+        from armalloc.planning import Trace
+
         rows = sorted(self._observer.lifetimes())
         lower, upper, sizes, lines = ([row[column] for row in rows] for column in range(4))
         names = {line: self._name(line) for line in set(lines)}
@@ -107,7 +112,7 @@ class Report:
         return Trace([times[t] for t in lower], [times[t] for t in upper], sizes, ids=ids)
 
 
-def _draw(trace: Trace, picture: str, environment: dict[str, str]) -> None:
+def _draw(trace: "Trace", picture: str, environment: dict[str, str]) -> None:
     """In a new process: this one can start no threads now, and its matplotlib is the program's."""
     import subprocess
     import tempfile

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from armalloc._text import rounded_bytes, unit_of
 from armalloc.errors import TraceError
 from armalloc.planning._disk import FilePath, require_writable, write_whole
 from armalloc.planning._extras import require
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import Plan
-from armalloc.planning._text import rounded_bytes, unit_of
 from armalloc.planning._trace import Trace
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
-from armalloc.planning._text import label, rounded_bytes
+from armalloc._text import label, rounded_bytes
 from armalloc.planning._trace import Trace
 
 _CALLOUT_BOX = {"fc": "white", "ec": "black", "lw": 0.4, "pad": 2}

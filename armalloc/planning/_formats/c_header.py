@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Iterable
 from pathlib import PurePath
 
+from armalloc._text import made_unique
 from armalloc.planning._disk import FilePath, write_whole
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import BlobPlan, Plan, end_to_end
-from armalloc.planning._text import made_unique
 
 # With the kind and a number, these keep a macro within the 255 characters that compilers heed.
 _LONGEST_PREFIX = 64

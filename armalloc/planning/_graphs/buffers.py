@@ -26,8 +26,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from armalloc._text import made_unique
 from armalloc.planning._graphs.step import Step
-from armalloc.planning._text import made_unique
 from armalloc.planning._trace import Trace
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from armalloc._checks import round_up
+from armalloc._text import made_unique
 from armalloc.errors import TraceError
 from armalloc.planning._formats.tflite import kernels
 from armalloc.planning._formats.tflite.arena import ALIGNMENT, ModelGraph, Origin
 from armalloc.planning._formats.tflite.model import PLAN_METADATA, Model, Operator, Tensor
 from armalloc.planning._graphs.step import Step
-from armalloc.planning._text import made_unique
 
 MAX_NESTING = 32
 MAX_REVISITED = 1_000_000  # operands of bodies that are called again, over all such calls
