@@ -100,6 +100,7 @@ cdef class Observer:
     cdef CachedCall calls[CACHED_CALLS]
     cdef LineTally tallies[MOST_LINES]
     cdef AddressMap live  # each live array's Lifetime
+    cdef Lifetime* spares  # a stack of ended records; each starts with the next one's address
     cdef History history
     cdef uint64_t now, peak  # ticks, from 1
     cdef uint64_t refused_size
@@ -246,7 +247,11 @@ cdef class Observer:
             self.refusals += 1
             self.refused_line, self.refused_size = line, size
             return
-        cdef Lifetime* lifetime = <Lifetime*>malloc(sizeof(Lifetime))
+        cdef Lifetime* lifetime = self.spares
+        if lifetime != NULL:
+            self.spares = (<Lifetime**>lifetime)[0]
+        else:
+            lifetime = <Lifetime*>malloc(sizeof(Lifetime))
         if not self.remember(address, lifetime):
             return
         lifetime[0] = Lifetime(self.now, 0, size, line)
@@ -279,7 +284,7 @@ cdef class Observer:
         self.now += 1
         if self.history.most_others:
             self.missed += not history_add(&self.history, lifetime, self.peak)
-        free(lifetime)
+        (<Lifetime**>lifetime)[0], self.spares = self.spares, lifetime
 
 
 # An address is forgotten before the inner allocator has it back, and may give it to another thread.
