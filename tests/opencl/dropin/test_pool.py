@@ -1,7 +1,5 @@
 import gc
 import random
-import subprocess
-import sys
 import warnings
 from contextlib import nullcontext, suppress
 
@@ -10,6 +8,7 @@ import pytest
 
 import armalloc as am
 from tests.dropin.blocks import KIB, MIB, DeviceBlocks, assert_disjoint
+from tests.support import run_python
 
 cl = pytest.importorskip("pyopencl")
 import pyopencl.array as cl_array  # noqa: E402
@@ -319,9 +318,7 @@ del pool
 
 @QUICK_ONLY
 def test_exit_with_live_buffers_and_running_commands(context):
-    command = [sys.executable, "-W", "ignore:The global interpreter lock", "-c", EXIT]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert (result.returncode, result.stderr) == (0, "")
+    run_python(EXIT)
 
 
 @pytest.mark.parametrize("planned", [False, True])
