@@ -175,7 +175,8 @@ try:
     finish(queue)
 except am.ArmallocError:
     pass
-assert write.command_execution_status <= 0
+# After a failure, Rusticl's own finish may return while the write is submitted, but not before.
+assert write.command_execution_status <= 2 * (queue.device.platform.name == "rusticl")
 del write  # an event may hold its buffer
 assert eventually(lambda: not custom.live and not pool.stats().waiting_bytes)
 os._exit(0)
