@@ -6,6 +6,7 @@ written in Python may never run.
 
 cimport cython
 cimport numpy as cnp
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport PyObject
 
 from armalloc._native.collector cimport pause_collector, resume_collector
@@ -40,6 +41,7 @@ cdef class Entry:
 
     cdef Scope scope
     cdef PyObject* frame  # that entered; only its identity is used
+    cdef long thread  # that entered
     cdef bint is_install
     cdef bint ended  # in another thread or task, which cannot change this one's allocator
 
@@ -59,6 +61,7 @@ cdef class Scope:
             raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
         cdef Entry entry = Entry.__new__(Entry)
         entry.scope, entry.frame = self, PyEval_GetFrame()
+        entry.thread = PyThread_get_thread_ident()
         cdef bint collects = pause_collector()
         try:
             entries.set({**entries.get(), entry: PyDataMem_SetHandler(self._handler)})
@@ -85,7 +88,8 @@ cdef class Scope:
         cdef Entry entry = self.entry_to_end()
         if entry is None:
             raise StateError("this pool was not entered here; leave it where it was entered")
-        if entry in entries.get():
+        # Another thread may have a copy of the context, and leaving that would not end the block.
+        if entry in entries.get() and entry.thread == PyThread_get_thread_ident():
             remove(entry)
         else:
             entry.ended = True

@@ -5,7 +5,7 @@ import textwrap
 from tests.support import run_python
 
 PRELUDE = """
-import threading
+import sys, threading
 import numpy as np
 from armalloc.numpy import Pool
 
@@ -69,7 +69,7 @@ def test_the_last_such_pool_serves_new_threads_and_a_thread_may_choose_another()
 
         first, second = Pool(), Pool()
         first.install()
-        assert pooled(first) == [0]
+        assert pooled(first) == [1000 * getattr(sys.flags, "thread_inherit_context", 0)]
         first.install(all_threads=True)
         assert pooled(first, second) == [1000, 0]
         second.install(all_threads=True)

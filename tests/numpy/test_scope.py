@@ -79,7 +79,8 @@ def test_generators_end_in_any_order(order, planned):
     assert get_handler_name() == "default_allocator"
 
 
-def test_a_generator_may_end_in_another_thread():
+@pytest.mark.parametrize("inherits", [False, True])  # as threads do on free-threaded Python
+def test_a_generator_may_end_in_another_thread(inherits):
     pool, own = Pool(), Pool()
     generator = inside(pool.planned())
 
@@ -89,7 +90,8 @@ def test_a_generator_may_end_in_another_thread():
             return serving(pool, own)
 
     with ThreadPoolExecutor(1) as worker:
-        assert worker.submit(end_it).result() is own
+        context = contextvars.copy_context() if inherits else contextvars.Context()
+        assert worker.submit(context.run, end_it).result() is own
     for _ in range(2):
         with pool.planned():
             np.empty(100)

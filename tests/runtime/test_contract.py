@@ -11,7 +11,7 @@ import pytest
 import armalloc as am
 from armalloc.runtime._backends.copy import copy_array
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
-from tests.support import interruptions
+from tests.support import interruptions, user_event
 
 
 def test_two_runtimes_keep_their_own_memory(load, no_collector):
@@ -114,7 +114,7 @@ def test_a_run_waits_for_the_events_of_an_array(load, queue, port, import_memory
     import pyopencl as cl
     import pyopencl.array as cla
 
-    other, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+    other, gate = cl.CommandQueue(queue.context), user_event(queue.context)
     x, y, late = (cla.to_device(queue, data) for data in (DATA, DATA, -DATA))
     with load(chain(), import_memory=import_memory) as loaded:
         loaded.run({"x": x}, {"y": y})

@@ -88,7 +88,7 @@ def test_a_nested_run_does_not_wait_for_one_that_waits_for_it(queue):
 def test_ctrl_c_while_kernels_run(queue):
     import pyopencl as cl
 
-    gate = cl.UserEvent(queue.context)
+    gate = user_event(queue.context)
     press = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
 
     def stall(queue, *arrays):

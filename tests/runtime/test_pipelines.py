@@ -10,7 +10,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
-from tests.support import interruptions
+from tests.support import interruptions, user_event
 
 FRAME = am.TensorInfo((40, 32), np.int32)
 
@@ -303,7 +303,7 @@ def test_a_host_layer_gets_no_bytes_that_a_queued_kernel_has_yet_to_read(queue):
     import pyopencl as cl
 
     def late_copy(queue, x, out):
-        gate = cl.UserEvent(queue.context)
+        gate = user_event(queue.context)
         cl.enqueue_barrier(queue, wait_for=[gate])
         copy(queue, x, out)
         threading.Timer(0.05, gate.set_status, [0]).start()

@@ -9,7 +9,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, Counting, chain, copy
-from tests.support import eventually
+from tests.support import eventually, user_event
 
 
 def test_as_many_runs_as_pools_proceed_at_once():
@@ -31,7 +31,7 @@ def test_bytes_copied_may_be_read_during_runs():
 def test_opencl_runs_have_their_own_queues_and_take_turns_in_layers(queue):
     import pyopencl as cl
 
-    gate, queues, inside = cl.UserEvent(queue.context), set(), threading.Lock()
+    gate, queues, inside = user_event(queue.context), set(), threading.Lock()
 
     def layer(queue, x, out):
         assert inside.acquire(blocking=False)
@@ -84,7 +84,7 @@ def test_a_run_waits_for_the_queue_of_an_array(load, queue):
     import pyopencl as cl
     import pyopencl.array as cla
 
-    other, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+    other, gate = cl.CommandQueue(queue.context), user_event(queue.context)
     late, x = cla.to_device(other, DATA), cla.to_device(other, 0 * DATA)
     with load(chain()) as loaded:
         loaded.run({"x": x})
