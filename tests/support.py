@@ -88,6 +88,16 @@ def interruptions(action, within=None):
         yield
 
 
+def skip_where_threads_deadlock(queue):
+    """For a test in which several threads enqueue on one queue."""
+    import pytest
+
+    from armalloc.opencl._driver.quirks import runs_commands_at_once
+
+    if runs_commands_at_once(queue.device):
+        pytest.skip("PoCL's single-threaded device deadlocks under threads, without armalloc too")
+
+
 def skip_where_kernels_hold_memory(queue):
     """For a test that memory goes back while a kernel that used it still exists."""
     import pytest

@@ -11,7 +11,12 @@ import pytest
 import armalloc as am
 from tests.planned.helpers import populated, read, write
 from tests.soak import ROUNDS, soak
-from tests.support import eventually, run_python, skip_where_kernels_hold_memory
+from tests.support import (
+    eventually,
+    run_python,
+    skip_where_kernels_hold_memory,
+    skip_where_threads_deadlock,
+)
 
 
 def test_threads_never_share_a_pool(allocator):
@@ -164,4 +169,5 @@ def test_a_forked_child_waits_for_no_lost_thread():
 
 def test_a_short_soak(queue):
     skip_where_kernels_hold_memory(queue)
+    skip_where_threads_deadlock(queue)
     assert len(soak(4000, ["CpuAcc", "GpuAcc"])) == ROUNDS

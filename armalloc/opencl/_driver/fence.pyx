@@ -20,7 +20,11 @@ import os
 import threading
 
 from armalloc.opencl._driver.entry_points import loader
-from armalloc.opencl._driver.quirks import forgets_flushed_work, prefers_sleeping_waits
+from armalloc.opencl._driver.quirks import (
+    forgets_flushed_work,
+    prefers_sleeping_waits,
+    runs_commands_at_once,
+)
 
 
 cdef extern from "<sched.h>" nogil:
@@ -35,6 +39,7 @@ cdef enum:
 cdef enum:  # a driver's habits
     SLEEPS = 1
     FORGETS = 2
+    RUNS_AT_ONCE = 4
 
 cdef dict habits_by_device = {}
 cdef WaitListCall enqueue_barrier = <WaitListCall><uintptr_t>ctypes.cast(
@@ -127,6 +132,7 @@ cdef int habits_of(queue) except -1:
         habits = habits_by_device[device] = (
             SLEEPS * prefers_sleeping_waits(queue.device)
             | FORGETS * forgets_flushed_work(queue.device)
+            | RUNS_AT_ONCE * runs_commands_at_once(queue.device)
         )
     return habits
 
@@ -187,6 +193,8 @@ cdef class Fence:
             raise MemoryError
         for queue in self.queues:
             handle, habits = handle_of(queue), habits_of(queue)
+            if habits & RUNS_AT_ONCE:  # nothing is pending, and a marker could deadlock it
+                continue
             enqueue = cl.clEnqueueMarkerWithWaitList
             if is_urgent and not habits and is_in_order(handle):
                 enqueue = enqueue_barrier  # there it means the same, and NVIDIA's ends sooner
@@ -257,7 +265,7 @@ cpdef finish(queue):
         check(finish_in_driver(queue), "clFinish")
         return
     cdef Fence fence = Fence.__new__(Fence, (queue,), True)
-    if habits_of(queue) & SLEEPS:  # asked last, while the device is at work
+    if fence.count and habits_of(queue) & SLEEPS:  # asked last, while the device is at work
         fence.rings = cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
     fence.wait(INFINITY)
     check(fence.failure, "a command on the queue")

@@ -33,6 +33,14 @@ def hangs_on_user_events(device: cl.Device) -> bool:
     return _pocl_version(device) is not None and device.name.startswith(("basic", "cpu-minimal"))
 
 
+def runs_commands_at_once(device: cl.Device) -> bool:
+    """Whether a command has ended when its enqueue returns, since none can wait.
+
+    Two threads that enqueue on one queue make one wait, and so deadlock it.
+    """
+    return hangs_on_user_events(device) and (_pocl_version(device) or 0) < 5
+
+
 def _is_early_rusticl(device: cl.Device) -> bool:
     major = device.driver_version.partition(".")[0]
     return device.platform.name == "rusticl" and major.isdigit() and int(major) < 24
