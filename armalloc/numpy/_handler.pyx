@@ -9,7 +9,7 @@ Where there is no GIL, no call skips the lock.
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport SIZE_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strcpy
@@ -43,6 +43,7 @@ from armalloc._native.address_map cimport (
     address_map_put,
 )
 from armalloc._native.spinlock cimport FREE_THREADED, lock, unlock
+from armalloc.numpy._nep49 cimport PyDataMem_Handler, PyDataMemAllocator
 from armalloc.numpy._slabs cimport (
     CELL_BITS,
     CLASSES,
@@ -65,19 +66,6 @@ from armalloc.numpy._slabs cimport (
 
 import gc
 
-
-cdef extern from "numpy/ndarraytypes.h":
-    ctypedef struct PyDataMemAllocator:
-        void* ctx
-        void* (*malloc)(void* ctx, size_t size) noexcept nogil
-        void* (*calloc)(void* ctx, size_t count, size_t item_size) noexcept nogil
-        void* (*realloc)(void* ctx, void* address, size_t size) noexcept nogil
-        void (*free)(void* ctx, void* address, size_t size) noexcept nogil
-
-    ctypedef struct PyDataMem_Handler:
-        char name[127]
-        uint8_t version
-        PyDataMemAllocator allocator
 
 cdef enum:
     LONG_CLEARING = 1 << 20  # other threads run while so many bytes are set to zero

@@ -17,20 +17,11 @@ from libc.stdlib cimport free, malloc
 from armalloc._native.address_map cimport AddressMap, address_map_add, address_map_pop
 from armalloc._native.collector cimport pause_collector, resume_collector
 from armalloc.numpy._history cimport History, Lifetime, history_add, history_prune
+from armalloc.numpy._nep49 cimport PyDataMem_Handler, PyDataMemAllocator
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    ctypedef struct PyDataMemAllocator:
-        void* ctx
-        void* (*malloc)(void* ctx, size_t size) noexcept nogil
-        void* (*calloc)(void* ctx, size_t count, size_t item_size) noexcept nogil
-        void* (*realloc)(void* ctx, void* address, size_t size) noexcept nogil
-        void (*free)(void* ctx, void* address, size_t size) noexcept nogil
-
-    ctypedef struct PyDataMem_Handler:
-        PyDataMemAllocator allocator
-
     object PyDataMem_GetHandler()
     object PyDataMem_SetHandler(object handler)
 
