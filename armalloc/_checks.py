@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -9,6 +10,12 @@ from armalloc.errors import TraceError
 
 # Far above any machine, and far enough below 2**63 that padding cannot overflow.
 MAX_BYTES = 1 << 60
+
+_SCALES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("ib", 1024), ("b", 1000))
+}
 
 T = TypeVar("T")
 
@@ -30,6 +37,24 @@ def checked_count(value: Any, what: str) -> int:
     if count > MAX_BYTES:
         raise TraceError(f"{what} must be from 0 to 2**60, not {count}")
     return count
+
+
+def bytes_in(text: str) -> int:
+    """Such as 1048576, 1MiB or 1.5GB, rounded down to whole bytes."""
+    match = re.fullmatch(r"([0-9]{1,19}(\.[0-9]{1,19})?) *([a-z]*)", text.strip().lower())
+    scale = _SCALES.get(match[3]) if match else None
+    if not match or not scale or (match[2] and scale == 1):
+        raise TraceError(
+            f"{text!r} is not a size; give whole bytes, or a number and a unit: KiB, MiB, GiB or"
+            " TiB for powers of 1024, kB, MB, GB or TB for powers of 1000"
+        )
+    whole, _, decimals = match[1].partition(".")
+    return int(whole + decimals) * scale // int(10 ** len(decimals))
+
+
+def checked_bytes(value: Any, what: str) -> int:
+    """Return a limit, given as an integer or as text such as "200MiB", in bytes."""
+    return checked_count(bytes_in(value) if isinstance(value, str) else value, what)
 
 
 def checked_alignment(value: Any, what: str = "alignment") -> int:

@@ -4,27 +4,16 @@ import math
 import os
 import re
 from argparse import ArgumentTypeError
-from fractions import Fraction
 
+from armalloc._checks import bytes_in
 from armalloc.errors import TraceError
-
-_SCALES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("ib", 1024), ("b", 1000))
-}
 
 
 def byte_count(text: str) -> int:
-    """Such as 1048576, 1MiB or 1.5GB, rounded down to whole bytes."""
-    match = re.fullmatch(r"([0-9]{1,19}(\.[0-9]{1,19})?) *([a-z]*)", text.strip().lower())
-    scale = _SCALES.get(match[3]) if match else None
-    if not match or not scale or (match[2] and scale == 1):
-        raise ArgumentTypeError(
-            f"{text!r} is not a size; give whole bytes, or a number and a unit: KiB, MiB, GiB or"
-            " TiB for powers of 1024, kB, MB, GB or TB for powers of 1000"
-        )
-    return int(Fraction(match[1]) * scale)
+    try:
+        return bytes_in(text)
+    except TraceError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def seconds(text: str) -> float:
