@@ -34,6 +34,8 @@ def read_limited(path: str, limit: int, remedy: str) -> bytes:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         if size <= limit:
             data = file.read(size + 1 if size else limit + 1)
+            if data.startswith(b"version https://git-lfs"):
+                raise TraceError("it is a Git LFS pointer, not the file itself; run 'git lfs pull'")
             if len(data) <= limit:
                 return data
     raise TraceError(f"the file is larger than the limit of {limit >> 20:,} MiB; {remedy}")

@@ -5,6 +5,8 @@ import pytest
 
 runtime = pytest.importorskip("onnxruntime")
 runtime.set_default_logger_severity(4)
+_errors = runtime.capi.onnxruntime_pybind11_state
+REFUSALS = _errors.NotImplemented, _errors.Fail, _errors.InvalidGraph, _errors.InvalidArgument
 
 
 def session(model, level="DISABLE_ALL", save_as=None):

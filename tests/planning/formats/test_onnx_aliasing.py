@@ -1,5 +1,6 @@
 """Views and in-place steps."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import armalloc as am
 from armalloc.planning._formats.onnx import aliasing
 from armalloc.planning._formats.onnx.values import Tensor
 from tests.planning.formats.models import LIGHT, TRANSFORMER, model
-from tests.planning.formats.onnx_judge import session, written
+from tests.planning.formats.onnx_judge import REFUSALS, session, written
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_a_model_runs_in_its_planned_arena(graph_of):
         arrays[name][...] = feeds[name]
     nodes = {node.output[0]: node for node in source.graph.node}
     for step in plan.steps:
-        run_into(nodes[step.name], arrays, opset=18)
+        run_into(session(alone(nodes[step.name], arrays, 18)), nodes[step.name], arrays)
     np.testing.assert_array_equal(arrays["out"], expected["out"])
 
 
@@ -90,8 +91,7 @@ def alone(node, arrays, opset):
     return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
-def run_into(node, arrays, opset):
-    runner = session(alone(node, arrays, opset))
+def run_into(runner, node, arrays):
     binding = runner.io_binding()
     for bind, names in ((binding.bind_input, set(node.input)), (binding.bind_output, node.output)):
         for name in names:
@@ -100,49 +100,94 @@ def run_into(node, arrays, opset):
     runner.run_with_iobinding(binding)
 
 
-def arguments(kind):
-    """Inputs and attributes with which an operator runs."""
+TYPES = {
+    f"tensor({name})": np.dtype({"float": "float32"}.get(name, name))
+    for name in "bool float16 float double int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
+}
+SHAPE = (3, 67)
+
+
+def sample(rng, dtype, shape):
+    """No integer is 0, so that any may be a divisor."""
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    values = rng.uniform(-2, 2, shape) if dtype.kind == "f" else rng.integers(1, 7, shape)
+    return np.asarray(values, dtype)
+
+
+def standard_cases(kind):
+    """Inputs, attributes and the operator set: for each version, mix of types and broadcast."""
     rng = np.random.default_rng(0)
-    a, b = rng.uniform(-2, 2, (2, 3, 67)).astype(np.float32)
-    p, q = rng.integers(0, 7, (2, 3, 67), np.uint8)
-    scale = [np.array(0.5, np.float32), np.array(1, np.uint8)]
-    special = {
-        "And Or Xor": ([a > 0, b > 0], {}),
-        "BatchNormalization": ([a, *abs(b[:1].repeat(4, 0))], {}),
-        "BitShift": ([p, q], {"direction": "LEFT"}),
-        "BitwiseAnd BitwiseOr BitwiseXor": ([p, q], {}),
-        "BitwiseNot": ([p], {}),
-        "Cast": ([a], {"to": onnx.TensorProto.INT32}),
-        "Equal Greater GreaterOrEqual Less LessOrEqual": ([p, q], {}),
-        "Add Div Max Mean Min Mul PRelu Pow Sub Sum": ([a, b], {}),
-        "Mod": ([a, b], {"fmod": 1}),
-        "Not": ([a > 0], {}),
-        "QLinearAdd QLinearMul": ([p, *scale, q, *scale, *scale], {}),
-        "QLinearLeakyRelu QLinearSigmoid": ([p, *scale, *scale], {}),
-        "QLinearSoftmax": ([p, *scale, scale[0] / 128, scale[1]], {"opset": 13}),
-        "Where": ([a > b, a, b], {}),
-    }
-    return next((special[kinds] for kinds in special if kind in kinds.split()), ([a], {}))
+    for schema in onnx.defs.get_all_schemas_with_history():
+        if schema.name != kind or schema.domain:
+            continue
+        allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+        formals = [each for each in schema.inputs if each.option != each.option.Optional]
+        letters = list(dict.fromkeys(each.type_str for each in formals))
+        choices = [[TYPES[t] for t in allowed[letter] if t in TYPES] for letter in letters]
+        layouts = [[SHAPE] * len(formals)]
+        if kind == "BatchNormalization":
+            layouts = [[SHAPE, *[SHAPE[1:]] * 4]]
+        elif schema.inputs[0].option == schema.inputs[0].option.Variadic:
+            formals, layouts = formals * 3, [[SHAPE] * count for count in (1, 2, 3)]
+        if kind != "BatchNormalization" and len(formals) > 1:
+            count = len(formals)
+            layouts += [
+                [small if at == where else SHAPE for at in range(count)]
+                for small in ((), (3, 1))
+                for where in range(count)
+            ]
+        for types, shapes in itertools.product(itertools.product(*choices), layouts):
+            chosen = dict(zip(letters, types, strict=True))
+            pairs = zip(formals, shapes, strict=False)
+            inputs = [sample(rng, chosen[each.type_str], shape) for each, shape in pairs]
+            targets = [t for t in TYPES.values() if t.itemsize == types[0].itemsize]
+            for attributes in {
+                "BitShift": [{"direction": "LEFT"}],
+                "Cast": [{"to": helper.np_dtype_to_tensor_dtype(each)} for each in targets],
+                "Mod": [{"fmod": 1}] + [{}] * (types[0].kind != "f"),
+            }.get(kind, [{"axis": 0}, {}] if kind.endswith("oftmax") else [{}]):
+                # ONNX Runtime takes no operator set before 7.
+                yield inputs, attributes, max(schema.since_version, 7)
+
+
+def quantised_cases(kind):
+    rng = np.random.default_rng(0)
+    for dtype in map(np.dtype, ("int8", "uint8")):
+        p, q = (sample(rng, dtype, SHAPE) for _ in range(2))
+        scale = [np.array(0.5, np.float32), np.array(1, dtype)]
+        if kind == "QLinearSoftmax":
+            yield [p, *scale, np.asarray(scale[0] / 128), scale[1]], {"opset": 13}, 20
+        else:
+            second = [q, *scale] if kind in ("QLinearAdd", "QLinearMul") else []
+            yield [p, *scale, *second, *scale], {}, 20
 
 
 @pytest.mark.parametrize("operator", sorted(aliasing.ELEMENTWISE | aliasing.NORMALIZING))
-def test_the_runtimes_kernel_is_right_in_place(operator):
+def test_the_runtimes_kernel_is_right_in_place_for_every_type_and_operator_set(operator):
     domain, _, kind = operator.rpartition(".")
-    inputs, attributes = arguments(kind)
-    feeds = {f"in{at}": np.asarray(each) for at, each in enumerate(inputs)}
-    node = helper.make_node(kind, list(feeds), ["out"], domain=domain, **attributes)
-    opset = 24 if kind == "Swish" else 20
-    expected = written(alone(node, feeds, opset), feeds)["out"]
-    tensors = {name: Tensor(0, each.shape) for name, each in (feeds | {"out": expected}).items()}
-    targets = [
-        n for n in aliasing.overwritable(node, tensors) if feeds[n].nbytes == expected.nbytes
-    ]
-    assert targets
-    for target in targets:
-        arrays = {name: each.copy() for name, each in feeds.items()}
-        arrays["out"] = arrays[target].view(expected.dtype)
-        run_into(node, arrays, opset)
-        np.testing.assert_array_equal(arrays["out"], expected, target)
+    tried, wrong = 0, set()
+    for inputs, attributes, opset in (quantised_cases if domain else standard_cases)(kind):
+        feeds = {f"in{at}": each for at, each in enumerate(inputs)}
+        node = helper.make_node(kind, list(feeds), ["out"], domain=domain, **attributes)
+        try:
+            runner = session(alone(node, feeds, opset))
+            (expected,) = runner.run(None, feeds)
+        except REFUSALS:  # the runtime has no kernel for this case
+            continue
+        tensors = {
+            name: Tensor(helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
+            for name, each in (feeds | {"out": expected}).items()
+        }
+        for target in aliasing.overwritable(node, tensors, {"": opset}):
+            if feeds[target].nbytes == expected.nbytes:
+                arrays = {name: each.copy() for name, each in feeds.items()}
+                arrays["out"] = arrays[target].view(expected.dtype)
+                run_into(runner, node, arrays)
+                tried += 1
+                if arrays["out"].tobytes() != expected.tobytes():
+                    wrong.add(f"set {opset}, {feeds[target].dtype}, over {target} of {len(feeds)}")
+    assert tried and not wrong, sorted(wrong)
 
 
 @pytest.mark.parametrize(

@@ -209,12 +209,19 @@ def test_the_body_of_an_unknown_operator_is_counted_as_it_is_declared(read_onnx)
         read_onnx(model(text % "?"))
 
 
-def test_leaving_out_a_branch_that_might_run_is_reported(read_onnx):
-    with pytest.warns(UserWarning, match="no memory is planned for the case in which the Det node"):
-        assert sizes(read_onnx(flow(branches("p = Neg(x)", "q = Det(rows)"))))["y"] == 16
-    idle = loop("t = Add(s, pair)", "n").replace("y,", "p,")
-    with pytest.warns(UserWarning, match="the case in which it takes no trip"):
-        read_onnx(flow(branches(idle, "q = Neg(x)")))
+def test_a_branch_that_may_run_is_planned_for_or_refused(read_onnx):
+    doubtful = branches("p = Neg(x)", "q = Det(rows)")
+    with pytest.raises(TraceError, match=r"Det node 'q' is invalid.*If it does run, declare"):
+        read_onnx(flow(doubtful))
+    with pytest.warns(UserWarning, match="declared shape is taken"):
+        assert sizes(read_onnx(flow(doubtful.replace("float[] q", "float[9] q"))))["y"] == 36
+    for trips in ("n", "zero"):  # with no trip, the faulty body never runs
+        idle = loop("t = Add(s, pair)", trips).replace("y,", "p,").replace("stack", "rest")
+        if trips == "n":
+            with pytest.raises(TraceError, match=r"in the body of the Loop.*Add node 't'"):
+                read_onnx(flow(branches(idle, "q = Neg(pair)")))
+        else:
+            assert sizes(read_onnx(flow(branches(idle, "q = Neg(pair)"))))["y"] == 16
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,21 @@ def test_declared_shapes_serve_where_inference_has_none(read_onnx, node):
     assert sizes(read_onnx(model("g (float[4] x) => (float[1] y) { y = Relu(x) }")))["y"] == 16
 
 
-def test_a_declaration_that_proves_wrong_afterwards_is_reported(read_onnx):
+def test_a_declaration_that_proves_wrong_afterwards_is_refused(read_onnx):
     text = "g (float[8] x) => (float[4] a, float[4] b) { a = local.Mine(x)  b = Relu(x) }"
-    with pytest.warns(UserWarning, match="others proved wrong"):
-        assert sizes(read_onnx(model(text))) == {"x": 32, "a": 16, "b": 32}
+    with pytest.raises(TraceError, match=r"out of date: one says \[4\] where the model gives \[8"):
+        read_onnx(model(text))
+
+
+def test_axes_that_share_a_name_can_be_sized_one_by_one(read_onnx):
+    text = "g (float[n, n] a, float[n, n] b) => (float[n, n] y) { y = %s(a, b) }"
+    joined = model(text % "Concat<axis = 1>")
+    with pytest.raises(TraceError, match=r"given as INPUT\[AXIS\]"):
+        read_onnx(joined)
+    assert sizes(read_onnx(joined, **{"n": 2, "a[1]": 100})) == {"a": 800, "b": 16, "y": 816}
+    # The name no longer says how large the declared result is.
+    with pytest.raises(TraceError, match="declare its largest shape"):
+        read_onnx(model(text % "local.Mine"), **{"n": 2, "a[1]": 100})
 
 
 def test_a_node_that_inference_rejects_is_read_if_its_shape_is_declared(read_onnx):

@@ -99,7 +99,9 @@ def _graph(
             scratch = max(scratch, plan(body.trace).size)
             for name in writes[:1]:  # a graph aligns its scratch as its strictest value
                 alignments[name] = max(alignments[name], body.common_alignment)
-        steps.append(_step(node, [n for n in names if n in sizes], writes, scratch, done, sizes))
+        own = [name for name in names if name in sizes]
+        targets = aliasing.overwritable(node, done.scope, opsets)
+        steps.append(_step(node, own, writes, scratch, targets, sizes))
     kept = [name for name in outputs if name in sizes] + (done.inputs if owner else [])
     return Graph(sizes, steps, done.inputs, kept, alignments)
 
@@ -109,12 +111,12 @@ def _step(
     reads: list[str],
     writes: list[str],
     scratch: int,
-    done: Pass,
+    overwritable: list[str],
     sizes: Mapping[str, int],
 ) -> Step:
     inplace, view = [], False
     if len(writes) == 1 and writes[0] == node.output[0]:
-        inplace = [name for name in aliasing.overwritable(node, done.scope) if name in reads]
+        inplace = [name for name in overwritable if name in reads]
         if protos.operator(node) in aliasing.VIEWS:
             view = sizes.get(node.input[0]) == sizes[writes[0]]
     return Step(protos.name_of(node), reads, writes, scratch, inplace or False, view)

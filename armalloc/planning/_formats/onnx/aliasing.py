@@ -30,24 +30,33 @@ NORMALIZING = _names("BatchNormalization LogSoftmax Softmax", "QLinearSoftmax")
 
 # Kernels fold these two inputs at a time, so the result is written before a third is read.
 _VARIADIC = _names("Max Mean Min Sum")
+# Before this operator set they start by copying the first input to the result.
+_FOLDS_PAIRS_SINCE = 8
 
 
-def overwritable(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[str]:
+def overwritable(
+    node: onnx.NodeProto, values: Mapping[str, Value], opsets: Mapping[str, int]
+) -> list[str]:
     """The inputs that the node's one result may lie on, if their bytes are as many."""
     kind = operator(node)
+    result = values.get(node.output[0]) if node.output else None
+    if not isinstance(result, Tensor):
+        return []
+    if kind == "LogSoftmax" and result.element == onnx.TensorProto.DOUBLE:
+        return []  # this kernel writes the exponentials to the result, then reads the input again
     if kind in NORMALIZING:
         names = node.input[:1]
+    elif kind in _VARIADIC:
+        names = node.input[: 2 if opsets.get("", 0) >= _FOLDS_PAIRS_SINCE else 1]
     elif kind in ELEMENTWISE:
-        names = node.input[:2] if kind in _VARIADIC else node.input[:]
+        names = node.input[:]
     else:
         return []
-    result = values.get(node.output[0])
     # Equal bytes are not enough: four floats broadcast to sixteen booleans are read four times.
     return [
         name
         for name in dict.fromkeys(names)
         if name not in node.input[len(names) :]
-        and isinstance(result, Tensor)
         and isinstance(source := values.get(name), Tensor)
         and source.count == result.count
     ]

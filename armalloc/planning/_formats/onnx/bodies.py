@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
+from armalloc.errors import TraceError
 from armalloc.planning._formats.onnx import protos
 from armalloc.planning._formats.onnx.rules import with_extent
 from armalloc.planning._formats.onnx.values import (
@@ -68,21 +69,18 @@ class Site:
         names = [value.name for value in body.input]
         return self.shapes.walk(body, dict(zip(names, arguments, strict=True)), self.scope)
 
-    def possible(self, cases: Sequence[Iterable[Value | None]]) -> list[int]:
-        """Which cases can happen, given the values that each makes: all, if none seems to."""
-        faults = list(map(_first_fault, cases))
-        if all(faults):
-            return list(range(len(cases)))
-        self.shapes.notes.extend(
-            f"no memory is planned for the case in which {fault.why}"
-            for fault in faults
-            if fault and not fault.certain
-        )
-        return [at for at, fault in enumerate(faults) if not fault]
+
+def possible(cases: Sequence[Iterable[Value | None]]) -> list[int]:
+    """Which cases may happen, given the values that each makes: all, if none can.
+
+    Inference rejects some inputs that runtimes accept, so only a certain fault rules a case out.
+    """
+    kept = [at for at, values in enumerate(cases) if not _certain_fault(values)]
+    return kept or list(range(len(cases)))
 
 
-def _first_fault(values: Iterable[Value | None]) -> Invalid | None:
-    return next((value for value in values if isinstance(value, Invalid)), None)
+def _certain_fault(values: Iterable[Value | None]) -> Invalid | None:
+    return next((each for each in values if isinstance(each, Invalid) and each.certain), None)
 
 
 def merged(outcomes: Sequence[Results]) -> Results:
@@ -110,7 +108,7 @@ def _branch(site: Site) -> Results:
     condition = _truth(site.scope[site.node.input[0]])
     branches = {True: "then_branch", False: "else_branch"}
     passes = [site.enter([], branches[each]) for each in branches if condition in (each, None)]
-    site.passes.extend(passes[at] for at in site.possible([each.values() for each in passes]))
+    site.passes.extend(passes[at] for at in possible([each.values() for each in passes]))
     return merged([each.results for each in site.passes])
 
 
@@ -127,6 +125,17 @@ def _enter_trip(site: Site, carried: Iterable[Value], trip: int | None = None) -
 
 
 def _loop(site: Site) -> Results:
+    results = _follow_loop(site)
+    # The fault would rule out the branch that holds this loop, which runs if there is no trip.
+    limits = [contents_of(site.scope[name]) for name in site.node.input[:2] if name]
+    may_be_skipped = any(each is None or (each <= 0).any() for each in limits)
+    values = (value for each in site.passes for value in each.values())
+    if may_be_skipped and (fault := _certain_fault(values)):
+        raise TraceError(f"in the body of {protos.describe(site.node)}, {fault.why}")
+    return results
+
+
+def _follow_loop(site: Site) -> Results:
     limit, condition = (site.scope.get(name) for name in site.node.input[:2])
     initial = [site.scope[name] for name in site.node.input[2:]]
     count = contents_of(limit)
@@ -146,11 +155,6 @@ def _loop(site: Site) -> Results:
     starts = _truth(condition) if condition else True
     # A loop that was given no condition should ignore its body's, but ONNX Runtime obeys it.
     runs_out = bool(starts and _truth(go_on))
-    if (trips is None or starts is None) and _first_fault(typical.values()):
-        site.shapes.notes.append(
-            f"the body of {protos.describe(site.node)} seems invalid, so the plan may not hold for"
-            " the case in which it takes no trip"
-        )
     rows = results[len(carried) :]
     if not exact and (unrolled := _unroll(site, trips, condition, initial, rows, runs_out)):
         return unrolled

@@ -17,6 +17,8 @@ class Declarations:
 
     def __init__(self, dims: Mapping[str, int], notes: list[str]) -> None:
         self._dims = dims
+        # A name that `dims` overrides on some axis stands for no one extent, wherever it appears.
+        self._overridden: set[str] = set()
         self._notes = notes
         self._used: set[str] = set()
         self._relied_on = False
@@ -26,15 +28,19 @@ class Declarations:
         self._may_exceed = False
 
     def inputs(self, model: onnx.ModelProto) -> dict[str, Value]:
-        """The inputs that are not weights. A dimension with no name is called ``input[axis]``."""
+        """The inputs that are not weights. Any open axis can be called ``input[axis]``."""
         weights = protos.weight_names(model.graph)
         defaults = {each.name: each.dims for each in model.graph.initializer}
         inputs: dict[str, Value] = {}
         missing: list[str] = []
         for value in model.graph.input:
             for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+                place = f"{value.name}[{axis}]"
                 if not dim.WhichOneof("value") or dim.dim_value < 0 or dim.dim_param in ("?", "-1"):
-                    dim.dim_param = f"{value.name}[{axis}]"
+                    dim.dim_param = place
+                elif dim.dim_param and place in self._dims:
+                    self._overridden.add(dim.dim_param)
+                    dim.dim_param = place
             shape = extents(value.type, self._dims)
             if value.name in weights:
                 if model.ir_version < _DEFAULTS_SINCE_IR or not self._is_replaced(value):
@@ -57,6 +63,8 @@ class Declarations:
             raise TraceError(
                 f"these symbolic dimensions need values: {', '.join(example)};"
                 f" give them as in {options} or, in Python, dims={example}"
+                + "; axes that share a name but differ in size are given as INPUT[AXIS]"
+                * (len(example) < len(missing))
                 + (f"; no input has a dimension called {strangers}" if strangers else "")
             )
         return inputs
@@ -73,7 +81,7 @@ class Declarations:
 
     def take(self, kind: onnx.TypeProto | None) -> Tensor | None:
         """The declared tensor, if it leaves nothing open and declarations are to be trusted."""
-        if kind is None or not self._hold or not (tensor := tensor_of(kind, self._dims)):
+        if kind is None or not self._hold or not (tensor := self._tensor(kind)):
             return None
         self._used |= _names(kind)
         self._relied_on = True
@@ -81,20 +89,26 @@ class Declarations:
 
     def compare(self, kind: onnx.TypeProto, actual: Tensor, disputed: bool) -> None:
         """Test a declaration against the truth. Inference gets a `disputed` operator wrong."""
-        stated = tensor_of(kind, self._dims)
+        stated = self._tensor(kind)
         if stated and stated.count != actual.count:
             self._may_exceed |= disputed
             self._hold &= self._may_exceed and stated.count > actual.count
             if self._relied_on and not self._hold:
-                self._notes.append(
-                    "some sizes rest on declared shapes, of which others proved wrong; check them"
+                raise TraceError(
+                    f"some sizes rest on declared shapes, but those are out of date: one says"
+                    f" {list(stated.shape)} where the model gives {list(actual.shape)};"
+                    " correct them"
                 )
+
+    def _tensor(self, kind: onnx.TypeProto) -> Tensor | None:
+        return None if _names(kind) & self._overridden else tensor_of(kind, self._dims)
 
     def remedy(self, kind: onnx.TypeProto | None) -> str:
         """What would make `take` succeed."""
         if not self._hold:
             return "the model's declared shapes are out of date, so correct them"
-        if names := sorted(_names(kind).difference(self._dims)) if kind else []:
+        names = sorted(_names(kind).difference(self._dims)) if kind else []
+        if names and self._overridden.isdisjoint(names):
             return f"give {', '.join(map(repr, names))} a value, with dims or --dim"
         return "declare its largest shape in the graph's value_info"
 

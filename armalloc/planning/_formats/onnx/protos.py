@@ -17,8 +17,6 @@ _FunctionKey = tuple[str, str, str]
 
 
 def parse(data: bytes) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise TraceError("it is a Git LFS pointer, not the model; run 'git lfs pull'")
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:

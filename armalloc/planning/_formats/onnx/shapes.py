@@ -94,7 +94,7 @@ class Shapes:
         outcomes = [run(case) for case in _cases(inputs)]
         if len(outcomes) < 2:
             return outcomes[0] if outcomes else [None] * len(node.output)
-        return bodies.merged([outcomes[at] for at in site.possible(outcomes)])
+        return bodies.merged([outcomes[at] for at in bodies.possible(outcomes)])
 
     def _settle(
         self, node: onnx.NodeProto, value: Value | None, declared: onnx.TypeProto | None
@@ -159,4 +159,5 @@ def _attempt(
         )
         # A body that was not entered has temporaries that no declared shape accounts for.
         certain = protos.operator(node) in _JUDGED_RIGHTLY or protos.operator(node) in bodies.RULES
+        why += "" if certain else ". If it does run, declare the shape of its result"
         return [Invalid(why, certain)] * len(node.output)
