@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from armalloc._planned.tensor import Tensor
     from armalloc._pool import PoolManager
     from armalloc._tensor_info import TensorInfo
+    from armalloc._tiles.mapping import map_tiles
     from armalloc.errors import (
         ArmallocError,
         LayerError,
@@ -84,6 +85,8 @@ else:
     def __getattr__(name):
         if name in _SUBMODULES:
             return import_module(f"armalloc.{name}")
+        if name == "map_tiles":  # without loading the planner and the runtime
+            return import_module("armalloc._tiles.mapping").map_tiles
         for home in _HOMES if name in __all__ else ():
             if found := getattr(import_module(f"armalloc.{home}"), name, None):
                 return globals().setdefault(name, found)
@@ -137,6 +140,7 @@ __all__ = [
     "TraceError",
     "Value",
     "get_global_allocator",
+    "map_tiles",
     "plan",
     "plan_blobs",
     "plan_graph",

@@ -1,0 +1,83 @@
+"""How the results of tiles are combined, and the check that this equals the whole call."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from armalloc._tiles import seams
+from armalloc._tiles.calls import packed_like
+from armalloc._tiles.scheduler import Combine
+from armalloc.errors import LayerError, TraceError
+
+# A sum in another order rounds differently, and a Python float may have been summed in 32 bits.
+TOLERANCE, TOLERANCE_OF_HALVES = 3e-4, 3e-2
+
+
+def combiner(reduce: Any) -> Combine:
+    """A ufunc serves each result in a tuple; any other function gets two results as they are."""
+    several = isinstance(reduce, tuple | list)
+    if not all(map(callable, reduce if several else [reduce])):
+        raise TraceError(
+            f"reduce must be a function of two results, such as np.add, not {reduce!r}"
+        )
+    if not several and not isinstance(reduce, np.ufunc):
+        return reduce  # type: ignore[no-any-return]
+
+    def combine(total: Any, result: Any) -> Any:
+        count = len(result) if isinstance(result, tuple | list) else None
+        if several and count != len(reduce):
+            raise TraceError(f"reduce has {len(reduce)} functions, for {count or 1} results")
+        if count is None:
+            return reduce(total, result)
+        steps = zip(reduce if several else [reduce] * count, total, result, strict=True)
+        return packed_like(type(result), [step(one, other) for step, one, other in steps])
+
+    return combine
+
+
+def require_same(name: str, whole: Any, parts: Iterable[Any], combine: Combine) -> None:
+    """Raise unless the results of an array's parts combine into the result of all of it."""
+    total, sizes = None, dict[object, float]()
+    for number, part in enumerate(parts):
+        for key, leaf in _leaves(part):
+            if leaf.dtype.kind in "fc":
+                sizes[key] = max(sizes.get(key, 0), seams.largest(leaf))
+        try:
+            total = combine(total, part) if number else part
+        except TraceError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise LayerError(
+                f"reduce cannot combine two results of {name} ({error}). It must be a function of "
+                "two results, such as np.add or np.maximum, not np.sum or np.max"
+            ) from error
+    ours, theirs = dict(_leaves(total)), dict(_leaves(whole))
+    if ours.keys() != theirs.keys() or not all(
+        _is_close(ours[key], theirs[key], sizes.get(key, 0)) for key in ours
+    ):
+        raise LayerError(
+            f"{name} gives another result for a corner than for its tiles, combined by reduce. It "
+            "reaches further than its halo of 0, or reduce does not suit it: for a mean, return "
+            "the sum and the count; for a histogram, fix the range and return only the counts"
+        )
+
+
+def _is_close(one: seams.Array, other: seams.Array, size: float) -> bool:
+    if one.shape != other.shape:
+        return False
+    gap = seams.difference(one, other)
+    if gap in (0, math.inf) or other.dtype.kind not in "fc":
+        return not gap
+    tolerance = TOLERANCE_OF_HALVES if other.dtype == np.float16 else TOLERANCE
+    return gap <= tolerance * max(size, seams.largest(other))
+
+
+def _leaves(result: Any, key: tuple[object, ...] = ()) -> Iterator[tuple[object, seams.Array]]:
+    """The parts of a result that can be compared, as arrays. Objects of other types cannot."""
+    if isinstance(result, Mapping | tuple | list):
+        for name, each in result.items() if isinstance(result, Mapping) else enumerate(result):
+            yield from _leaves(each, (*key, name))
+    elif isinstance(result, np.ndarray | np.generic | int | float | complex | str | set):
+        yield key, np.asarray(result)

@@ -1,0 +1,86 @@
+"""Compares what two tiles, or a tile and a whole call, give for the same elements."""
+
+import math
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from armalloc.errors import LayerError
+
+Array = NDArray[Any]
+
+# Running sums and FFTs round differently on each tile: by up to so many epsilons of its largest
+# value, for floats of 16 bits, of 32 bits, and of more.
+EPSILONS = {16: 2, 32: 16}
+EPSILONS_OF_DOUBLES = 4096
+
+
+class Seams:
+    """Holds the slice that a tile shares with a neighbour, until the neighbour has its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, bytes | Array] = {}
+
+    def difference(self, seam: Hashable, part: Array) -> float:
+        """Call this from both tiles, in any order. The second call gets the `difference`."""
+        # Bytes are copied and compared without handing over the GIL, unlike arrays.
+        own = part.copy() if part.dtype.hasobject else part.tobytes()
+        with self._lock:
+            other = self._waiting.pop(seam, None)
+            if other is None:
+                self._waiting[seam] = own
+                return 0.0
+        if isinstance(other, bytes):
+            if other == own:
+                return 0.0
+            other = np.frombuffer(other, part.dtype).reshape(part.shape)
+        return difference(part, other)
+
+
+def difference(one: Array, other: Array) -> float:
+    """The largest difference between two arrays of one shape. NaN equals NaN.
+
+    It is infinite where unequal elements are not both finite numbers.
+    """
+    if one.dtype.names:
+        return max(difference(one[name], other[name]) for name in one.dtype.names)
+    with np.errstate(all="ignore"):
+        unequal = np.asarray((one != other) & ((one == one) | (other == other)))
+        if not unequal.any():
+            return 0.0
+        if one.dtype.kind not in "biufc":
+            return math.inf
+        wide = np.result_type(one.dtype, np.float64)
+        gap = float(np.abs(one[unequal].astype(wide) - other[unequal].astype(wide)).max())
+    return gap if gap > 0 else math.inf  # NaN, or integers too large for a float to tell apart
+
+
+def rounding(result: Array) -> float:
+    """The largest `difference` that rounding explains, in a tile with this result."""
+    if result.dtype.names:
+        return max(rounding(result[name]) for name in result.dtype.names)
+    if result.dtype.kind not in "fc":
+        return 0.0
+    kind = np.finfo(result.dtype)
+    return EPSILONS.get(kind.bits, EPSILONS_OF_DOUBLES) * float(kind.eps) * largest(result)
+
+
+def largest(array: Array) -> float:
+    """The largest finite magnitude in an array of floats."""
+    with np.errstate(all="ignore"):
+        magnitudes = np.abs(array)
+    return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))
+
+
+def reaches_further(name: str, halo: object, where: str, gap: float) -> LayerError:
+    """The error for a difference beyond rounding."""
+    amount = f" by {gap:.3g}" if gap < math.inf else ""
+    return LayerError(
+        f"{name} reaches further than its halo of {halo}: {where} differ{amount}. Give a larger "
+        "halo, or multiple= if it works on blocks. No halo serves a function that uses positions "
+        "or the whole array, such as its mean; compute that first, and pass it in"
+    )

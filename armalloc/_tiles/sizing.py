@@ -1,0 +1,166 @@
+"""Chooses the tile and the number of threads, from a model of the time that each choice takes.
+
+Nothing is timed, so the same call always gets the same tiles. The model's unit is the time that
+the function takes for one byte of its widest array, while that is in the cache.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from armalloc._tiles.geometry import Axis, Grid
+
+# Calling the function, and each array operation in it, costs as much as this many bytes.
+CALL = 16 << 10
+# Threads hand the GIL over around each array operation. For a tile, that costs this many bytes,
+# and no other thread can run Python meanwhile.
+HANDOVER = 64 << 10
+# Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
+ROW = 256
+# Each doubling of a thread's memory beyond the cache adds this share to its time.
+CACHE_MISS = 0.1
+# Reading or writing a byte of chunked storage costs this much, whether or not it is wanted.
+DECODE = 2.0
+# Tiles in flight that cover a tenth of the array must be this many tenths faster to be worth it.
+MEMORY_WEIGHT = 3.0
+# Several threads' tiles never cover more of the array than this.
+MOST_IN_FLIGHT = 0.25
+# A reproducible grid is the best one for this machine, whatever the real one is.
+NOMINAL_THREADS, NOMINAL_CACHE = 8, 1 << 20
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The bytes that a tile takes. A position is one index into all of the grid's axes."""
+
+    widest: float  # for each position, in the widest array
+    working: float  # for each position of the window, in all arrays that are alive at once
+    fixed: int = 0  # for each thread, whatever its tile
+    seam: float = 0  # for each position of a seam that waits for its other tile
+    slack: int = 0  # for each thread: what the system may keep resident beyond these
+
+    def memory(self, grid: Grid, threads: int) -> int:
+        """The working memory of `threads` tiles at once."""
+        tile = self.fixed + self.working * math.prod(grid.window)
+        # A limit of a few pages could never be met if it had to cover all the slack.
+        slack = self.slack if threads > 1 else min(self.slack, tile)
+        return math.ceil(threads * (tile + slack) + self.seam * grid.waiting_positions(threads))
+
+
+@dataclass(frozen=True)
+class Choice:
+    grid: Grid
+    threads: int
+    memory: int  # above the limit if nothing fits; it is then the least limit that would do
+
+
+def choose_tiles(
+    axes: Sequence[Axis],
+    cost: Cost,
+    threads: int,
+    limit: int | None = None,
+    *,
+    seams: bool = True,
+    reproducible: bool = False,
+) -> Choice:
+    """The fastest way to run on at most `threads` threads within `limit` bytes.
+
+    A `reproducible` grid depends neither on `threads` nor on the machine, as a reduction needs.
+    """
+    grids = list(_shrinking_grids(axes, cost, seams))
+    most, cached = (NOMINAL_THREADS, NOMINAL_CACHE) if reproducible else (threads, cache_bytes())
+
+    def allowed(grid: Grid, count: int) -> bool:
+        spare = count == 1 or count * _share(grid) <= MOST_IN_FLIGHT
+        return spare and (limit is None or cost.memory(grid, count) <= limit)
+
+    def score(choice: tuple[Grid, int]) -> float:
+        grid, count = choice
+        return _time(grid, cost, count, cached) * (1 + MEMORY_WEIGHT * count * _share(grid))
+
+    options = [(grid, count) for grid in grids for count in _fewer(most) if allowed(grid, count)]
+    if not options:
+        grid = min(grids, key=lambda grid: cost.memory(grid, 1))
+        return Choice(grid, 1, cost.memory(grid, 1))
+    grid, count = min(options, key=score)
+    if reproducible:
+        count = next(count for count in range(threads, 0, -1) if allowed(grid, count))
+    return Choice(grid, count, cost.memory(grid, count))
+
+
+@cache
+def cache_bytes() -> int:
+    """The size of one core's second-level cache."""
+    with suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10 or NOMINAL_CACHE
+    return NOMINAL_CACHE
+
+
+def _fewer(threads: int) -> Iterator[int]:
+    while threads:
+        yield threads
+        threads = threads * 3 // 4
+
+
+def _share(grid: Grid) -> float:
+    return math.prod(size / axis.length for size, axis in zip(grid.window, grid.axes, strict=True))
+
+
+def _shrinking_grids(axes: Sequence[Axis], cost: Cost, seams: bool) -> Iterator[Grid]:
+    """From one tile down to the smallest, each time along the axis that adds the least work."""
+    grid = Grid(axes, [axis.length for axis in axes], seams)
+    while True:
+        yield grid
+        smaller = [
+            Grid(axes, (*grid.core[:number], size, *grid.core[number + 1 :]), seams)
+            for number, axis in enumerate(axes)
+            if (size := _smaller_core(axis, grid.core[number], seams))
+        ]
+        if not smaller:
+            return
+        grid = min(smaller, key=lambda grid: grid.count * _work(grid, cost))
+
+
+def _smaller_core(axis: Axis, size: int, seams: bool) -> int:
+    """About 0.7 of `size`, or 0 if no smaller core has a smaller window."""
+    if axis.reach is None:
+        return 0
+    step = axis.reach.step
+    if size <= max(step, axis.least - 2 * axis.reach.margin - step * seams):
+        return 0
+    aligned = math.lcm(step, axis.chunk)
+    unit = aligned if size > aligned else step
+    # Even parts, so that the last tile is not a sliver.
+    parts = math.ceil(axis.length / max(size * 0.75, 1))
+    even = -(-axis.length // (parts * unit)) * unit
+    return min(even, (size - 1) // unit * unit)
+
+
+def _work(grid: Grid, cost: Cost) -> float:
+    """What one tile takes, if it fits the cache."""
+    window = math.prod(grid.window) * cost.widest
+    cut = [number for number, count in enumerate(grid.counts) if count > 1]
+    work = window + ROW * math.prod(grid.window[: cut[-1] if cut else 0])
+    if any(axis.chunk > 1 for axis in grid.axes):
+        touched = map(_chunks_touched, grid.axes, grid.core, grid.window)
+        work += DECODE * math.prod(touched) * cost.widest
+    return work
+
+
+def _chunks_touched(axis: Axis, core: int, window: int) -> int:
+    """The mean length of the chunks that a window lies in."""
+    if core % axis.chunk:
+        return min(window + axis.chunk - 1, axis.length)
+    before = axis.reach.margin if axis.reach else 0
+    chunks = -(-before // axis.chunk) + -(-(window - before) // axis.chunk)
+    return min(chunks * axis.chunk, axis.length)
+
+
+def _time(grid: Grid, cost: Cost, threads: int, cached: int) -> float:
+    doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
+    tile = CALL + _work(grid, cost) * (1 + CACHE_MISS * doublings)
+    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads) ** 2

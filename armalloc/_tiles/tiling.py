@@ -1,0 +1,79 @@
+"""One tile of `map_tiles`: read its window, call the function, check it, and write its core."""
+
+from collections.abc import Sequence
+
+from armalloc._tiles import seams
+from armalloc._tiles.calls import WHOLE, Call, Result
+from armalloc._tiles.corners import halo_of, wrong_shape
+from armalloc._tiles.geometry import Grid, Index, Span
+from armalloc._tiles.seams import Array
+from armalloc._tiles.storage import Storage
+from armalloc.errors import LayerError
+from armalloc.numpy import Pool
+
+
+def window_of(grid: Grid, spans: Sequence[Span]) -> Index:
+    return tuple(
+        slice(span.window_start, span.window_stop) if axis.reach else WHOLE
+        for span, axis in zip(spans, grid.axes, strict=True)
+    )
+
+
+class Tiling:
+    """What the threads of one call share."""
+
+    def __init__(
+        self, call: Call, grid: Grid, results: Sequence[Result], targets: Sequence[Storage]
+    ) -> None:
+        self._call, self._grid, self._results, self._targets = call, grid, results, targets
+        self._seams = seams.Seams()
+        self._rounding = [0.0] * len(results)  # the most that any tile was found to allow
+
+    def run(self, pool: Pool, index: int) -> None:
+        # A difference is judged only once the tile's arrays are freed, since that takes their room.
+        for number, gap, axis, other, position in self._write(pool, index):
+            for tile in (index, other):
+                if gap > self._rounding[number]:
+                    part = self._compute(pool, self._grid.tile(tile))[number]
+                    self._rounding[number] = max(seams.rounding(part), self._rounding[number])
+                    del part
+            if gap > self._rounding[number]:
+                where = f"the tiles that meet at {position:,} along axis {axis}"
+                raise seams.reaches_further(self._call.name, halo_of(self._call), where, gap)
+
+    def _compute(self, pool: Pool, spans: Sequence[Span]) -> Sequence[Array]:
+        call = self._call
+        parts = call.arrays_in(call.on(call.read(window_of(self._grid, spans), pool), pool))
+        if len(parts) != len(self._results):
+            count = len(self._results)
+            raise LayerError(f"{call.name} returns {count} arrays, and then {len(parts)}")
+        return parts
+
+    def _write(self, pool: Pool, index: int) -> list[tuple[int, float, int, int, int]]:
+        """Compute and write a tile, and return the seams at which it differs from a neighbour."""
+        spans, gaps = self._grid.tile(index), []
+        for number, part in enumerate(self._compute(pool, spans)):
+            result = self._results[number]
+            shape, core, place = result.layout(spans)
+            if part.shape != shape or part.dtype != result.dtype:
+                raise self._misfit(spans, part, result)
+            for axis, other, position in self._grid.seams_of(index):
+                step = self._grid.axes[axis].reach.step  # type: ignore[union-attr]
+                first = result.at(axis, spans[axis].window_start)
+                start, stop = result.at(axis, position), result.at(axis, position + step)
+                shared = part[(*core[:axis], slice(start - first, stop - first), *core[axis + 1 :])]
+                if gap := self._seams.difference((number, axis, min(index, other)), shared):
+                    gaps.append((number, gap, axis, other, position))
+            self._targets[number].write(place, part[core])
+        return gaps
+
+    def _misfit(self, spans: Sequence[Span], part: Array, result: Result) -> LayerError:
+        name = self._call.name
+        if part.dtype != result.dtype:
+            return LayerError(
+                f"{name} returned {result.dtype} for one tile and {part.dtype} for another; "
+                "convert its result with astype"
+            )
+        shape = next(iter(self._call.inputs.values())).shape
+        window = [span.window_stop - span.window_start for span in spans]
+        return LayerError(wrong_shape(name, (*window, *shape[len(spans) :]), part.shape))
