@@ -43,11 +43,15 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="folder of public models, and their baselines")
     parser.add_argument("--minimalloc", type=Path, help="MiniMalloc's program, to time it")
     parser.add_argument("--long", action="store_true", help="add the 60-second searches")
+    parser.add_argument("--functions", type=Path, help="file of functions to tile, and their HALOS")
+    parser.add_argument("--side", type=int, default=4096, help="of the images that are tiled")
     parser.add_argument("--json", type=Path, default=Path("bench-results.json"))
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    options = Options(args.traces, args.minimalloc, args.long, args.models)
+    options = Options(
+        args.traces, args.minimalloc, args.long, args.models, args.functions, args.side
+    )
 
     facts = hardware()
     print("\n".join(f"{name}: {fact}" for name, fact in facts.items()))

@@ -18,6 +18,8 @@ class Options:
     minimalloc: Path | None = None
     long: bool = False
     models: Path | None = None
+    functions: Path | None = None
+    side: int = 4096
 
     def trace_files(self, folder: str) -> list[Path]:
         files = sorted((self.traces / folder).glob("*.csv")) if self.traces else []

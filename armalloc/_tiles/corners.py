@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -113,7 +112,7 @@ def _grown(call: Call, sizes: list[int], factor: int, failure: Exception) -> lis
 
 
 class _Corners:
-    """The corners of one size. A corner is named by a 0 or a 1 for the near or far end of each axis."""
+    """The corners of one size. Each is named by a 0 or a 1 for the near or far end of each axis."""
 
     def __init__(
         self, call: Call, sizes: list[int], combine: Combine | None, limit: int | None

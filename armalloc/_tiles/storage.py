@@ -49,7 +49,7 @@ class Storage:
 
     def __init__(self, array: Any, what: str) -> None:
         self.given, self.what = array, what
-        self.array = np.asarray(array) if isinstance(array, np.ndarray) else array
+        self.array: Any = np.asarray(array) if isinstance(array, np.ndarray) else array
         self.shape: tuple[int, ...] = tuple(map(int, array.shape))
         self.dtype: np.dtype[Any] = array.dtype
         self.chunks = (1,) * len(self.shape)
@@ -83,7 +83,7 @@ class Storage:
             return True
 
     def _blocks(self, index: Index, block: Sequence[int]) -> Iterator[tuple[Index, Index]]:
-        """Split `index` at the multiples of `block`. Yield each piece, and its place in the part."""
+        """Split `index` at multiples of `block`. Yield each piece, and its place in the part."""
         pieces = []
         for (start, stop), size in zip(self._bounds(index), block, strict=True):
             edges = [start, *range(start - start % size + size, stop, size), stop]
@@ -94,7 +94,7 @@ class Storage:
 
     def _bounds(self, index: Index) -> list[tuple[int, int]]:
         padded = itertools.zip_longest(index, self.shape, fillvalue=slice(None))
-        return [each.indices(length)[:2] for each, length in padded]  # type: ignore[arg-type, union-attr]
+        return [each.indices(length)[:2] for each, length in padded]  # type: ignore[arg-type]
 
 
 class Mapped(Storage):
@@ -244,7 +244,7 @@ def storage_of(array: Any, what: str, lock: threading.Lock, limited: bool) -> St
     if not isinstance(array, np.ndarray):
         if not hasattr(array, "dtype"):
             raise TraceError(
-                f"{what} is a {type(array).__name__}, which has no dtype; convert it with np.asarray"
+                f"{what} is a {type(array).__name__}, which has no dtype; use np.asarray"
             )
         return Sliceable(array, what, lock, limited)
     owner: Any = array
