@@ -3,6 +3,7 @@
 from typing import Any
 
 from armalloc._text import label, rounded_bytes
+from armalloc.cli._arena_report import ArenaReport
 from armalloc.planning import BlobPlan, GraphPlan, Plan, Progress, Trace
 
 Result = Plan | BlobPlan | GraphPlan
@@ -10,11 +11,12 @@ Result = Plan | BlobPlan | GraphPlan
 _PEAK_ROWS = 10
 
 
-def as_text(result: Result, capacity: int | None) -> list[str]:
-    return _summary(result, capacity) + _peak(result.trace)
+def as_text(result: Result, capacity: int | None, arena: ArenaReport | None) -> list[str]:
+    summary = _summary(result, capacity, arena)
+    return summary + _peak(result.trace) + (arena.as_text(capacity) if arena else [])
 
 
-def as_json(result: Result, capacity: int | None) -> dict[str, Any]:
+def as_json(result: Result, capacity: int | None, arena: ArenaReport | None) -> dict[str, Any]:
     fields = facts(result.trace, capacity) | {
         "total_bytes": _total_bytes(result),
         "fits": True,
@@ -29,6 +31,11 @@ def as_json(result: Result, capacity: int | None) -> dict[str, Any]:
         fields["savings"] = result.savings
         fields["steps"] = [step.name for step in result.steps]
         fields["offsets"] = dict(result.offsets)
+    if arena:
+        fields |= arena.as_json()
+        fields["optimal"] = result.optimal and not arena.tiling
+        if capacity is not None and arena.planned.unknown:
+            fields["fits"] = None
     return fields
 
 
@@ -58,14 +65,16 @@ def _total_bytes(result: Result) -> int:
     return (result.graph.trace if isinstance(result, GraphPlan) else result.trace).total_bytes
 
 
-def _summary(result: Result, capacity: int | None) -> list[str]:
+def _summary(result: Result, capacity: int | None, arena: ArenaReport | None) -> list[str]:
     trace = result.trace
     sizes = {"without reuse": _total_bytes(result)}
+    if arena:
+        sizes["unplanned"] = arena.unplanned.head
     if isinstance(result, GraphPlan) and result.savings:
         sizes["as written"] = result.size_as_written
         sizes |= {f"{option} saves": size for option, size in result.savings.items()}
     sizes |= {"plan": result.size, "lower bound": result.lower_bound}
-    if capacity is not None:
+    if capacity is not None and not arena:  # a model's capacity is for its whole arena
         sizes["capacity"] = capacity
     width = len(f"{max(sizes.values()):,}")
     rows = {"buffers": f"{len(trace):>{width},}"}
@@ -73,7 +82,9 @@ def _summary(result: Result, capacity: int | None) -> list[str]:
         rows["blobs"] = f"{len(result.sizes):>{width},}"
     for name, size in sizes.items():
         rows[name] = f"{size:>{width},} bytes  {rounded_bytes(size):>11}"
-    if result.optimal:
+    if arena and arena.tiling:
+        rows["optimal"] = "not proven: other strips may need less"
+    elif result.optimal:
         rows["optimal"] = "yes"
     elif trace.has_gaps:
         rows["optimal"] = "not proven: gaps are treated as live"

@@ -3,17 +3,23 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
+from typing import Any
 
 from armalloc import planning
 from armalloc.cli import _options, _plan_report
+from armalloc.cli._arena_report import ArenaReport
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning import BlobPlan, Graph, GraphPlan, Plan, Progress, Trace
 from armalloc.planning._disk import descriptor_of
 from armalloc.planning._formats.suffixes import has_unknown_suffix, writer_for
+from armalloc.planning._formats.tflite import model_of
+from armalloc.planning._formats.tflite.arena import ModelGraph
+from armalloc.planning._formats.tflite.footprint import deploy, footprint_of
+from armalloc.planning._formats.tflite.kernels import KERNEL_SETS
 from armalloc.planning.files import read_source
 
 
@@ -24,7 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--inplace", action="store_true", help="let a model's in-place steps and views share memory"
     )
     add("--reorder", action="store_true", help="let a model's steps run in a better order")
-    add("--capacity", type=_options.byte_count, metavar="SIZE", help="fit in this, such as 1MiB")
+    add(
+        "--kernels",
+        choices=KERNEL_SETS,
+        help="those that TFLite Micro is built with (default: the plan suits all three)",
+    )
+    add("--tile", action="store_true", help="run a TFLite model's largest layers in strips")
+    add(
+        "--capacity",
+        type=_options.byte_count,
+        metavar="SIZE",
+        help="fit in this, such as 1MiB; for a TFLite model, the whole arena must",
+    )
     add(
         "--time-limit",
         type=_options.seconds,
@@ -56,24 +73,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    source = read_source(args.file, dict(args.dim))
+    source = read_source(args.file, dict(args.dim), args.kernels)
+    if args.tile and not isinstance(source, ModelGraph):
+        raise TraceError("--tile is for a TensorFlow Lite model; drop it")
     kind = BlobPlan if args.blobs else GraphPlan if isinstance(source, Graph) else Plan
     for path in args.output:
         writer_for(path, kind, source)
     trace = source.trace if isinstance(source, Graph) else source
+    result: _plan_report.Result
+    arena = None
     try:
-        result = _plan_blobs(trace, args.capacity) if args.blobs else _plan_offsets(source, args)
+        if args.blobs:
+            result = _plan_blobs(trace, args.capacity)
+        elif isinstance(source, ModelGraph):
+            result, arena, is_least = _plan_model(source, args)
+            if args.capacity is not None and arena.planned.arena > args.capacity:
+                raise PlanError(arena.shortfall(args.capacity), is_least)
+        else:
+            with _planner(source, args) as planner:
+                result = planner(source, capacity=args.capacity)
     except PlanError as error:
         if args.json:
             failure = {"fits": False, "proven": error.proven, "error": str(error)}
-            say(json.dumps(_plan_report.facts(trace, args.capacity) | failure))
+            facts = _plan_report.facts(trace, args.capacity) | (arena.as_json() if arena else {})
+            say(json.dumps(facts | failure))
         complain(f"no fit: {error}")
-        untried = [f"--{option}" for option in ("inplace", "reorder") if not vars(args)[option]]
+        options = ["inplace", "reorder"] + ["tile"] * bool(arena)
+        untried = [f"--{option}" for option in options if not vars(args)[option]]
         if kind is GraphPlan and untried:
             complain(f"a plan with {' and '.join(untried)} may be smaller")
         return NO_FIT
-    for option, reason in _idle_options(args, result):
+    for option, reason in _idle_options(args, result, arena):
         complain(f"warning: {option} had no effect: {reason}")
+    if arena and arena.planned.unknown and args.capacity is not None:
+        complain("warning: the whole arena is unknown, so the model may not fit in the capacity")
     for path in args.output:
         result.save(path)
         if has_unknown_suffix(path):
@@ -84,14 +117,14 @@ def run(args: argparse.Namespace) -> int:
     is_taken = any(path and descriptor_of(path) == 1 for path in (*args.output, args.plot))
     with redirect_stdout(sys.stderr if is_taken else sys.stdout):
         if args.json:
-            say(json.dumps(_plan_report.as_json(result, args.capacity)))
+            say(json.dumps(_plan_report.as_json(result, args.capacity, arena)))
         else:
-            say(*_plan_report.as_text(result, args.capacity))
+            say(*_plan_report.as_text(result, args.capacity, arena))
     return SUCCESS
 
 
 def _idle_options(
-    args: argparse.Namespace, result: _plan_report.Result
+    args: argparse.Namespace, result: _plan_report.Result, arena: ArenaReport | None
 ) -> Iterator[tuple[str, str]]:
     """Each option that was given and changed nothing, and why."""
     if args.blobs or (args.capacity is None and args.time_limit is None):
@@ -108,6 +141,9 @@ def _idle_options(
             if is_given:
                 yield option, "a trace has no steps; plan the model that it came from"
         return
+    if args.tile and arena and not arena.tiling:
+        fits = args.capacity is not None and arena.planned.arena <= args.capacity
+        yield "--tile", "the model fits as it is" if fits else "no strips lower the whole arena"
     if args.inplace and len(result.trace) == len(result.graph.trace):
         yield "--inplace", "no step gains by sharing the memory of its input"
     if args.reorder and list(result.order) == sorted(result.order):
@@ -120,6 +156,8 @@ def _check_options(args: argparse.Namespace) -> None:
         raise TraceError("--plot and --time-limit are for offset plans; drop them or --blobs")
     if args.blobs and (args.inplace or args.reorder):
         raise TraceError("--inplace and --reorder are for offset plans; drop them or --blobs")
+    if args.blobs and args.tile:
+        raise TraceError("--tile is for offset plans; drop it or --blobs")
     dims = dict(args.dim)
     for name, value in args.dim:
         if dims[name] != value:
@@ -128,7 +166,22 @@ def _check_options(args: argparse.Namespace) -> None:
     _options.check_outputs([*outputs, ("--plot", args.plot)], {"the input": args.file})
 
 
-def _plan_offsets(source: Trace | Graph, args: argparse.Namespace) -> Plan | GraphPlan:
+def _plan_model(graph: ModelGraph, args: argparse.Namespace) -> tuple[GraphPlan, ArenaReport, bool]:
+    """The plan, its arena, and whether it is proven that none fits the capacity."""
+    model = model_of(graph)
+    from armalloc.planning._formats.tflite.strips.choose import deploy_in_strips
+
+    with _planner(graph, args) as planner:
+        if args.tile:
+            best, tiling = deploy_in_strips(model, graph, planner, args.capacity, args.inplace)
+        else:
+            best, tiling = deploy(model, graph, planner, args.capacity), None
+    return best.plan, ArenaReport(footprint_of(model, graph), best.footprint, tiling), best.is_least
+
+
+@contextmanager
+def _planner(source: Trace | Graph, args: argparse.Namespace) -> Iterator[Callable[..., Any]]:
+    """`plan` or `plan_graph`, with all the options but the capacity, under a status line."""
     status = f"planning {len(source.trace if isinstance(source, Graph) else source):,} buffers"
 
     def note(progress: Progress) -> None:
@@ -137,14 +190,12 @@ def _plan_offsets(source: Trace | Graph, args: argparse.Namespace) -> Plan | Gra
         if args.capacity is not None:
             status += f"; capacity {args.capacity:,}"
 
-    planner = (
-        partial(planning.plan_graph, source, args.inplace, args.reorder)
-        if isinstance(source, Graph)
-        else partial(planning.plan, source)
-    )
+    planner: Callable[..., Any] = planning.plan
+    if isinstance(source, Graph):
+        planner = partial(planning.plan_graph, inplace=args.inplace, reorder=args.reorder)
     with status_line(lambda: status):
-        return planner(
-            capacity=args.capacity,
+        yield partial(
+            planner,
             time_limit=args.time_limit,
             threads=args.threads,
             seed=args.seed or 0,

@@ -1,7 +1,7 @@
-"""Plans of graphs: a few ways to run the steps are planned, and the smallest is kept."""
+"""Plans of graphs: a few schedules of the steps are planned, and the smallest is kept."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +21,7 @@ _NO_ALIASES = Aliasing(inplace=False, views=False, partial_views=False)
 
 
 @dataclass
-class _Way:
+class _Schedule:
     """An order and its aliases, with the best plan so far."""
 
     order: Sequence[int]
@@ -29,10 +29,11 @@ class _Way:
     aliasing: Aliasing
     buffers: Buffers
     plan: Plan
+    is_usable: bool  # false while the graph's runtime does as well without this plan
 
-    def preference(self) -> tuple[int, bool, bool]:
+    def preference(self) -> tuple[bool, int, bool, bool]:
         """Among equals, the written order is the least surprise, and aliases spare copies."""
-        return self.plan.size, self.is_reordered, not self.aliasing.inplace
+        return not self.is_usable, self.plan.size, self.is_reordered, not self.aliasing.inplace
 
 
 def plan_graph(
@@ -54,15 +55,15 @@ def plan_graph(
     checked_instance(graph, Graph, "graph")
     started = time.monotonic()
     planner = partial(plan, threads=threads, seed=seed)
-    # No search may be needed, so an empty plan checks the options, and reports to nobody.
-    unheard = None if callable(progress) else progress
-    planner(Trace([], [], []), capacity=capacity, time_limit=time_limit, progress=unheard)
+    # No search may be needed, so an empty plan validates the options, without calling `progress`.
+    checked_only = None if callable(progress) else progress
+    planner(Trace([], [], []), capacity=capacity, time_limit=time_limit, progress=checked_only)
     if capacity is not None and time_limit is None:
         time_limit = DEFAULT_TIME_LIMIT
-    ways, floor = _quick_plans(graph, bool(inplace), bool(reorder))
+    schedules, floor = _quick_plans(graph, bool(inplace), bool(reorder))
 
-    def best() -> _Way:
-        return min(ways, key=_Way.preference)
+    def best() -> _Schedule:
+        return min(schedules, key=_Schedule.preference)
 
     def report(now: Progress | Plan) -> None:
         if progress is not None:
@@ -73,38 +74,54 @@ def plan_graph(
         return best().plan.size - 1 if capacity is None else capacity
 
     report(best().plan)
-    ruled_out = 0  # of the ways: by a search that proved that it cannot fit
+    ruled_out = 0  # the schedules that a search proved too large
     if time_limit is not None:
-        for way in sorted(ways, key=_Way.preference):
-            hopeful = [each for each in ways if _may_fit(each.plan, goal())]
-            if best().plan.size <= goal() or not _may_fit(way.plan, goal()):
+        for schedule in sorted(schedules, key=_Schedule.preference):
+            hopeful = [each for each in schedules if _may_fit(each.plan, goal())]
+            if best().plan.size <= goal() or not _may_fit(schedule.plan, goal()):
                 continue
-            rivals = sum(each.preference() >= way.preference() for each in hopeful)
+            rivals = sum(each.preference() >= schedule.preference() for each in hopeful)
             seconds = max(started + time_limit - time.monotonic(), 0) / rivals
             search = partial(planner, capacity=capacity, time_limit=seconds, progress=report)
             try:
-                found = graph._place(way.buffers, search)
-                way.plan = min(found, way.plan, key=lambda each: each.size)
+                found, is_usable = _place(graph, schedule.order, schedule.buffers, search)
+                if is_usable and (found.size <= schedule.plan.size or not schedule.is_usable):
+                    schedule.plan, schedule.is_usable = found, True
             except PlanError as error:
                 ruled_out += error.proven
     chosen = best()
-    # With a single way to run the graph, a proof about its trace is a proof about the graph.
-    is_only_way = floor is None
+    # With a single schedule, a proof about its trace is a proof about the graph.
+    is_only_schedule = floor is None
     floor = chosen.plan.lower_bound if floor is None else floor
     if capacity is not None and chosen.plan.size > capacity:
-        proven = capacity < floor or (is_only_way and (chosen.plan.optimal or ruled_out > 0))
+        proven = capacity < floor or (is_only_schedule and (chosen.plan.optimal or ruled_out > 0))
         raise _no_fit(capacity, chosen.plan.size, max(floor, capacity + 1) if proven else None)
 
-    sizes = {"as written": ways[0].plan.size}
+    sizes = {"as written": schedules[0].plan.size}
     if inplace:
-        sizes["inplace"] = min(way.plan.size for way in ways if not way.is_reordered)
+        sizes["inplace"] = _least_size(
+            schedule for schedule in schedules if not schedule.is_reordered
+        )
     if reorder:
         sizes["reorder"] = chosen.plan.size
-    optimal = chosen.plan.size <= floor or (is_only_way and chosen.plan.optimal)
+    optimal = chosen.plan.size <= floor or (is_only_schedule and chosen.plan.optimal)
     placed = replace(chosen.plan, optimal=optimal)
     result = GraphPlan(graph, chosen.order, placed, chosen.buffers, sizes)
     check_plan(graph, result.order, result.offsets, result.scratch_offsets, bool(inplace))
     return result
+
+
+def _place(
+    graph: Graph,
+    order: Sequence[int],
+    buffers: Buffers,
+    search: Callable[[Trace], Plan] | None = None,
+) -> tuple[Plan, bool]:
+    return graph._place(order, buffers, search) or ((search or plan)(buffers.trace), True)
+
+
+def _least_size(schedules: Iterable[_Schedule]) -> int:
+    return min(schedule.plan.size for schedule in schedules if schedule.is_usable)
 
 
 def _may_fit(placed: Plan, capacity: int) -> bool:
@@ -112,13 +129,13 @@ def _may_fit(placed: Plan, capacity: int) -> bool:
     return not placed.optimal and placed.lower_bound <= capacity
 
 
-def _quick_plans(graph: Graph, inplace: bool, reorder: bool) -> tuple[list[_Way], int | None]:
-    """The ways to run the graph, the written one first, and the bytes that any way at all needs.
+def _quick_plans(graph: Graph, inplace: bool, reorder: bool) -> tuple[list[_Schedule], int | None]:
+    """The schedules to try, the written one first, and a lower bound for every schedule.
 
-    Those are None if the options allow no other way than the written one.
+    The bound is None if the options allow only the written schedule.
 
-    The ways of each option alone are among those of both, since a lower peak does not always give
-    a smaller plan.
+    With both options, the schedules of each alone are tried too, since a lower peak does not
+    always give a smaller plan.
     """
     written = range(len(graph.steps))
     aliasings = [_NO_ALIASES]
@@ -133,16 +150,18 @@ def _quick_plans(graph: Graph, inplace: bool, reorder: bool) -> tuple[list[_Way]
     # Taking every alias gives the lowest peak, unless a view ties a value to more bytes than its
     # own, or to read-only ones. Then the best mix is not known.
     is_mixed = len(aliasings) > 1 and (any(parts) or _has_readonly_view(graph))
-    ways: list[_Way] = []
+    schedules: list[_Schedule] = []
 
     def add(order: Sequence[int], aliasing: Aliasing) -> None:
         buffers = assign_buffers(graph, order, **aliasing._asdict())
         is_reordered = order is not written
-        ways.append(_Way(order, is_reordered, aliasing, buffers, graph._place(buffers, plan)))
+        schedules.append(
+            _Schedule(order, is_reordered, aliasing, buffers, *_place(graph, order, buffers))
+        )
 
     for aliasing in aliasings:
         add(written, aliasing)
-    floor = 0 if is_mixed else ways[-1].plan.lower_bound
+    floor = 0 if is_mixed else schedules[-1].plan.lower_bound
     has_one_order = True
     for aliasing in reversed(aliasings) if reorder else ():
         demands = demands_of(graph, aliasing)
@@ -152,11 +171,11 @@ def _quick_plans(graph: Graph, inplace: bool, reorder: bool) -> tuple[list[_Way]
         order, peak, least = best_order(demands)
         if aliasing is aliasings[-1] and not is_mixed:
             floor = least
-        if order != list(written) and peak < min(way.plan.size for way in ways):
+        if order != list(written) and peak < _least_size(schedules):
             add(tuple(order), aliasing)
-        if min(way.plan.size for way in ways) <= floor:
+        if _least_size(schedules) <= floor:
             break
-    return ways, None if has_one_order and len(aliasings) == 1 else floor
+    return schedules, None if has_one_order and len(aliasings) == 1 else floor
 
 
 def _has_readonly_view(graph: Graph) -> bool:

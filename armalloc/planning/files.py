@@ -8,7 +8,9 @@ from armalloc.errors import TraceError
 from armalloc.planning import _exports
 from armalloc.planning._disk import FilePath, blaming
 from armalloc.planning._display.plot import plot_plan
+from armalloc.planning._formats import tflite
 from armalloc.planning._formats.suffixes import Subject, format_of, writer_for
+from armalloc.planning._formats.tflite.kernels import KERNEL_SETS
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import BlobPlan, Plan
@@ -27,9 +29,15 @@ def read_trace(path: FilePath, dims: Mapping[str, int] | None = None) -> Trace:
     return source.trace if isinstance(source, Graph) else source
 
 
-def read_graph(path: FilePath, dims: Mapping[str, int] | None = None) -> Graph:
-    """Read the steps and values of a model named ``*.onnx`` or ``*.tflite``, as `read_trace`."""
-    source = read_source(path, dims)
+def read_graph(
+    path: FilePath, dims: Mapping[str, int] | None = None, *, kernels: str | None = None
+) -> Graph:
+    """Read the steps and values of a model named ``*.onnx`` or ``*.tflite``, as `read_trace`.
+
+    ``kernels`` names those that TFLite Micro is built with: "reference", "cmsis-nn-dsp" or
+    "cmsis-nn-mve". Without it, steps have the reference kernels' scratch, and a plan suits all.
+    """
+    source = read_source(path, dims, kernels)
     if not isinstance(source, Graph):
         raise TraceError(
             f"{os.fsdecode(path)}: a trace has lifetimes but no steps; read it with read_trace"
@@ -37,12 +45,21 @@ def read_graph(path: FilePath, dims: Mapping[str, int] | None = None) -> Graph:
     return source
 
 
-def read_source(path: FilePath, dims: Mapping[str, int] | None) -> Trace | Graph:
+def read_source(
+    path: FilePath, dims: Mapping[str, int] | None, kernels: str | None = None
+) -> Trace | Graph:
     if not isinstance(path, str | os.PathLike):
         raise TraceError(f"expected the path of a file, not {type(path).__name__}")
-    name = os.fsdecode(path)
+    if kernels not in (None, *KERNEL_SETS):
+        raise TraceError(f"kernels is {kernels!r}; give one of {', '.join(KERNEL_SETS)}")
+    name, dims = os.fsdecode(path), {} if dims is None else dims
+    source: Trace | Graph
     with blaming(name):
-        source, notes = format_of(name).read(name, {} if dims is None else dims)
+        if (read := format_of(name).read) is tflite.read_model:
+            source, notes = tflite.read_model(name, dims, kernels)
+        else:
+            source, notes = read(name, dims)
+            notes += ["the kernels given are TFLite Micro's, so they are ignored"] * bool(kernels)
     for note in notes:
         warnings.warn(f"{name}: {note}", stacklevel=3)
     return source

@@ -151,8 +151,9 @@ def tflite_model(folder):
 def test_the_report_says_what_each_option_saved(armalloc):
     code, out, err = armalloc("plan model.tflite --inplace --reorder -o planned.tflite")
     assert (code, err) == (0, "")
-    assert out.splitlines()[1:8] == [
+    assert out.splitlines()[1:9] == [
         "without reuse  1,104 bytes     1.08 KiB",
+        "unplanned        800 bytes        800 B",
         "as written       768 bytes        768 B",
         "inplace saves    224 bytes        224 B",
         "reorder saves    240 bytes        240 B",

@@ -9,6 +9,10 @@ from pathlib import PurePath
 
 from armalloc._text import made_unique
 from armalloc.planning._disk import FilePath, write_whole
+from armalloc.planning._formats.tflite import model_of
+from armalloc.planning._formats.tflite.arena import ModelGraph
+from armalloc.planning._formats.tflite.footprint import footprint_of
+from armalloc.planning._formats.tflite.overhead import VERSION
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._plans import BlobPlan, Plan, end_to_end
 
@@ -31,6 +35,7 @@ def write(plan: Plan | BlobPlan | GraphPlan, path: FilePath) -> None:
         f"#define {prefix}_ARENA_SIZE {plan.size}",
         f"#define {prefix}_ARENA_ALIGNMENT {math.lcm(*set(plan.trace.alignment.tolist()))}",
         f"#define {prefix}_BUFFER_COUNT {len(buffers)}",
+        *_tensor_arena(plan, prefix),
         "",
     ]
     for identifier, (_, offset, size) in zip(identifiers, buffers, strict=True):
@@ -55,6 +60,25 @@ def write(plan: Plan | BlobPlan | GraphPlan, path: FilePath) -> None:
     guard = f"{prefix}_H_{zlib.crc32(body.encode()):08X}"
     head = "/* A memory plan, written by armalloc. Offsets and sizes are in bytes. */"
     write_whole(path, f"{head}\n#ifndef {guard}\n#define {guard}\n\n{body}\n\n#endif\n".encode())
+
+
+def _tensor_arena(plan: Plan | GraphPlan, prefix: str) -> list[str]:
+    if not isinstance(plan, GraphPlan) or not isinstance(graph := plan.graph, ModelGraph):
+        return []
+    footprint = footprint_of(model_of(graph), graph, plan)
+    lines = ["", "/* ARENA_SIZE is only the head of TFLite Micro's arena."]
+    if footprint.unknown:
+        return [
+            *lines,
+            f"   The whole arena is at least {footprint.arena} bytes. Its size is unknown,",
+            "   since the model has parts whose memory armalloc cannot know. */",
+        ]
+    return [
+        *lines,
+        f"   Declare this much, an estimate for TFLite Micro {VERSION} on a 32-bit device",
+        f"   with these kernels: {', '.join(footprint.arenas)}. */",
+        f"#define {prefix}_TENSOR_ARENA_SIZE {footprint.arena}",
+    ]
 
 
 def _buffers(plan: Plan | GraphPlan) -> list[tuple[str, int, int]]:

@@ -96,9 +96,14 @@ class Graph:
             return self.alignment
         return math.lcm(*set(self.alignment.values()))
 
-    def _place(self, buffers: Buffers, planner: Callable[[Trace], Plan]) -> Plan:
-        """Plan the buffers. A graph whose runtime places some of them itself overrides this."""
-        return planner(buffers.trace)
+    def _place(
+        self, order: Sequence[int], buffers: Buffers, search: Callable[[Trace], Plan] | None
+    ) -> tuple[Plan, bool] | None:
+        """For a graph whose runtime places some buffers itself: a plan, and whether it will do.
+
+        The plan comes from `search`, or else is a quick one. The written order always does.
+        """
+        return None
 
 
 def _checked_alignment(alignment: object) -> int | Mapping[str, int]:

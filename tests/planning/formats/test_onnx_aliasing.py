@@ -100,10 +100,9 @@ def run_into(runner, node, arrays):
     runner.run_with_iobinding(binding)
 
 
-TYPES = {
-    f"tensor({name})": np.dtype({"float": "float32"}.get(name, name))
-    for name in "bool float16 float double int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
-}
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+TYPES = {f"tensor({name})": np.dtype(name) for name in ("bool", "float16", "double", *INTEGERS)}
+TYPES["tensor(float)"] = np.dtype("float32")
 SHAPE = (3, 67)
 
 

@@ -6,7 +6,9 @@ from armalloc.errors import TraceError
 from armalloc.planning._disk import FilePath, read_limited, write_whole
 from armalloc.planning._extras import require
 from armalloc.planning._formats.tflite.arena import ModelGraph
-from armalloc.planning._formats.tflite.walk import graph_of
+from armalloc.planning._formats.tflite.kernels import KERNEL_SETS
+from armalloc.planning._formats.tflite.model import Model
+from armalloc.planning._formats.tflite.walk import check_operators, graph_of
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._trace import Trace
@@ -14,13 +16,15 @@ from armalloc.planning._trace import Trace
 MAX_FILE_BYTES = 2 << 30  # a flatbuffer's own limit
 
 
-def read_model(path: str, dims: Mapping[str, int]) -> tuple[Graph, list[str]]:
+def read_model(
+    path: str, dims: Mapping[str, int], kernels: str | None = None
+) -> tuple[Graph, list[str]]:
     """The graph, and what its reader should be told."""
     require("tflite", "tflite", "reading a TensorFlow Lite model")
     from armalloc.planning._formats.tflite.reader import parse
 
     data = read_limited(path, MAX_FILE_BYTES, "TFLite Micro could not run it")
-    graph, notes = graph_of(parse(data))
+    graph, notes = graph_of(parse(data), [kernels] if kernels else KERNEL_SETS)
     if dims:
         notes.append(
             "TFLite Micro runs the shapes in the file, so the dimensions given are ignored"
@@ -37,10 +41,25 @@ def require_model(source: Trace | Graph, path: FilePath) -> ModelGraph:
     return source
 
 
+def model_of(graph: ModelGraph) -> Model:
+    require("tflite", "tflite", "working on a TensorFlow Lite model")
+    from armalloc.planning._formats.tflite.reader import parse
+
+    model = parse(graph.origin.data)
+    check_operators(model)
+    return model
+
+
 def write(plan: GraphPlan, path: FilePath) -> None:
     graph = require_model(plan.graph, path)
-    require("tflite", "tflite", "writing a TensorFlow Lite model")
+    model = model_of(graph)
     from armalloc.planning._formats.tflite.writer import with_plan
 
-    offsets, orders = graph.tensor_offsets(plan), graph.operator_orders(plan)
-    write_whole(path, with_plan(graph.origin.data, offsets, orders))
+    if model.unreadable:
+        raise TraceError(f"{path}: not saved, since TFLite Micro does not read {model.unreadable}")
+    data = model.data
+    if graph.planned_heads(plan):
+        data = with_plan(data, graph.tensor_offsets(plan), graph.operator_orders(plan))
+    elif model.plan_lengths or model.has_appended_weights:
+        data = with_plan(data, None, {})
+    write_whole(path, data)

@@ -1,13 +1,19 @@
-"""What TFLite Micro's reference kernels do with memory.
+"""What TFLite Micro's kernels do with their operands.
 
 A function here raises `LookupError`, `ValueError` or `ArithmeticError` for an operator that lacks
 an operand or an option, which the interpreter could not run either.
 """
 
 import math
+from typing import NamedTuple
 
 from armalloc.planning._formats.tflite.model import Operator, Tensor
 
+ALIGNMENT = 16  # of every offset and every size
+REFERENCE, DSP, MVE = KERNEL_SETS = "reference", "cmsis-nn-dsp", "cmsis-nn-mve"
+
+DECODE = "TFLM_DECODE"
+POOLS = frozenset(("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"))
 # Each element of the output is written after the same element of the input has been read.
 IN_PLACE = frozenset(
     """
@@ -32,50 +38,40 @@ OTHER_CALLERS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_INT = 4
-_POINTER = 8  # of a 64-bit host, which is the most that a device needs
-_ACCUMULATOR = {"INT8": 4, "INT16": 8}
+SAME, VALID = 0, 1
+
+
+class Window(NamedTuple):
+    """How a convolution or a pool slides along one axis of its input."""
+
+    size: int
+    dilation: int
+    stride: int
+    before: int  # the padding at either end
+    after: int
+    results: int
+
+    @property
+    def extent(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+def window_of(operator: Operator, axis: int) -> Window:
+    """`axis` is 1 for the height and 2 for the width."""
+    options, length = operator.options, operator.inputs[0].shape[axis]
+    letter, word = ("H", "Height") if axis == 1 else ("W", "Width")
+    stride, dilation = options[f"Stride{letter}"], options.get(f"Dilation{letter}Factor", 1)
+    size = options[f"Filter{word}"] if operator.name in POOLS else operator.inputs[1].shape[axis]
+    extent = (size - 1) * dilation + 1
+    count = -(-(length if options["Padding"] == SAME else length - extent + 1) // stride)
+    padding = max((count - 1) * stride + extent - length, 0)
+    return Window(size, dilation, stride, padding // 2, padding - padding // 2, count)
 
 
 def is_users_own(operator: Operator) -> bool:
     """Whether it is a custom operator that does not come with the interpreter."""
-    known = ("Signal", "CIRCULAR_BUFFER", "TFLite_Detection_PostProcess", "TFLM_DECODE")
+    known = ("Signal", "CIRCULAR_BUFFER", "TFLite_Detection_PostProcess", DECODE)
     return operator.is_custom and not operator.name.startswith(known)
-
-
-def scratch_sizes(operator: Operator) -> list[int]:
-    """The bytes of each buffer that the kernel asks for."""
-    inputs, outputs = operator.inputs, operator.outputs
-    match operator.name, operator.is_custom:
-        case "ADD_N", False:
-            return [_POINTER * len(inputs)]
-        case "CONV_2D" | "DEPTHWISE_CONV_2D" | "FULLY_CONNECTED", False:
-            return [inputs[1].elements] if inputs[1].type == "INT4" else []
-        case "MEAN" | "SUM" | "REDUCE_ALL" | "REDUCE_MAX" | "REDUCE_MIN", False:
-            sums = operator.name in ("MEAN", "SUM") and inputs[0].type in _ACCUMULATOR
-            counts = [outputs[0].elements] * sums + [len(inputs[0].shape), inputs[1].elements]
-            return [_INT * count for count in counts]
-        case "MIRROR_PAD", False:
-            return [_INT * len(inputs[0].shape)] * 2
-        case "SVDF", False:
-            filtered = _INT * inputs[0].shape[0] * inputs[1].shape[0]
-            return [filtered] + [_INT * outputs[0].elements] * (inputs[0].type == "INT8")
-        case "TRANSPOSE_CONV", False if inputs[2].type in _ACCUMULATOR:
-            width = _ACCUMULATOR[inputs[2].type]
-            widens_bias = 3 in inputs and inputs[2].type == inputs[3].type == "INT16"
-            return [width * outputs[0].elements] + (
-                [width * inputs[3].elements] if widens_bias else []
-            )
-        case "UNIDIRECTIONAL_SEQUENCE_LSTM", False:
-            return [inputs[19].nbytes] * 4  # of the cell state
-        case "SignalRfft", True:
-            return [operator.options["fft_length"] * inputs[0].item_bytes]
-        case "TFLite_Detection_PostProcess", True:
-            boxes, scores = inputs[0].shape[1], inputs[1].shape[1] * inputs[1].shape[2]
-            found, classes = operator.options["max_detections"], operator.options["num_classes"]
-            per_box = 4, 1, 1, 1, found, found, found, max(classes, found), min(boxes, found)
-            return [boxes, _INT * scores, *(_INT * boxes * count for count in per_box)]
-    return []
 
 
 def complete_reshape(operator: Operator) -> None:
@@ -84,8 +80,9 @@ def complete_reshape(operator: Operator) -> None:
     if result.shape == (0,) and len(operator.inputs) == 1:
         result.shape = ()
     elif result.shape.count(-1) == 1:
-        stretch = source.elements // -result.elements
-        result.shape = tuple(stretch if extent == -1 else extent for extent in result.shape)
+        rest = source.elements // -result.elements
+        result.shape = tuple(rest if extent == -1 else extent for extent in result.shape)
+        operator.has_open_shape = True
 
 
 def computed_elements(operator: Operator) -> int | None:
@@ -107,12 +104,10 @@ def computed_elements(operator: Operator) -> int | None:
         case "BATCH_MATMUL":
             return _product_elements(inputs[0], inputs[1], options)
         case "L2_POOL_2D":
-            batch, height, width, channels = inputs[0].shape
-            if options["Padding"]:  # VALID
-                height -= options["FilterHeight"] - 1
-                width -= options["FilterWidth"] - 1
-            rows, columns = -(-height // options["StrideH"]), -(-width // options["StrideW"])
-            return batch * rows * columns * channels
+            batch, _, _, channels = inputs[0].shape
+            return (
+                batch * window_of(operator, 1).results * window_of(operator, 2).results * channels
+            )
     return None
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 PLAN_METADATA = b"OfflineMemoryAllocation"
+ORDER_METADATA = b"model_control_dependencies"  # refers to operators by their positions
+COMPRESSION_METADATA = b"COMPRESSION_METADATA"  # of weights that the kernels decompress
 
 # TFLite Micro gives an INT4 element a whole byte, and a resource handle is an int32.
 _ITEM_BYTES = {
@@ -25,8 +27,13 @@ class Tensor:
     name: str
     type: str
     shape: tuple[int, ...]
-    has_data: bool
+    data: memoryview  # of a constant
     is_variable: bool
+    scales: int  # 0 if it is not quantised, and above 1 if each channel has its own
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.data)
 
     @property
     def elements(self) -> int:
@@ -49,7 +56,9 @@ class Operator:
     inputs: dict[int, Tensor]  # by position; an optional one that is left out is missing
     outputs: list[Tensor]
     options: dict[str, int]  # only those that planning needs
-    variable: bytes  # the name of the resource, for VAR_HANDLE
+    variable: bytes = b""  # the name of the resource, for VAR_HANDLE
+    container: bytes = b""  # and its namespace
+    has_open_shape: bool = False  # whether the file leaves an extent of its result to the kernel
 
 
 @dataclass(slots=True)
@@ -65,4 +74,6 @@ class Model:
     data: bytes
     subgraphs: list[Subgraph]
     metadata: list[bytes]  # the names of its entries
+    plan_lengths: list[int]  # the tensors that each offline plan in it is for
     has_appended_weights: bool
+    unreadable: str | None  # a part that TFLite Micro would not read, and no saving mends

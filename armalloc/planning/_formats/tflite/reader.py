@@ -14,7 +14,8 @@ import tflite
 from flatbuffers import flexbuffers
 
 from armalloc.errors import TraceError
-from armalloc.planning._formats.tflite.model import Model, Operator, Subgraph, Tensor
+from armalloc.planning._formats.tflite.kernels import POOLS
+from armalloc.planning._formats.tflite.model import PLAN_METADATA, Model, Operator, Subgraph, Tensor
 
 LIMITS = {
     "subgraphs": 4096,
@@ -29,6 +30,8 @@ MAX_RANK = 32
 _MOST_ROOT_FIELDS = 64  # the schema has ten so far, and those that it gains must be kept too
 _LONGEST_CUSTOM_CODE = 256  # it is repeated in the name of each step
 _REMEDY = "copy or convert it again"
+_STRIDES = "Padding", "StrideH", "StrideW"
+_CONVOLUTION = *_STRIDES, "DilationHFactor", "DilationWFactor", "FusedActivationFunction"
 _OPTIONS = {
     "IF": ("IfOptions", "ThenSubgraphIndex", "ElseSubgraphIndex"),
     "WHILE": ("WhileOptions", "CondSubgraphIndex", "BodySubgraphIndex"),
@@ -36,12 +39,22 @@ _OPTIONS = {
     "VAR_HANDLE": ("VarHandleOptions",),
     "GATHER": ("GatherOptions", "Axis", "BatchDims"),
     "BATCH_MATMUL": ("BatchMatMulOptions", "AdjX", "AdjY"),
-    "L2_POOL_2D": ("Pool2DOptions", "Padding", "StrideH", "StrideW", "FilterHeight", "FilterWidth"),
-}
+    "CONCATENATION": ("ConcatenationOptions", "Axis"),
+    "CONV_2D": ("Conv2DOptions", *_CONVOLUTION, "QuantizedBiasType"),
+    "DEPTHWISE_CONV_2D": ("DepthwiseConv2DOptions", *_CONVOLUTION, "DepthMultiplier"),
+    "TRANSPOSE_CONV": ("TransposeConvOptions", *_STRIDES),
+} | dict.fromkeys(POOLS, ("Pool2DOptions", *_STRIDES, "FilterHeight", "FilterWidth"))
 _CUSTOM_OPTIONS = {
+    "SignalDelay": ("delay_length",),
+    "SignalFilterBank": ("num_channels",),
+    "SignalFilterBankSpectralSubtraction": ("num_channels",),
+    "SignalFramer": ("frame_size", "frame_step"),
+    "SignalIrfft": ("fft_length",),
     "SignalRfft": ("fft_length",),
+    "SignalStacker": ("num_channels", "stacker_left_context", "stacker_right_context"),
     "TFLite_Detection_PostProcess": ("max_detections", "num_classes"),
 }
+_EXTERNAL_BUFFER = 10  # a field of Tensor that is newer than the library's schema
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -92,8 +105,9 @@ class _Reader:
         self._data = data
         self._counts: Counter[str] = Counter()
         self._has_appended_weights = False
+        self._unreadable: str | None = None
         self._root = self._whole(tflite.Model.GetRootAs(_StrictBytes(data)))
-        self._has_data = [self._buffer(each) for each in self._tables(self._root, "Buffers")]
+        self._buffers = [self._buffer(each) for each in self._tables(self._root, "Buffers")]
         self._codes = [self._code(each) for each in self._tables(self._root, "OperatorCodes")]
 
     def model(self) -> Model:
@@ -103,10 +117,12 @@ class _Reader:
         subgraphs = [self._subgraph(each) for each in self._tables(root, "Subgraphs", "subgraphs")]
         if not subgraphs:
             raise _damaged("it has no subgraph")
-        metadata = []
+        metadata, plan_lengths = [], []
         for entry in self._tables(root, "Metadata"):
-            self._pick(self._has_data, entry.Buffer(), "buffer")
+            content = self._pick(self._buffers, entry.Buffer(), "buffer")
             metadata.append(self._text(entry.Name()))
+            if metadata[-1] == PLAN_METADATA:
+                plan_lengths.append(int.from_bytes(content[8:12], "little"))
         for place in root_offsets(root).values():
             self._require_within(place + 4)
         self._text(root.Description())
@@ -115,16 +131,17 @@ class _Reader:
             self._text(signature.SignatureKey())
             for port in (*self._tables(signature, "Inputs"), *self._tables(signature, "Outputs")):
                 self._text(port.Name())
-        return Model(self._data, subgraphs, metadata, self._has_appended_weights)
+        appended, unreadable = self._has_appended_weights, self._unreadable
+        return Model(self._data, subgraphs, metadata, plan_lengths, appended, unreadable)
 
-    def _buffer(self, buffer: Any) -> bool:
-        """Whether it has data: within the flatbuffer or, by an offset above 1, after it."""
-        if buffer.Offset() > 1:
-            self._require_within(buffer.Offset() + buffer.Size())
-            self._has_appended_weights |= bool(buffer.Size())
-            return bool(buffer.Size())
-        buffer.DataAsNumpy()
-        return bool(buffer.DataLength())
+    def _buffer(self, buffer: Any) -> memoryview:
+        """Its data: within the flatbuffer or, by an offset above 1, after it."""
+        if (start := buffer.Offset()) > 1:
+            self._require_within(start + buffer.Size())
+            self._has_appended_weights = True
+            return memoryview(self._data)[start : start + buffer.Size()]
+        content = buffer.DataAsNumpy()
+        return memoryview(b"" if isinstance(content, int) else content)
 
     def _code(self, code: Any) -> tuple[str, bool]:
         # The library's BuiltinCode reads the old, one-byte field alone unless the new one is large.
@@ -153,17 +170,29 @@ class _Reader:
         if tensor.ShapeLength() > MAX_RANK:
             raise _damaged(f"tensor {index} has more axes than the limit of {MAX_RANK}")
         tensor.ShapeSignatureAsNumpy()
+        scales = 0
         if (quantization := tensor.Quantization()) is not None:
             for field in ("Min", "Max", "Scale", "ZeroPoint"):
                 getattr(self._whole(quantization), f"{field}AsNumpy")()
+            scales = quantization.ScaleLength() if quantization.ZeroPointLength() else 0
+        name = self._text(tensor.Name()).decode(errors="replace") or f"tensor {index}"
+        place = field_place(tensor, _EXTERNAL_BUFFER)
+        if place and struct.unpack_from("<I", self._data, place)[0]:
+            raise TraceError(
+                f"the weights {name!r} are in another file, which TFLite Micro does not read;"
+                " convert the model with its weights inside"
+            )
+        if tensor.Sparsity() is not None:
+            self._unreadable = f"the sparse weights {name!r}; convert it without sparsity"
         buffer = tensor.Buffer()
         return Tensor(
             index,
-            self._text(tensor.Name()).decode(errors="replace") or f"tensor {index}",
+            name,
             _TYPES.get(tensor.Type(), f"type {tensor.Type()}"),
             tuple(self._integers(tensor, "Shape")),
-            bool(buffer or self._has_data) and self._pick(self._has_data, buffer, "buffer"),
+            self._pick(self._buffers or [memoryview(b"")], buffer, "buffer"),
             bool(tensor.IsVariable()),
+            scales,
         )
 
     def _operator(self, operator: Any, tensors: list[Tensor]) -> Operator:
@@ -178,10 +207,14 @@ class _Reader:
         custom = operator.CustomOptionsAsNumpy()
         if (start := operator.LargeCustomOptionsOffset()) > 1:
             self._require_within(start + operator.LargeCustomOptionsSize())
+            self._unreadable = (
+                f"the options of {name!r}, which lie after the flatbuffer;"
+                " convert it without buffer offsets"
+            )
         if (table := operator.BuiltinOptions()) is not None:
             self._require_table(table)
         options: dict[str, int] = {}
-        variable = b""
+        variable = container = b""
         if is_custom and name in _CUSTOM_OPTIONS:
             values = flexbuffers.GetRoot(self._text(bytes(custom))).AsMap
             options = {key: values[key].AsInt for key in _CUSTOM_OPTIONS[name]}
@@ -192,8 +225,9 @@ class _Reader:
             typed = getattr(tflite, kind)()
             typed.Init(table.Bytes, table.Pos)
             options = {field: int(getattr(typed, field)()) for field in fields}
-            variable = self._text(typed.SharedName()) if name == "VAR_HANDLE" else b""
-        return Operator(name, is_custom, inputs, outputs, options, variable)
+            if name == "VAR_HANDLE":
+                variable, container = self._text(typed.SharedName()), self._text(typed.Container())
+        return Operator(name, is_custom, inputs, outputs, options, variable, container)
 
     def _tables(self, table: Any, field: str, limit: str = "other tables") -> Iterator[Any]:
         count = getattr(table, f"{field}Length")()

@@ -3,9 +3,12 @@
 The bodies of IF, WHILE and CALL_ONCE are laid out inline, between barriers: the operator writes
 its outputs, each body gets copies of its inputs and runs, and the operator reads all its operands
 once more, since they stay live throughout.
+
+An operator that decodes weights makes one step with the layer that follows it. Firmware may decode
+all weights into the same memory, so no other decoding may come between the two.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,30 +16,31 @@ from armalloc._checks import round_up
 from armalloc._text import made_unique
 from armalloc.errors import TraceError
 from armalloc.planning._formats.tflite import kernels
-from armalloc.planning._formats.tflite.arena import ALIGNMENT, ModelGraph, Origin
-from armalloc.planning._formats.tflite.model import PLAN_METADATA, Model, Operator, Tensor
+from armalloc.planning._formats.tflite.arena import ModelGraph, Origin, Scratch
+from armalloc.planning._formats.tflite.kernels import ALIGNMENT
+from armalloc.planning._formats.tflite.model import (
+    ORDER_METADATA,
+    Model,
+    Operator,
+    Subgraph,
+    Tensor,
+)
+from armalloc.planning._formats.tflite.scratch import scratch_sizes
 from armalloc.planning._graphs.step import Step
 
 MAX_NESTING = 32
 MAX_REVISITED = 1_000_000  # operands of bodies that are called again, over all such calls
 MAX_TENSOR_BYTES = 2**31 - ALIGNMENT
 
-_ORDER_METADATA = b"model_control_dependencies"  # refers to operators by their positions
 
-
-def graph_of(model: Model) -> tuple[ModelGraph, list[str]]:
-    """The graph, and what its reader should be told."""
-    _settle_operators(model)
-    walk = _Walk(model)
+def graph_of(model: Model, kernel_sets: Sequence[str]) -> tuple[ModelGraph, list[str]]:
+    """The graph, whose steps have the first set's scratch, and what its reader should be told."""
+    check_operators(model)
+    walk = _Walk(model, kernel_sets)
     walk.operators(0)
     notes = []
-    if PLAN_METADATA in model.metadata:
+    if model.plan_lengths:
         notes.append("the model has an offline plan already; it is ignored, and saving replaces it")
-    if model.has_appended_weights:
-        notes.append(
-            "it has weights after its flatbuffer, which TFLite Micro does not read: there the model"
-            " gives wrong results, in more memory than planned; convert it without buffer offsets"
-        )
     if unreached := len(model.subgraphs) - 1 - len(walk.spans):
         notes.append(
             f"{unreached} of its subgraphs cannot be reached from the first, which is the one that"
@@ -56,7 +60,7 @@ def _title(operator: Operator, subgraph: int, position: int) -> str:
 
 
 @contextmanager
-def _expecting_operands(title: str) -> Iterator[None]:
+def expecting_operands(title: str) -> Iterator[None]:
     try:
         yield
     except TraceError:
@@ -67,7 +71,7 @@ def _expecting_operands(title: str) -> Iterator[None]:
         ) from None
 
 
-def _settle_operators(model: Model) -> None:
+def check_operators(model: Model) -> None:
     """Complete the shapes that the kernels complete, and refuse what no plan is safe for."""
     for number, subgraph in enumerate(model.subgraphs):
         for tensor in subgraph.tensors:
@@ -78,9 +82,9 @@ def _settle_operators(model: Model) -> None:
                 )
         for position, operator in enumerate(subgraph.operators):
             title = _title(operator, number, position)
-            with _expecting_operands(title):
+            with expecting_operands(title):
                 if (
-                    fault := _custom_fault(operator)
+                    fault := _custom_fault(operator, model)
                     if operator.is_custom
                     else _builtin_fault(operator)
                 ):
@@ -89,8 +93,14 @@ def _settle_operators(model: Model) -> None:
                 raise TraceError(f"{title} writes to a constant; convert the model again")
 
 
-def _custom_fault(operator: Operator) -> str | None:
+def _custom_fault(operator: Operator, model: Model) -> str | None:
     if operator.name == "ethos-u":
+        count = sum(len(subgraph.tensors) for subgraph in model.subgraphs)
+        if set(model.plan_lengths) != {count}:
+            return (
+                "comes from Vela, but the model has no offline plan that matches its tensors, so it"
+                " cannot run; compile its source again, without any plan, which Vela would keep"
+            )
         return (
             "comes from Vela, which has planned the model and built its offsets in; use it as it is"
         )
@@ -127,9 +137,42 @@ def _arena_bytes(tensor: Tensor) -> int:
     return round_up(tensor.nbytes, ALIGNMENT)
 
 
+def _scratch_bytes(operator: Operator, kernel_set: str) -> list[int]:
+    sizes = [round_up(size, ALIGNMENT) for size in scratch_sizes(operator, kernel_set) if size]
+    if not all(0 < size <= MAX_TENSOR_BYTES for size in sizes):
+        raise TraceError(f"{operator.name} needs scratch beyond TFLite Micro's limit of 2 GiB")
+    return sizes
+
+
+def _is_decoder(operator: Operator) -> bool:
+    return operator.is_custom and operator.name == kernels.DECODE
+
+
+def _decodes_for_next_only(subgraph: Subgraph) -> bool:
+    """Whether each decoder feeds just the operator after it, as the compression tool has them."""
+    operators = subgraph.operators
+    decoded = {
+        t: at for at, each in enumerate(operators) if _is_decoder(each) for t in each.outputs
+    }
+    for at, operator in enumerate(operators):
+        inputs = operator.inputs.values()
+        if any(decoded.get(tensor, at - 1) != at - 1 for tensor in inputs):
+            return False
+        if _is_decoder(operator) and (
+            not all(tensor.has_data for tensor in inputs)
+            or at + 1 == len(operators)
+            or operators[at + 1].is_custom
+            or operators[at + 1].name in kernels.BODIES
+            or not set(operator.outputs) <= set(operators[at + 1].inputs.values())
+        ):
+            return False
+    return decoded.keys().isdisjoint(subgraph.outputs)
+
+
 class _Walk:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, kernel_sets: Sequence[str]) -> None:
         self._model = model
+        self._kernel_sets = kernel_sets
         tensors = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors]
         operators = [each for subgraph in model.subgraphs for each in subgraph.operators]
         self._tensor_count = len(tensors)
@@ -155,18 +198,34 @@ class _Walk:
             for tensor in operator.outputs
             if not tensor.shape
         )
-        self._keeps_order = _ORDER_METADATA in model.metadata
+        self._decoded = self._values(
+            t for each in filter(_is_decoder, customs) for t in each.outputs
+        )
+        self._joins_decoders = all(map(_decodes_for_next_only, model.subgraphs))
+        self._decoding_steps: set[int] = set()
+        self._keeps_order = ORDER_METADATA in model.metadata
         self._steps: list[Step] = []
         self._operators: list[tuple[int, int] | None] = []  # of each step
         self._callers = [0]
+        self._callees: dict[int, set[int]] = {0: set()}  # the bodies that run within each
+        self._last_calls: dict[int, int] = {}  # the last step that runs each body again
         self._revisited = 0
         self.spans: dict[int, range] = {}  # the steps of each body
 
     def operators(self, number: int) -> None:
+        decoded: list[str] | None = None
         for position, operator in enumerate(self._model.subgraphs[number].operators):
+            if self._joins_decoders and _is_decoder(operator):
+                decoded = self._values(operator.outputs)
+                continue
             title = _title(operator, number, position)
-            with _expecting_operands(title):
+            with expecting_operands(title):
                 step = self._step(title, operator)
+                if decoded is not None:
+                    reads = [name for name in step.reads if name not in decoded]
+                    step = replace(step, reads=reads, writes=[*step.writes, *decoded])
+                    self._decoding_steps.add(len(self._steps))
+                    decoded = None
                 keys = () if operator.is_custom else kernels.BODIES.get(operator.name, ())
                 bodies = [operator.options[key] for key in keys]
             self._add(replace(step, barrier=True) if bodies else step, (number, position))
@@ -199,12 +258,29 @@ class _Walk:
             self._model.data,
             self._tensor_count,
             {name: tensor.index for tensor, name in self._names.items()},
-            frozenset((*self._late, *idle)),
+            frozenset((*self._late, *self._decoded, *idle)),
             (*[None] * len(prelude), *self._operators),
+            self._kernel_sets[0],
+            tuple((name, self._scratch(name, len(prelude))) for name in self._kernel_sets[1:]),
+            frozenset(self._decoded),
+            frozenset(len(prelude) + index for index in self._decoding_steps),
         )
         readonly = self._values(self._unaliased)
         steps = prelude + self._steps
         return ModelGraph(self._sizes, steps, inputs, outputs, readonly, external, origin)
+
+    def _scratch(self, kernel_set: str, shift: int) -> tuple[Scratch, ...]:
+        """What another kernel set asks for, when the steps are numbered from `shift`."""
+        found: list[Scratch] = []
+        for index, place in enumerate(self._operators):
+            if place:
+                number, position = place
+                operator = self._model.subgraphs[number].operators[position]
+                steps = shift + index, shift + self._last_calls.get(number, index)
+                with expecting_operands(self._steps[index].name):
+                    sizes = _scratch_bytes(operator, kernel_set)
+                found += [(number, *steps, size) for size in sizes]
+        return tuple(found)
 
     def _values(self, tensors: Iterable[Tensor]) -> list[str]:
         return list(dict.fromkeys(self._names[each] for each in tensors if each in self._names))
@@ -236,7 +312,7 @@ class _Walk:
             title,
             self._values(inputs),
             self._values(operator.outputs),
-            [round_up(size, ALIGNMENT) for size in kernels.scratch_sizes(operator) if size] or 0,
+            _scratch_bytes(operator, self._kernel_sets[0]) or 0,
             self._values(overwritable) or False,
             is_view,
             state=state,
@@ -256,7 +332,10 @@ class _Walk:
             raise TraceError(f"{title} runs subgraph {number} from within itself; no plan can")
         if len(self._callers) > MAX_NESTING:
             raise TraceError(f"{title} nests subgraphs deeper than the limit of {MAX_NESTING}")
+        for caller in self._callers:
+            self._callees[caller] |= {number, *self._callees.setdefault(number, set())}
         if number in self.spans:
+            self._last_calls |= dict.fromkeys((number, *self._callees[number]), len(self._steps))
             self._add(Step(f"subgraph {number} runs again", self._revisit(number), barrier=True))
             return
         body, start = self._model.subgraphs[number], len(self._steps)

@@ -1,8 +1,8 @@
-"""Putting an offline plan into a model.
+"""Changing a model, and putting an offline plan into it.
 
 Repacking a flatbuffer would drop the fields that the schema here lacks, and whatever is appended
 to it. So the old file is kept whole, and a new root table is built in front of it: offsets point
-forwards, so the new table can refer to all the old ones.
+forwards, so the new tables can refer to all the old ones.
 """
 
 import struct
@@ -23,80 +23,106 @@ _MAX_OFFSET = 2**31 - 1
 # The numbers of fields, in the schema's order.
 _VERSION, _BUFFERS, _METADATA = 0, 4, 6  # of Model
 _OPERATORS = 3  # of SubGraph
-_BUFFER_OFFSET = 1  # of Buffer
-_LARGE_OPTIONS_OFFSET = 9  # of Operator
 
 
-def with_plan(data: bytes, offsets: Sequence[int], orders: Mapping[int, Sequence[int]]) -> bytes:
-    """The model with these offsets for its tensors, and each subgraph's operators in its order."""
-    if max(offsets, default=0) > _MAX_OFFSET:
+class Revision:
+    """New tables in front of a model's bytes. A table is known by its distance from the end.
+
+    Weights that lay after the flatbuffer move into it, since TFLite Micro reads them only there.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self.model = model = tflite.Model.GetRootAs(data)
+        buffers = [model.Buffers(at) for at in range(model.BuffersLength())]
+        spans = {
+            at: (each.Offset(), each.Offset() + each.Size())
+            for at, each in enumerate(buffers)
+            if each.Offset() > 1
+        }
+        self.old = bytearray(data[: _end_without(data, sorted(spans.values()))])
+        self.builder = flatbuffers.Builder(len(data) + 1024)
+        self.builder.Prep(_KEPT_ALIGNMENT, len(self.old))
+        self.builder.head -= len(self.old)
+        self._old_start = self.builder.Offset()
+        self._buffers: list[int] = []
+        for at, buffer in enumerate(buffers):
+            if at in spans:
+                self.add_buffer(data[slice(*spans[at])])
+            else:
+                self._buffers.append(self.kept(buffer._tab.Pos))
+        if not buffers:
+            self.add_buffer(b"")  # buffer 0 is that of each tensor without data
+
+    def kept(self, place: int) -> int:
+        """What lies at this place in the old file."""
+        return int(self._old_start - place)
+
+    def vector(self, tables: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(tables), 4)
+        for table in reversed(tables):
+            self.builder.PrependUOffsetTRelative(table)
+        return int(self.builder.EndVector())
+
+    def table(self, kind: str, **fields: Any) -> int:
+        """A new table. Fields go by the schema's names, and None leaves one out."""
+        getattr(tflite, f"{kind}Start")(self.builder)
+        for name, value in fields.items():
+            if value is not None:
+                getattr(tflite, f"{kind}Add{name}")(self.builder, value)
+        return int(self.builder.EndObject())
+
+    def add_buffer(self, content: bytes) -> int:
+        """Returns its index."""
+        self.builder.Prep(16, len(content))
+        self._buffers.append(self.table("Buffer", Data=self.builder.CreateByteVector(content)))
+        return len(self._buffers) - 1
+
+    def finish(self, vectors: Mapping[int, Sequence[int]]) -> bytes:
+        """The file, with these tables in the root's fields of these numbers."""
+        builder = self.builder
+        fields = {number: self.kept(place) for number, place in root_offsets(self.model).items()}
+        fields |= {n: self.vector(each) for n, each in {_BUFFERS: self._buffers, **vectors}.items()}
+        builder.StartObject(max(fields) + 1)
+        builder.PrependUint32Slot(_VERSION, self.model.Version(), 0)
+        for number, target in fields.items():
+            builder.PrependUOffsetTRelativeSlot(number, target, 0)
+        builder.Finish(builder.EndObject(), file_identifier=b"TFL3")
+        front = builder.Bytes[builder.Head() : len(builder.Bytes) - self._old_start]
+        return bytes(front + self.old)
+
+
+def with_plan(
+    data: bytes, offsets: Sequence[int] | None, orders: Mapping[int, Sequence[int]]
+) -> bytes:
+    """The model with these offsets, or with no plan, and each subgraph's operators in its order."""
+    if max(offsets or (), default=0) > _MAX_OFFSET:
         raise TraceError("the plan is larger than TFLite Micro's limit of 2 GiB")
-    model = tflite.Model.GetRootAs(data)
-    words = _PLAN_VERSION, model.SubgraphsLength(), len(offsets), *offsets
     try:
-        front = _front(model, len(data), struct.pack(f"<{len(words)}i", *words))
+        revision = Revision(data)
+        model = revision.model
+        entries = (model.Metadata(at) for at in range(model.MetadataLength()))
+        kept = [revision.kept(each._tab.Pos) for each in entries if each.Name() != PLAN_METADATA]
+        if offsets is not None:
+            words = _PLAN_VERSION, model.SubgraphsLength(), len(offsets), *offsets
+            buffer = revision.add_buffer(struct.pack(f"<{len(words)}i", *words))
+            name = revision.builder.CreateString(PLAN_METADATA)
+            kept.append(revision.table("Metadata", Name=name, Buffer=buffer))
+        _permute_operators(model, revision.old, orders)
+        return revision.finish({_METADATA: kept})
     except flatbuffers.builder.BuilderSizeError:
         raise TraceError(
             "with its plan, the model would pass a flatbuffer's limit of 2 GiB"
         ) from None
-    old = bytearray(data)
-    _shift_absolute_offsets(model, old, len(front))
-    _permute_operators(model, old, orders)
-    return front + old
 
 
-def _front(model: Any, old_size: int, plan: bytes) -> bytes:
-    """A header and a root table, with the plan added, to stand before the old bytes."""
-    # A builder works backwards, and knows a place by its distance from the end.
-    builder = flatbuffers.Builder(old_size + len(plan) + 1024)
-    builder.Prep(_KEPT_ALIGNMENT, old_size)
-    builder.head -= old_size
-    old_start = builder.Offset()
-
-    def vector(tables: Sequence[int]) -> int:
-        builder.StartVector(4, len(tables), 4)
-        for table in reversed(tables):
-            builder.PrependUOffsetTRelative(table)
-        return int(builder.EndVector())
-
-    def new_buffer(content: bytes) -> int:
-        builder.Prep(16, len(content))
-        data = builder.CreateByteVector(content)
-        tflite.BufferStart(builder)
-        tflite.BufferAddData(builder, data)
-        return int(tflite.BufferEnd(builder))
-
-    buffers = [old_start - model.Buffers(at)._tab.Pos for at in range(model.BuffersLength())]
-    buffers = buffers or [new_buffer(b"")]  # buffer 0 is that of each tensor without data
-    buffers.append(new_buffer(plan))
-    name = builder.CreateString(PLAN_METADATA)
-    tflite.MetadataStart(builder)
-    tflite.MetadataAddName(builder, name)
-    tflite.MetadataAddBuffer(builder, len(buffers) - 1)
-    entry = tflite.MetadataEnd(builder)
-    entries = (model.Metadata(at) for at in range(model.MetadataLength()))
-    kept = [old_start - each._tab.Pos for each in entries if each.Name() != PLAN_METADATA]
-
-    fields = {number: old_start - place for number, place in root_offsets(model).items()}
-    fields |= {_BUFFERS: vector(buffers), _METADATA: vector([*kept, entry])}
-    builder.StartObject(max(fields) + 1)
-    builder.PrependUint32Slot(_VERSION, model.Version(), 0)
-    for number, target in fields.items():
-        builder.PrependUOffsetTRelativeSlot(number, target, 0)
-    builder.Finish(builder.EndObject(), file_identifier=b"TFL3")
-    return bytes(builder.Bytes[builder.Head() : len(builder.Bytes) - old_start])
-
-
-def _shift_absolute_offsets(model: Any, old: bytearray, shift: int) -> None:
-    """Data after the flatbuffer is found by its place in the file; 0 and 1 stand for none."""
-    places = {field_place(model.Buffers(at), _BUFFER_OFFSET) for at in range(model.BuffersLength())}
-    for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
-        operators = map(subgraph.Operators, range(subgraph.OperatorsLength()))
-        places.update(field_place(operator, _LARGE_OPTIONS_OFFSET) for operator in operators)
-    for place in filter(None, places):
-        (offset,) = struct.unpack_from("<Q", old, place)
-        if offset > 1:
-            struct.pack_into("<Q", old, place, offset + shift)
+def _end_without(data: bytes, spans: list[tuple[int, int]]) -> int:
+    """Where the file ends without the last of these spans, and the padding between them."""
+    end = len(data)
+    for start, stop in reversed(spans):
+        if end - stop >= _KEPT_ALIGNMENT or any(data[stop:end]):
+            break
+        end = start
+    return end
 
 
 def _permute_operators(model: Any, old: bytearray, orders: Mapping[int, Sequence[int]]) -> None:

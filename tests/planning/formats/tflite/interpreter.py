@@ -15,9 +15,9 @@ class Outcome(NamedTuple):
     outputs: list[bytes]
 
 
-def run(data, runs=4):
+def run(data, runs=4, **options):
     """Run a model on seeded inputs. Several runs bring out the state that it keeps."""
-    interpreter = Interpreter.from_bytes(data, arena_size=2 << 20)
+    interpreter = Interpreter.from_bytes(data, arena_size=4 << 20, **options)
     main, rng = Model.GetRootAs(data).Subgraphs(0), np.random.default_rng(0)
     outputs = []
     for _ in range(runs):

@@ -72,19 +72,50 @@ def test_all_else_in_the_file_is_kept(planned):
     assert again.pack() == old.pack()
 
 
-def test_data_after_the_flatbuffer_is_still_found(planned):
-    model = models.two_branches()
-    weights, operator = model.root.buffers[1], model.main.table.operators[1]
-    content, weights.data = weights.data.tobytes(), None
-    weights.offset, weights.size = 1 << 16, len(content)
-    operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize = 1 << 15, 4
-    with pytest.warns(UserWarning, match="which TFLite Micro does not read"):
-        data = planned((model.pack().ljust(1 << 15) + b"opts").ljust(1 << 16) + content)
-    root = unpack(data)
-    assert data[root.buffers[1].offset :] == content
-    (start,) = filter(None, (op.largeCustomOptionsOffset for op in root.subgraphs[0].operators))
-    assert data[start : start + 4] == b"opts"
-    assert offline_plans(data)[0][3 + 1] == -1
+@pytest.mark.parametrize("gains", [False, True])
+@pytest.mark.parametrize("archive", [b"", b"an archive"])
+def test_weights_after_the_flatbuffer_move_into_it(command, gains, archive):
+    model = Model()
+    model.main.output(model.main.op("TANH", [model.main.dense(model.main.input((1, 8)), 64)]))
+    expected, appended = interpreter.run(model.pack()).outputs, b""
+    for buffer in model.root.buffers[1:]:
+        content, buffer.data = buffer.data.tobytes(), None
+        buffer.offset, buffer.size = 4096 + len(appended), len(content)
+        appended += content + bytes(16)
+    data = model.pack().ljust(4096, b"\0") + appended + archive
+    report, saved = command(data, *["--inplace"] * gains)
+    assert report["has_offsets"] == gains
+    assert interpreter.run(saved).outputs == expected
+    assert saved.endswith(archive) and saved.count(content) == 1 + bool(archive)
+
+
+def test_what_tflite_micro_would_not_read_is_not_saved(planned):
+    options, sparse, external = (models.two_branches() for _ in range(3))
+    options.main.table.operators[1].largeCustomOptionsOffset = 8
+    sparse.main.table.tensors[1].sparsity = table("SparsityParameters")
+    external.main.table.tensors[1].externalBuffer = 1
+    for model, reason in ((options, "options of"), (sparse, "sparse"), (external, "another file")):
+        with pytest.raises(am.TraceError, match=reason):
+            planned(model)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "advice"),
+    [([2], "use it as it is"), ([9], "compile its source"), ([9, 2], "compile"), ([], "compile")],
+)
+def test_velas_output_is_of_use_only_with_its_own_plan(read, lengths, advice):
+    model = Model()
+    model.main.op("ethos-u", [model.main.input((4,))], custom={})
+    for length in lengths:
+        words = np.int32([0, 1, length] + [0] * length)
+        model.add_metadata("OfflineMemoryAllocation", words.tobytes())
+    with pytest.raises(am.TraceError, match=f"comes from Vela.*{advice}"):
+        read(model)
+
+
+def test_a_git_lfs_pointer_is_named(read):
+    with pytest.raises(am.TraceError, match="Git LFS pointer"):
+        read(b"version https://git-lfs.github.com/spec/v1\n")
 
 
 def test_an_earlier_plan_is_replaced(planned):
@@ -100,11 +131,18 @@ def test_weights_variables_handles_and_empty_tensors_get_no_offset(planned):
     main = model.main
     x = main.input((1, 8))
     y = models.svdf(main, x)
+    large = main.input((100,))
+    main.output(main.op("NEG", [large]))  # so that a plan gains
     main.op("ASSIGN_VARIABLE", [main.handle("a"), y], [])
     main.output(main.op("NEG", [main.input((0,))]))
     ((version, subgraphs, count, *offsets),) = offline_plans(planned(model))
     assert (version, subgraphs, count) == (1, 1, len(main.table.tensors))
-    assert [index for index, offset in enumerate(offsets) if offset != -1] == [x, y]
+    assert [index for index, offset in enumerate(offsets) if offset != -1] == [
+        x,
+        y,
+        large,
+        large + 1,
+    ]
 
 
 def test_a_custom_operator_aliases_nothing_and_keeps_its_place(read, planned):
@@ -113,10 +151,10 @@ def test_a_custom_operator_aliases_nothing_and_keeps_its_place(read, planned):
     flat = main.op("RESHAPE", [main.input((2, 4))], [main.tensor((8,))])
     shapeless = main.tensor(())
     result = main.op("RELU", [flat], [main.like(flat), shapeless], custom={})
-    main.output(main.op("NEG", [result]), shapeless)
+    main.output(main.op("NEG", [result]), shapeless, main.op("NEG", [main.input((100,))]))
     with pytest.warns(UserWarning, match="no scratch is known for the custom operator 'RELU'"):
         plan, data = am.plan_graph(read(model), inplace=True), planned(model)
-    assert len(plan.trace) == 5 and plan.steps[1].barrier
+    assert len(plan.trace) == 6 and plan.steps[1].barrier
     assert offline_plans(data)[0][3 + shapeless] == -1
 
 
@@ -159,7 +197,6 @@ def nest(model):
 
 REFUSALS = {
     "variable 't1.0' is in subgraph 1": lambda m: Subgraph(m).tensor((4,), isVariable=True),
-    "comes from Vela": lambda m: m.main.op("ethos-u", [0], custom={}),
     "keeps its state in its output": lambda m: m.main.op("CIRCULAR_BUFFER", [0], custom={}),
     "STABLEHLO_WHILE 7 runs a subgraph": lambda m: m.main.op("STABLEHLO_WHILE", [0]),
     "from within itself": lambda m: call(m.main, 0),
@@ -198,7 +235,7 @@ def test_each_limit_is_named(read, monkeypatch, limit):
 
 def test_a_plan_past_32_bits_is_not_saved(planned):
     model = Model()
-    model.main.output(*(model.main.input((1 << 28,)) for _ in range(3)))
+    model.main.output(*(model.main.op("NEG", [model.main.input((1 << 28,))]) for _ in range(3)))
     with pytest.raises(am.TraceError, match="plan is larger than"):
         planned(model)
 
@@ -240,7 +277,9 @@ def test_damage_gives_a_plan_or_a_trace_error(read, tmp_path):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)
-                am.plan_graph(read(bytes(data)), True, True).save(tmp_path / "planned.tflite")
+                plan = am.plan_graph(read(bytes(data)), True, True)
+                plan.save(tmp_path / "planned.tflite")
+                plan.save(tmp_path / "planned.h")
             outcomes.add("planned")
         except am.TraceError:
             outcomes.add("refused")

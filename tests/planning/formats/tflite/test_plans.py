@@ -9,6 +9,7 @@ import armalloc as am
 from armalloc.planning._formats.tflite import kernels
 from tests.planning.formats.tflite import interpreter, models
 from tests.planning.formats.tflite.models import Model, Subgraph
+from tests.planning.formats.tflite.operators import RESHAPING, WITH_SCRATCH, reshaping
 
 
 @pytest.fixture
@@ -84,93 +85,6 @@ def test_equal_rounded_sizes_do_not_make_a_step_in_place(judge):
     assert judge(model, inplace=True).size == 32
 
 
-def reduction(name, type):
-    def build(main):
-        x, axes = main.input((2, 3, 4, 5, 6), type), main.constant([0])
-        return main.op(name, [x, axes], [main.tensor((3, 4, 5, 6), type)], "ReducerOptions")
-
-    return build
-
-
-def transposed_convolution(type):
-    def build(main):
-        shape = (1, 6, 6, 3)
-        filters, x = main.weights((3, 3, 3, 2), "int8"), main.input((1, 3, 3, 2), type)
-        bias = [main.weights((3,), "int16", scale=0.0025)] if type == "INT16" else []
-        operands, result = [main.constant(shape), filters, x, *bias], main.tensor(shape, type, 2.0)
-        return main.op(
-            "TRANSPOSE_CONV", operands, [result], "TransposeConvOptions", strideW=2, strideH=2
-        )
-
-    return build
-
-
-def packed_weights(main):
-    weights = main.weights((6, 16), "int8", type="INT4")
-    operands, result = [main.input((1, 16), "INT8"), weights, -1], main.tensor((1, 6), "INT8")
-    return main.op("FULLY_CONNECTED", operands, [result], "FullyConnectedOptions")
-
-
-def mirror_pad(main):
-    operands = [main.input((3, 3)), main.constant([[1, 1], [1, 1]])]
-    return main.op("MIRROR_PAD", operands, [main.tensor((5, 5))], "MirrorPadOptions")
-
-
-def integer_svdf(main):
-    x, features = main.input((2, 8), "INT8"), main.weights((12, 8), "int8")
-    times, bias = main.weights((12, 3), "int16"), main.weights((6,), "int32", scale=0.0025)
-    operands = [x, features, times, bias, main.tensor((2, 36), "INT16", isVariable=True)]
-    return main.op("SVDF", operands, [main.tensor((2, 6), "INT8", 50.0)], "SVDFOptions", rank=2)
-
-
-def lstm(main):
-    x = main.input((2, 3, 4))
-    weights = [main.weights((5, width)) for width in (4, 5) for _ in range(4)]
-    biases = [main.weights((5,)) for _ in range(4)]
-    states = [main.tensor((2, 5), isVariable=True) for _ in range(2)]
-    operands = [x, *weights, -1, -1, -1, *biases, -1, -1, *states, -1, -1, -1, -1]
-    options = {"options": "UnidirectionalSequenceLSTMOptions", "fusedActivationFunction": 4}
-    return main.op("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, [main.tensor((2, 3, 5))], **options)
-
-
-def fourier_transform(main):
-    options = {"T": 0, "fft_length": 32}
-    return main.op("SignalRfft", [main.input((20,))], [main.tensor((34,))], custom=options)
-
-
-def detection(main):
-    operands = [
-        main.input((1, 6, 4)),
-        main.input((1, 6, 3)),
-        main.constant([[1] * 4] * 6, "float32"),
-    ]
-    results = [main.tensor(shape) for shape in ((1, 3, 4), (1, 3), (1, 3), (1,))]
-    options = dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 5.0) | {
-        "max_detections": 3,
-        "max_classes_per_detection": 1,
-        "num_classes": 2,
-        "nms_score_threshold": 0.0,
-        "nms_iou_threshold": 1.0,
-    }
-    return main.op("TFLite_Detection_PostProcess", operands, results, custom=options)
-
-
-WITH_SCRATCH = {
-    "add_n": lambda main: main.op("ADD_N", [main.input((8,)) for _ in range(5)]),
-    "mean": reduction("MEAN", "FLOAT32"),
-    "integer sum": reduction("SUM", "INT8"),
-    "max": reduction("REDUCE_MAX", "INT8"),
-    "min": reduction("REDUCE_MIN", "FLOAT32"),
-    "all": reduction("REDUCE_ALL", "BOOL"),
-    "transposed int8": transposed_convolution("INT8"),
-    "transposed int16": transposed_convolution("INT16"),
-    "svdf": lambda main: models.svdf(main, main.input((1, 8))),
-} | {
-    each.__name__: each
-    for each in (packed_weights, mirror_pad, integer_svdf, lstm, fourier_transform, detection)
-}
-
-
 @pytest.mark.parametrize("name", WITH_SCRATCH)
 def test_scratch_is_what_the_kernel_asks_for(judge, name):
     model = Model()
@@ -178,30 +92,11 @@ def test_scratch_is_what_the_kernel_asks_for(judge, name):
     assert judge(model).steps[0].scratch
 
 
-RESHAPING = {
-    "GATHER": ((4, 5, 6), [[0, 1, 2]], (4, 1, 3, 6), "GatherOptions", {"axis": -2}),
-    "GATHER_ND": ((4, 5, 6), [[0, 1], [2, 3], [1, 1]], (3, 6), None, {}),
-    "DEPTH_TO_SPACE": ((1, 2, 2, 8), None, (1, 4, 4, 2), "DepthToSpaceOptions", {"blockSize": 2}),
-    "BATCH_MATMUL": ((1, 5, 3), (2, 7, 5), (2, 3, 7), "BatchMatMulOptions", {"adjX": 1, "adjY": 1}),
-    "EMBEDDING_LOOKUP": ((4, 5), [0, 2, 1], (3, 5), None, {}),
-    "L2_POOL_2D": (
-        *((1, 7, 8, 2), None, (1, 3, 3, 2), "Pool2DOptions"),
-        {"padding": 1, "strideH": 2, "strideW": 3, "filterHeight": 3, "filterWidth": 2},
-    ),
-}
-
-
 @pytest.mark.parametrize("name", RESHAPING)
 def test_a_shape_that_the_kernel_works_out_must_be_the_declared_one(judge, name):
-    shape, second, result, options, fields = RESHAPING[name]
-    model = Model()
+    model, result = Model(), RESHAPING[name][2]
     main = model.main
-    operands = [main.input(shape)]
-    if second:
-        operands.append(main.input(second) if isinstance(second, tuple) else main.constant(second))
-    if name == "EMBEDDING_LOOKUP":
-        operands.reverse()
-    y = main.op(name, operands, [main.tensor(result)], options, **fields)
+    y = reshaping(name, main)
     main.output(y)
     judge(model)
     main.shape(y)[-1] = 1
