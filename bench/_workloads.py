@@ -126,6 +126,38 @@ def resize() -> Program:
     return program
 
 
+def sparse_arrays() -> Program:
+    """Many histograms of 1 MiB each get a few counts, beside a table that stays nearly empty."""
+
+    def program() -> float:
+        rng, total = np.random.default_rng(0), 0.0
+        table = np.zeros(1 << 27)
+        for _ in range(8):
+            histograms = [np.zeros(1 << 17) for _ in range(400)]
+            for each in histograms:
+                each[rng.integers(0, 2000, 20)] += 1
+            table[0] += sum(each[:2000].sum() for each in histograms)
+            del histograms, each
+            total += rng.random(1 << 19).sum()
+        return float(total + table[0])
+
+    return program
+
+
+def old_holes() -> Program:
+    """Half of a data set's records are dropped, and then a loop works on larger temporaries."""
+
+    def program() -> float:
+        records = [np.full(12_500, 0.5) for _ in range(2000)]
+        del records[::2]
+        x = np.ones(1 << 15)
+        for _ in range(3000):
+            y = (x * x + x) * (x - 0.5)
+        return float(y.sum() + sum(record[0] for record in records))
+
+    return program
+
+
 def ndimage() -> Program:
     """SciPy finds the edges in a video frame, and measures each."""
     from scipy import ndimage
@@ -199,6 +231,8 @@ WORKLOADS: dict[str, Callable[[], Program]] = {
         small_then_large,
         fromiter,
         resize,
+        sparse_arrays,
+        old_holes,
         ndimage,
         skimage,
         pandas,

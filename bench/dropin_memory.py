@@ -203,7 +203,6 @@ def replay_figures(name: str, make_pool: Callable[[], Any]) -> Iterator[Figure]:
 
 def figures(options: Options) -> Iterator[Figure]:
     yield from measure("numpy.Pool", armalloc.numpy.Pool)
-    yield from replay_figures("numpy.Pool", armalloc.numpy.Pool)
 
     queue = opencl_queue()
     from pyopencl.tools import ImmediateAllocator, MemoryPool

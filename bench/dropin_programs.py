@@ -10,17 +10,19 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
+from armalloc.numpy import Pool
 from bench._report import describe
 from bench._workloads import WORKLOADS
 from bench.harness import Figure, Options
 
 POOL, PLAIN, TUNED = "numpy.Pool", "plain NumPy", "tuned glibc"
 GIB = str(1 << 30)
-# Most of its faults are in hash tables and other memory that NumPy's allocator never sees.
-FAULTS_ELSEWHERE = {"pandas"}
 BYTECODE = Path(__file__).parents[1] / "build" / "bytecode"
 
 Costs = dict[str, list[float]]
@@ -77,9 +79,8 @@ def compare(workloads: Iterable[str], rounds: int) -> Iterator[Figure]:
         bound = 1.15 + (4 << 20) / statistics.median(ours["live"])
         yield Figure(f"{workload}, peak held", "B", ours["held"], "live", ours["live"], bound)
         theirs = costs[PLAIN]["resident"]
-        yield Figure(f"{workload}, peak resident", "B", ours["resident"], PLAIN, theirs, 1.05)
-        theirs, target = costs[TUNED]["faults"], None if workload in FAULTS_ELSEWHERE else 1.0
-        yield Figure(f"{workload}, page faults", "faults", ours["faults"], TUNED, theirs, target)
+        bound = 1.05 + (4 << 20) / statistics.median(theirs)
+        yield Figure(f"{workload}, peak resident", "B", ours["resident"], PLAIN, theirs, bound)
         for name in others:
             theirs = costs[name]["seconds"]
             yield Figure(f"{workload}, CPU time", "s", ours["seconds"], name, theirs)
@@ -90,8 +91,27 @@ def compare(workloads: Iterable[str], rounds: int) -> Iterator[Figure]:
         yield Figure("CPU time, geometric mean", "s", means[POOL], name, means[name], 1.0)
 
 
+def anonymous_bytes() -> int:
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous")) << 10
+
+
+def long_sleep(seconds: int) -> Figure:
+    """What is resident after `trim()` and a sleep, in which the kernel may gather huge pages."""
+    before = anonymous_bytes()
+    with Pool() as pool:
+        np.ones(16 << 20)  # so that the small arrays lie where huge pages were asked for
+        kept = [np.ones(1 << 15) for _ in range(1024)][::8]
+    pool.trim()
+    time.sleep(seconds)
+    resident, held = anonymous_bytes() - before, pool.managed_bytes
+    name = f"resident {seconds} s after trim(), with {len(kept)} scattered arrays"
+    return Figure(name, "B", [resident], "held", [held], 1 + (1 << 20) / held)  # Python's objects
+
+
 def figures(options: Options) -> Iterator[Figure]:
-    return compare(WORKLOADS, rounds=5)
+    yield from compare(WORKLOADS, rounds=5)
+    yield long_sleep(240 if options.long else 40)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,14 @@ cdef struct Block:
     Block* previous  # these two link a list of idle blocks; while TAKEN they are the taker's
     Block* next
     State state
-    bint borrowed  # its chain came from malloc
-    uint64_t requested  # the fields from here on are the taker's
+    # For a heap of pages:
+    bint huge  # huge pages were asked for
+    bint fresh  # the heap grew for it, so its pages may never have been touched
+    void* owner  # the holdings that it is part of, or NULL
+    Block* older  # these two link a pool's holes by their last use
+    Block* newer
+    # For whoever took it:
+    uint64_t requested
     uint64_t tick  # of its allocation, if that was recorded; else 0
     void* arena  # of which it is a tenant, or NULL
 
@@ -78,7 +84,7 @@ cdef inline Block* new_node(Block** spares, HeapRegion* region, uint64_t offset)
         block = <Block*>malloc(sizeof(Block))
         if block == NULL:
             return NULL
-    block.region, block.offset, block.borrowed = region, offset, False
+    block.region, block.offset = region, offset
     block.below = block.above = NULL
     block.arena = NULL
     return block
@@ -101,7 +107,7 @@ cdef inline void free_nodes(Block** spares) noexcept nogil:
 cdef inline void split_block(Block* lower, Block* upper) noexcept nogil:
     """Give a new node the part of `lower` that starts at its offset."""
     upper.size, upper.state = end_of(lower) - upper.offset, lower.state
-    upper.below, upper.above, upper.borrowed = lower, lower.above, lower.borrowed
+    upper.below, upper.above = lower, lower.above
     if upper.above != NULL:
         upper.above.below = upper
     lower.size, lower.above = lower.size - upper.size, upper

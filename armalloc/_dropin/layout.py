@@ -124,7 +124,7 @@ def lay_out(
     arena_sizes, allowance = [], peak + peak // 32
     if with_arenas and chosen.any():
         placed, others = part_of(whole, chosen), part_of(whole, ~chosen)
-        results = [each.size[each.lasting] for each in recordings if core.has_regions]
+        results = [each.size[each.lasting] for each in recordings]
         fine, coarse = cuts_of(placed, core, timeline.offsets_of)
         fine_cost, coarse_cost = (cost_of(each, placed, others, results) for each in (fine, coarse))
         places, cost = coarse, coarse_cost

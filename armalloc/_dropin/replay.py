@@ -56,7 +56,7 @@ class Replayer:
         if isinstance(outcome, int):
             self._note_replay(outcome)
         elif outcome:
-            if self.core.has_regions and self._layout.arena_sizes:
+            if self._layout.arena_sizes:
                 without_pools(self._note_survivors, outcome)
             self._note_stray(outcome)
         elif self.trace is None:
@@ -127,7 +127,7 @@ class Replayer:
             return
         results = int(recordings[-1].size[recordings[-1].lasting].sum())
         others = max(counts["active_bytes"] - results, 0)
-        plain_bytes = counts["peak_managed_bytes"] - others if core.has_regions else 0
+        plain_bytes = counts["peak_managed_bytes"] - others
         layout = lay_out(recordings, core, plain_bytes, self._may_have_arenas)
         self.trace = recordings[-1].trace
         self.plans += len(self.trace) > 0
@@ -137,9 +137,9 @@ class Replayer:
 
     @property
     def _may_have_arenas(self) -> bool:
-        # A tenant can keep a whole arena from a pass that differs, and so break a limit that a
-        # plain pool keeps to.
-        return self.core.limit == MAX_SIZE and self._pins < MOST_PINS
+        # Pages move, so they gain nothing from arenas. Under a limit, one block could keep a whole
+        # arena from a pass that differs, and so fail where the plain pool does not.
+        return self.core.has_regions and self.core.limit == MAX_SIZE and self._pins < MOST_PINS
 
     def _adopt(self, layout: Layout) -> None:
         layout.leave_to_heap(self._survivors)

@@ -58,9 +58,8 @@ cdef inline bint can_afford(Core core, uint64_t size) noexcept nogil:
     """Whether so many more bytes fit beside the arenas, in what a plain pool would hold."""
     cdef uint64_t live = core.counters.peak_active_bytes
     cdef uint64_t most = max(live + (live >> 5), core.expected_peak) + TRIFLE
-    if core.has_regions:
-        # What it has held is proof of that only up to a quarter more, or it would creep upwards.
-        most = max(most, min(core.counters.peak_managed_bytes, live + (live >> 2)))
+    # Cap the budget at 1.25 times the peak live bytes; otherwise each growth justifies the next.
+    most = max(most, min(core.counters.peak_managed_bytes, live + (live >> 2)))
     if core.largest_retailed:
         most += RETAIL_STOCK
     return core.pinned_bytes() + size <= most
@@ -75,8 +74,7 @@ cdef inline int furnish_arena(Core core, uint64_t size) except -1 nogil:
     cdef Block* block = NULL
     # The heap would have to find the bytes of the request itself.
     cdef bint worth_it = needed <= size + (size >> 3) + TRIFLE or can_afford(core, needed)
-    if worth_it or core.has_regions:
-        block = core.fit(needed, True)
+    block = core.fit(needed, True)
     if worth_it and block == NULL:
         block = core.grow(needed, True)
         arena = next_arena(core, size)  # a finalizer may have used the pool meanwhile
@@ -143,9 +141,9 @@ cdef inline void make_way(Core core, uint64_t size) noexcept nogil:
         arena = &core.arenas[index]
         if arena.block != NULL and arena.active == NULL and arena.waiting == NULL:
             # The block may last, so it is kept out of a larger region.
-            if not core.has_regions or arena.size <= size + (size >> 2):
+            if arena.size <= size + (size >> 2):
                 dissolve(core, arena)
-    if not (on_plan and (core.has_regions or can_afford(core, size))):
+    if not on_plan:
         dissolve_arenas(core)
 
 

@@ -14,10 +14,14 @@ cdef size_t page_size() noexcept nogil
 cdef void* map_pages(size_t size, size_t alignment) noexcept nogil
 # The same with no advice. Unless `usable`, only addresses, which no limit on memory counts.
 cdef void* map_addresses(size_t size, size_t alignment, bint usable) noexcept nogil
+# Memory for a heap, at exactly `address` unless that is NULL; or NULL. It gets no huge pages
+# unasked, and `fork` does not refuse it however large the heap grows.
+cdef void* map_heap(void* address, size_t size) noexcept nogil
 cdef void advise_huge_pages(void* address, size_t size) noexcept nogil
+cdef void advise_small_pages(void* address, size_t size) noexcept nogil
+cdef bint is_resident(void* page) noexcept nogil
 
 # Each of these changes nothing if it fails, as it may at the kernel's limit on mappings.
-cdef bint make_usable(void* address, size_t size) noexcept nogil
 cdef bint unmap_pages(void* address, size_t size) noexcept nogil
 cdef bint discard_pages(void* address, size_t size) noexcept nogil  # they then read as zeros
 cdef void* remap_pages(void* address, size_t size, size_t new_size) noexcept nogil
@@ -27,7 +31,7 @@ cdef bint replace_pages(void* source, void* target, size_t size) noexcept nogil
 # The same, with new pages in the source's place. Unless `usable`, a touch crashes.
 cdef bint map_over(void* target, size_t size, bint usable) noexcept nogil
 cdef bint can_move_pages() noexcept nogil
-cdef bint is_one_mapping(void* address, size_t size) noexcept nogil
-# The source stays mapped, and reads as zeros. Unless it is one mapping, a move that fails may have
-# taken a part of it.
+# Whether a move would be all or nothing, and would undo no `mlock`.
+cdef bint is_movable(void* source, void* target, size_t size) noexcept nogil
+# The source stays mapped, and reads as zeros.
 cdef Move move_pages(void* source, void* target, size_t size) noexcept nogil

@@ -11,9 +11,12 @@ from cpython.ref cimport PyObject
 
 from armalloc._native.collector cimport pause_collector, resume_collector
 
+import gc
 import inspect
 import math
-from contextvars import ContextVar
+import sys
+from contextlib import suppress
+from contextvars import Context, ContextVar
 
 from armalloc.errors import StateError
 
@@ -24,6 +27,11 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef extern from "Python.h":
     PyObject* PyEval_GetFrame "(PyObject*)PyEval_GetFrame"()
+    int PyContext_Enter(object context) except -1
+    int PyContext_Exit(object context) except -1
+
+cdef extern from *:
+    PyObject* current_context "(PyThreadState_Get()->context)"
 
 cdef int SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -71,11 +79,40 @@ cdef class Scope:
         return entry
 
     def _install(self):
-        cdef Entry entry
-        for entry in entries.get():
-            if entry.is_install:
-                remove(entry)
+        remove_install()
         self.push().is_install = True
+        # A task's context ends with the task, so the thread's other contexts need the pool too.
+        asyncio = sys.modules.get("asyncio")
+        if asyncio is None or asyncio._get_running_loop() is None:
+            return
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            with suppress(RuntimeError):  # its context is entered, so it is an outer one
+                context_of(task).run(self._install_beneath)
+        self.install_in_outer_contexts()
+
+    def _install_beneath(self):
+        """As `_install`, but the `with` blocks that are open keep their pools until they end."""
+        remove_install()
+        cdef dict blocks = entries.get()
+        cdef Entry entry = self.push()
+        entry.is_install = True
+        if blocks:
+            outermost = next(iter(blocks))
+            PyDataMem_SetHandler(entries.get()[entry])
+            entries.set({entry: blocks[outermost], **blocks, outermost: self._handler})
+
+    cdef int install_in_outer_contexts(self) except -1:
+        inner = <object>current_context
+        try:
+            PyContext_Exit(inner)
+        except RuntimeError:  # the thread's own context, which was never entered
+            return 0
+        try:
+            self._install_beneath()
+            self.install_in_outer_contexts()
+        finally:
+            PyContext_Enter(inner)
+        return 0
 
     def __enter__(self):
         remove_ended()
@@ -137,6 +174,21 @@ cdef int remove(Entry entry) except -1:
         if collects:
             resume_collector()
     return 0
+
+
+cdef int remove_install() except -1:
+    cdef Entry entry
+    for entry in entries.get():
+        if entry.is_install:
+            remove(entry)
+    return 0
+
+
+cdef object context_of(task):
+    if hasattr(task, "get_context"):  # from Python 3.12
+        return task.get_context()
+    found = [each for each in gc.get_referents(task) if isinstance(each, Context)]
+    return found[0] if found else task._context
 
 
 cdef int remove_ended() except -1:

@@ -12,7 +12,7 @@ MARK_BYTES = 256  # at each end of a block
 
 
 class HostBlocks:
-    slack = 4 * MIB  # that a pool may hold beyond what it needs, for huge pages
+    slack = 4 * MIB  # that a pool may hold beyond what it needs, since pages move 2 MiB at a time
 
     def make_pool(self, **options):
         return armalloc.numpy.Pool(**options)

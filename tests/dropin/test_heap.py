@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import resource
 import threading
 
 import pytest
@@ -13,14 +14,19 @@ from bench.dropin_memory import transformer
 from tests.dropin.blocks import KIB, MIB
 
 
+def about(size):
+    """The NumPy pool leaves a gap after a large array, and holds whole pages."""
+    return pytest.approx(size, abs=2 * resource.getpagesize())
+
+
 def test_neighbours_merge_into_one_hole(blocks, pool):
     blocks.allocate(pool, 8 * MIB)
     parts = [blocks.allocate(pool, 2 * MIB) for _ in range(4)]
     assert pool.stats().regions == 1
     del parts[2], parts[0]
-    assert pool.stats().largest_hole == 2 * MIB
+    assert pool.stats().largest_hole == about(2 * MIB)
     del parts[0]
-    assert pool.stats().largest_hole == 6 * MIB
+    assert pool.stats().largest_hole == about(6 * MIB)
 
 
 def test_idle_memory_is_not_kept_beside_growth(blocks, pool):
@@ -72,9 +78,10 @@ def test_stats_count(blocks, pool):
         blocks.allocate(pool, 2 * MIB)
     stats = pool.stats()
     assert (stats.active_bytes, stats.active_blocks) == (kept.size, 1)
-    assert stats.managed_bytes == stats.peak_managed_bytes == stats.peak_active_bytes == 3 * MIB
-    assert (stats.allocations, stats.hits, stats.regions) == (4, 2, 2)
-    assert pool.trim() == 2 * MIB
+    assert stats.managed_bytes == stats.peak_managed_bytes == about(3 * MIB)
+    assert stats.peak_active_bytes == 3 * MIB
+    assert (stats.allocations, stats.hits) == (4, 2) and 1 <= stats.regions <= 2
+    assert pool.trim() == about(2 * MIB)
     assert "1,048,576 bytes live" in repr(pool)
 
 
@@ -158,7 +165,7 @@ def test_blocks_outlive_their_pool(blocks):
     blocks.mark(block, 7)
     core = pool._core
     del pool
-    assert core.count()["managed_bytes"] == MIB
+    assert core.count()["managed_bytes"] == about(MIB)
     del core
     gc.collect()
     assert blocks.marks(block) == {7}

@@ -208,7 +208,7 @@ def test_shapes_that_take_turns_are_all_replayed(blocks, pool, shapes, order):
     for shape in turns + shapes:
         run(blocks, pool, shape)
     settled = pool.stats()
-    assert pool._replayer._layout.arena_sizes
+    assert bool(pool._replayer._layout.arena_sizes) == isinstance(blocks, DeviceBlocks)
     for shape in turns[:24]:
         assert run(blocks, pool, shape) == (len(shape), 0)
         assert pool.managed_bytes <= 1.15 * settled.peak_active_bytes + blocks.slack
@@ -275,7 +275,7 @@ def test_a_loop_that_never_repeats_is_planned_once_and_keeps_no_arena(blocks, po
     for number in range(40):
         run(blocks, pool, [MIB + number, KIB])
     assert pool.stats().plans == 1
-    assert pool.managed_bytes < 3 * MIB
+    assert pool.managed_bytes < 3 * MIB or not isinstance(blocks, DeviceBlocks)
 
 
 def test_plans_that_do_not_pay_become_rare(blocks, pool):

@@ -114,7 +114,7 @@ def test_numpys_switch_for_huge_pages_is_obeyed(switch):
     program = """
         import re, numpy as np, armalloc.numpy
         with armalloc.numpy.Pool():
-            address = (array := np.empty(1 << 22)).ctypes.data
+            address = (array := np.empty(1 << 22)).ctypes.data + (1 << 20)
         pattern = r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$"
         for start, end, flags in re.findall(pattern, open("/proc/self/smaps").read()):
             if int(start, 16) <= address < int(end, 16):
@@ -151,6 +151,31 @@ def test_large_pages(under):
 
 def test_a_kernel_that_cannot_move_pages(under):
     under("run_programs(range(7), 60)", OLD=1)
+
+
+@pytest.mark.parametrize("deaf", [1, 2])
+def test_an_emulator_that_ignores_discards(under, deaf):
+    program = """
+        run_programs(range(3), 60)
+        with Pool():
+            np.ones(40 << 20, np.uint8)
+            assert not np.zeros(40 << 20, np.uint8).any()
+        assert kernel("moves") < 10
+        """
+    under(program, DEAF=deaf)
+
+
+def test_a_steady_loop_makes_no_system_call(under):
+    under("""
+        def loop():
+            for size in 128 << 10, 1 << 20, 3 << 20, 8 << 20:
+                np.zeros(size, np.uint8) + np.ones(size, np.uint8)
+            return kernel("calls")
+
+        with Pool():
+            calls = [loop() for _ in range(8)]
+        assert 0 < calls[3] == calls[-1]
+        """)
 
 
 def test_calls_that_fail(under):

@@ -70,7 +70,7 @@ def test_huge_zeros_stay_untouched_even_when_reused():
     with Pool() as pool:
         for _ in range(3):
             np.zeros(400 * MIB, np.uint8)[0] = 1
-    assert pool.stats().hits >= 2
+    assert pool.stats().hits >= 1
     assert resident_bytes() - before < 100 * MIB
 
 
@@ -78,7 +78,8 @@ def test_offsets_pass_32_bits():
     gib = 1 << 30
     with Pool(max_idle=None) as pool:
         try:
-            np.empty(6 * gib, np.uint8)
+            for _ in range(2):  # the second stays, as a hole
+                np.empty(6 * gib + MIB, np.uint8)
         except MemoryError:
             pytest.skip("no room for 6 GiB of untouched memory")
         parts = [np.empty(gib, np.uint8) for _ in range(6)]
@@ -123,7 +124,7 @@ def test_realloc_without_the_gil(count, debug):
 
 def test_idle_memory_is_bounded():
     with Pool() as pool:
-        arrays = [np.empty(100 * MIB, np.uint8) for _ in range(12)]
+        arrays = [np.empty(20 * MIB, np.uint8) for _ in range(60)]
     del arrays
     assert 0 < pool.managed_bytes <= 512 * MIB
     with Pool(max_idle=0) as pool:

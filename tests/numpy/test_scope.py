@@ -9,6 +9,7 @@ import gc
 import itertools
 import operator
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -149,6 +150,38 @@ def test_install_outlasts_the_block_that_it_is_in():
         return serving(first, second, third)
 
     assert contextvars.Context().run(install) is second
+
+
+def test_install_in_a_task_serves_the_whole_thread():
+    pool, other, seen = Pool(), Pool(), []
+
+    async def look(started=None):
+        if started:
+            await started.wait()
+        seen.append(serving(pool, other))
+
+    async def in_a_block(started):
+        with other:
+            await look(started)
+        await look()
+
+    async def start_up(started):
+        pool.install()
+        started.set()
+
+    async def main():
+        started = asyncio.Event()
+        await asyncio.gather(look(started), in_a_block(started), start_up(started))
+        await asyncio.create_task(look())
+
+    def in_thread():
+        asyncio.run(main())
+        seen.append(serving(pool, other))
+
+    thread = threading.Thread(target=in_thread)
+    thread.start()
+    thread.join()
+    assert seen == [pool, other, pool, pool, pool]
 
 
 def test_planned_decorates_a_function():

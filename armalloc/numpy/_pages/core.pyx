@@ -1,43 +1,29 @@
 # cython: cdivision=True
-"""The core of a pool whose memory is the process's own pages, and the check of its books."""
+"""The core of a pool whose memory is the process's own pages, and the check of its metadata."""
 
 cimport cython
 from libc.stdint cimport uint64_t
-from libc.string cimport memset
+from libc.string cimport memcmp, memset
 
-from armalloc._dropin.block cimport (
-    HOLE,
-    TAKEN,
-    VACANT,
-    Block,
-    State,
-    end_of,
-    round_down,
-    round_up,
-    split_block,
-    unchain,
-)
+from armalloc._dropin.bins cimport check_bins, first_from, next_larger
+from armalloc._dropin.block cimport CLAIMED, HOLE, VACANT, Block, end_of, round_down, round_up
 from armalloc._dropin.core cimport Census, Core, Zeros, require
 from armalloc._native.pages cimport discard_pages
 from armalloc._native.spinlock cimport lock, unlock
-from armalloc.numpy._pages.bins cimport BINS, Bins, bin_of, first_from
 from armalloc.numpy._pages.heap cimport (
+    ALWAYS_FRESH,
     PageHeap,
+    ask_for_huge_pages,
     pages_fit,
     pages_give,
     pages_grow,
-    pages_keep_at_most,
     pages_reshape,
     pages_setup,
     pages_trim,
     taken_bytes,
 )
-from armalloc.numpy._pages.space cimport Space
-
-
-cdef enum:
-    # From here up, zeros come from fresh pages, which cost nothing until they are touched.
-    LAZY_ZEROS = 32 << 20
+from armalloc.numpy._pages.holdings cimport Holdings, owns, owns_hole, whole_page_bytes
+from armalloc.numpy._pages.space cimport space
 
 
 @cython.final
@@ -57,14 +43,15 @@ cdef class PageCore(Core):
     ):
         self.setup(limit, max_idle, debug)
         self.alignment = max(self.alignment, alignment)
-        pages_setup(&self.heap, self.alignment, limit, max_idle, huge, strict)
-        self.spare_nodes = &self.heap.space.spare_nodes
+        self.mutex, space.strict = space.mutex, strict
+        pages_setup(&self.heap, self.alignment, limit, max_idle, huge)
 
     def __dealloc__(self):
-        if self.spare_nodes != NULL:
+        if self.heap.unit:
             lock(self.mutex)
             self.forget_plan()
             pages_trim(&self.heap)
+            disown_holes(&self.heap.own)
             unlock(self.mutex)
 
     cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil:
@@ -92,83 +79,90 @@ cdef class PageCore(Core):
         self.taken_blocks -= 1
         pages_give(&self.heap, block)
 
-    cdef void divide(self, Block* lower, Block* upper) noexcept nogil:
-        split_block(lower, upper)
-        if self.heap.space.top == lower:
-            self.heap.space.top = upper
-        if lower.size:
-            self.taken_blocks += 1
-        else:
-            unchain(self.spare_nodes, lower)
-
     cdef Zeros known_zeros(self, Block* block) noexcept nogil:
-        if block.arena != NULL:
-            return Zeros(0, 0)
         return Zeros(self.heap.zeros_start, self.heap.zeros_end)
 
     cdef void clear(self, Block* block, Zeros zeros) noexcept nogil:
         cdef uint64_t start = block.offset, end = start + block.requested
-        cdef uint64_t page = self.heap.space.page
-        cdef Zeros pages = Zeros(round_up(start, page), round_down(end, page))
-        if end - start >= LAZY_ZEROS and discard_pages(<void*>pages.start, pages.end - pages.start):
-            zeros = pages
+        cdef Zeros pages = Zeros(round_up(start, space.page), round_down(end, space.page))
+        if end - start >= ALWAYS_FRESH:
+            if discard_pages(<void*>pages.start, pages.end - pages.start):
+                zeros = pages
+                ask_for_huge_pages(&self.heap, block)
         zeros.start = min(max(zeros.start, start), end)
         zeros.end = min(max(zeros.end, zeros.start), end)
-        memset(<void*>start, 0, zeros.start - start)
-        memset(<void*>zeros.end, 0, end - zeros.end)
+        clear_dirty_pages(start, zeros.start)
+        clear_dirty_pages(zeros.end, end)
 
     cdef void shrink(self) noexcept nogil:
-        pages_keep_at_most(&self.heap, self.max_idle)
+        self.heap.max_idle = self.max_idle
         pages_trim(&self.heap)
 
     cdef uint64_t held_bytes(self) noexcept nogil:
-        return min(self.heap.space.held, self.limit)  # which may end within the last page
-
-    cdef uint64_t pinned_bytes(self) noexcept nogil:
-        return taken_bytes(&self.heap)
+        return min(self.heap.own.held, self.limit)  # which may end within the last page
 
     cdef void walk(self, Census* census) noexcept nogil:
-        cdef Space* space = &self.heap.space
-        census.taken_blocks = self.taken_blocks
-        walk_bins(&self.heap, &space.holes, HOLE, census)
-        walk_bins(&self.heap, &space.vacancies, VACANT, census)
-        require(census, space.held + space.vacancies.bytes == space.mapped, "addresses are lost")
+        cdef Holdings* own = &self.heap.own
+        census.taken_blocks, census.regions = self.taken_blocks, own.ranges
         require(census, taken_bytes(&self.heap) <= self.limit, "the limit is passed")
-        require(census, space.held % space.page == 0, "part of a page is held")
+        require(census, own.held % space.page == 0, "part of a page is held")
+        require(census, (own.held == 0) == (own.ranges == 0), "ranges are miscounted")
+        require(census, check_bins(&own.holes, HOLE), "the bins of holes are broken")
+        require(census, check_bins(&space.vacancies, VACANT), "the bins of vacancies are broken")
         if space.top != NULL:
             require(census, end_of(space.top) == space.frontier, "the frontier is detached")
-        census.regions = space.chains
+        if census.fault == NULL:
+            walk_holes(&self.heap, census)
 
 
-cdef void walk_bins(PageHeap* heap, Bins* bins, State state, Census* census) noexcept nogil:
-    """Check each free block, and the taken ones from there to the next."""
-    cdef uint64_t total = 0, unit = heap.unit if state == HOLE else heap.space.page
-    cdef Block* block
-    cdef int index
-    for index in range(BINS):
-        block = bins.lists[index]
-        require(census, block == NULL or first_from(bins, index) == block, "a wrong bit")
-        while block != NULL:
-            require(census, block.state == state, "a bin lists a block of another kind")
-            require(census, bin_of(block.size) == index, "a block in the wrong bin")
-            require(census, block.next == NULL or block.next.previous == block, "a broken bin")
-            require(census, (block.offset | block.size) % unit == 0, "a misaligned block")
-            require(census, block.above == NULL or block.above.state != state, "two holes touch")
-            require(census, block.below == NULL or block.below.above == block, "a broken chain")
-            walk_upwards(block, census)
-            if state == HOLE:
-                census.idle_blocks += 1
-                census.largest_hole = max(census.largest_hole, block.size)
-            total += block.size
-            block = block.next
-    require(census, total == bins.bytes, "free bytes are miscounted")
+cdef void clear_dirty_pages(uint64_t start, uint64_t end) noexcept nogil:
+    """Write zeros only where there are none, since a read makes no untouched page resident."""
+    cdef uint64_t stop, dirty_from = start
+    while start < end:
+        stop = min(round_down(start, space.page) + space.page, end)
+        if (<char*>start)[0] == 0 and memcmp(<char*>start, <char*>start + 1, stop - start - 1) == 0:
+            memset(<void*>dirty_from, 0, start - dirty_from)
+            dirty_from = stop
+        start = stop
+    memset(<void*>dirty_from, 0, end - dirty_from)
 
 
-cdef void walk_upwards(Block* block, Census* census) noexcept nogil:
+cdef void disown_holes(Holdings* own) noexcept nogil:
+    """Holes that the system refused to take back must not pass for those of a later pool."""
+    cdef Block* hole = first_from(&own.holes, 0)
+    while hole != NULL:
+        hole.owner, hole = NULL, next_larger(&own.holes, hole)
+
+
+cdef void walk_holes(PageHeap* heap, Census* census) noexcept nogil:
+    """Check each hole, and the pool's taken blocks from there to the next."""
+    cdef Holdings* own = &heap.own
+    cdef uint64_t idle = 0, listed = 0
+    cdef Block* hole = first_from(&own.holes, 0)
+    while hole != NULL:
+        require(census, owns(own, hole) and not hole.huge, "a hole is marked wrongly")
+        require(census, (hole.offset | hole.size) % heap.unit == 0, "a misaligned block")
+        require(census, not owns_hole(own, hole.above), "two holes touch")
+        require(census, hole.below == NULL or hole.below.above == hole, "a broken chain")
+        walk_upwards(own, hole, census)
+        census.idle_blocks += 1
+        census.largest_hole = max(census.largest_hole, hole.size)
+        idle += whole_page_bytes(hole)
+        hole = next_larger(&own.holes, hole)
+    hole = own.oldest
+    while hole != NULL and listed <= idle:
+        listed, hole = listed + whole_page_bytes(hole), hole.newer
+    require(census, idle == own.idle == listed, "idle pages are miscounted")
+
+
+cdef void walk_upwards(Holdings* own, Block* block, Census* census) noexcept nogil:
     while block.above != NULL and census.fault == NULL:
         require(census, block.above.below == block, "a broken chain")
         require(census, block.size and end_of(block) == block.above.offset, "blocks overlap")
         block = block.above
-        if block.state != TAKEN:
-            require(census, block.state == HOLE or block.state == VACANT, "a claim was left")
+        require(census, block.state != CLAIMED, "a claim was left")
+        if not owns(own, block):
+            require(census, block.offset % space.page == 0, "a page has two owners")
+            return
+        if block.state == HOLE:
             return

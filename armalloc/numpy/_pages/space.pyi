@@ -1,1 +1,1 @@
-"""The addresses that a pool has mapped. Only other Cython modules use it."""
+"""The addresses that the NumPy pools have mapped. Only other Cython modules use it."""

@@ -2,14 +2,22 @@
 
 from libc.stdint cimport uint64_t
 
-from armalloc._dropin.block cimport Block, bit, level_of, lowest_bit, push_block, remove_block
+from armalloc._dropin.block cimport (
+    Block,
+    State,
+    bit,
+    level_of,
+    lowest_bit,
+    push_block,
+    remove_block,
+)
 
 
 cdef enum:
-    LEAST_LEVEL = 9  # no block is under 512 bytes
+    LEAST_LEVEL = 6  # no block is under 64 bytes
     STEP_BITS = 3
     WORDS = 4
-    BINS = 64 * WORDS  # the last takes all that are 2 TiB or more
+    BINS = 64 * WORDS  # the last takes all that are 240 GiB or more
     BIN_SEARCH = 8  # blocks to look at in one bin
 
 # All zeros is empty. A bit is set exactly where its list has blocks.
@@ -82,3 +90,21 @@ cdef inline Block* good_fit(Bins* bins, uint64_t size, size_t search) noexcept n
             best = block
         block, search = block.next, search - 1
     return best if best != NULL else first_from(bins, index + 1)
+
+
+cdef inline bint check_bins(Bins* bins, State state) noexcept nogil:
+    """Whether the lists, the bitmap and the total agree, and all blocks are in this state."""
+    cdef uint64_t total = 0
+    cdef Block* block
+    cdef int index
+    for index in range(BINS):
+        block = bins.lists[index]
+        if (block != NULL) != (bins.bits[index >> 6] & bit(index & 63) != 0):
+            return False
+        while block != NULL:
+            if block.state != state or bin_of(block.size) != index:
+                return False
+            if block.next != NULL and block.next.previous != block:
+                return False
+            total, block = total + block.size, block.next
+    return total == bins.bytes
