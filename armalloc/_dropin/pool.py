@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from armalloc._checks import Uncopyable, checked_count
+from armalloc._checks import Uncopyable, checked_bytes
 from armalloc._dropin.core import MAX_SIZE, Core
 from armalloc._dropin.one_pass import Pass
 from armalloc._native.finalizer import finalizer
@@ -52,8 +52,8 @@ class LiveBlock:
     origin: str  # "file:line in function"
 
 
-def checked_bound(value: int | None, what: str) -> int:
-    return MAX_SIZE if value is None else min(checked_count(value, what), MAX_SIZE)
+def checked_bound(value: int | str | None, what: str) -> int:
+    return MAX_SIZE if value is None else min(checked_bytes(value, what), MAX_SIZE)
 
 
 class DropInPool(Uncopyable):

@@ -33,18 +33,20 @@ def wants_huge_pages() -> bool:
 class Pool(DropInPool, Scope):
     """NumPy's data allocator inside ``with pool:``. Its arrays outlive the block and the pool.
 
-    ``limit`` bounds the bytes held. ``max_idle`` bounds the idle bytes that are kept for reuse;
-    None keeps all. ``debug`` poisons free memory, guards the end of each array and notes where it
-    was made. ``shared_with`` is an OpenCL queue, whose device can then use the arrays in place.
+    ``limit`` bounds the bytes held, and ``max_idle`` the idle bytes that are kept for reuse. Each
+    is a number, text such as "2GiB", or None for no bound.
+
+    ``debug`` poisons free memory, guards the end of each array and notes where it was made.
+    ``shared_with`` is an OpenCL queue, whose device can then use the arrays in place.
     """
 
     __module__ = "armalloc.numpy"
 
     def __init__(
         self,
-        limit: int | None = None,
+        limit: int | str | None = None,
         *,
-        max_idle: int | None = 512 << 20,
+        max_idle: int | str | None = 512 << 20,
         debug: bool = False,
         shared_with: "cl.CommandQueue | None" = None,
     ) -> None:
@@ -65,16 +67,16 @@ class Pool(DropInPool, Scope):
         self._serve_from(core, self._allocator.make_capsule())
 
     def install(self, *, all_threads: bool = False) -> None:
-        """Serve this thread from now on, and with ``all_threads`` every thread started later."""
+        """Serve this thread and its tasks, and with ``all_threads`` every thread started later."""
         self._install()
         if all_threads:
             prepare_new_threads(partial(Pool.install, self))
 
     def planned(self) -> Pass:
-        """Activate the pool for one pass of a loop. The first is planned; later ones replay it.
+        """Activate the pool for one pass of a loop, and record its temporaries in `trace`.
 
-        Up to eight different passes are replayed, and the heap serves any other. Only the calling
-        thread's allocations belong to the pass.
+        In a driver's memory, later passes replay a plan of them. Only the calling thread's
+        allocations belong to the pass.
         """
         return self._replayer.one_pass(self)
 

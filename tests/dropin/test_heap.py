@@ -171,7 +171,7 @@ def test_blocks_outlive_their_pool(blocks):
     assert blocks.marks(block) == {7}
 
 
-@pytest.mark.parametrize("limit", [-1, 1.5, "1G"])
+@pytest.mark.parametrize("limit", [-1, 1.5, "plenty"])
 def test_a_bad_limit_is_refused(blocks, limit):
     with pytest.raises(am.TraceError, match="limit"):
         blocks.make_pool(limit=limit)

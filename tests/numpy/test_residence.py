@@ -1,6 +1,5 @@
 """The pool costs no more memory than NumPy's allocator, by what the system says is resident."""
 
-import ctypes
 import os
 import resource
 from pathlib import Path
