@@ -57,6 +57,14 @@ def saturate(rgb):
     return (np.clip(grey + 1.4 * (linear - grey), 0, 1) ** (1 / 2.2) * 255).astype(np.uint8)
 
 
-HALOS = {haze: 0, waves: 3, corners: 5, ridges: 7, pores: (4, 4, 4), envelope: 16, saturate: 0}
+HALOS = {
+    haze: 0,
+    waves: 3,
+    corners: (5, 5),
+    ridges: (7, 7),
+    pores: (4, 4, 4),
+    envelope: 16,
+    saturate: 0,
+}
 # The other functions take square images. Each input has as many elements as one of those.
 KINDS = {pores: "volume", envelope: "signal", saturate: "colour"}

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import runpy
 import statistics
 import sys
@@ -91,6 +92,7 @@ def on_file(kind: str, folder: str, nbytes: str, limit: str) -> dict[str, Any]:
         source, target = (np.memmap(path, "f4", "w+", shape=shape) for path in paths)
         with open(paths[0], "r+b") as file:
             file.writelines([strip.data] * (shape[0] // 256))
+            os.fsync(file)  # or the call would wait for the disk on the input's behalf
     elif kind == "Zarr":
         import zarr
 

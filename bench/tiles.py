@@ -44,7 +44,7 @@ def functions_in(path: Path, side: int) -> Iterator[Figure]:
             [statistics.geometric_mean(statistics.median(getattr(f, who)) for f in column)]
             for who in ("ours", "theirs")
         )
-        name = f"{path.stem} on {side} x {side}, geometric mean"
+        name = f"{path.name} on {side} x {side}, geometric mean"
         yield Figure(name, column[0].unit, ours, column[0].peer, theirs, target)
 
 

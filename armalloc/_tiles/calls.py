@@ -1,14 +1,16 @@
 """Calls the user's function on a part of its inputs, and says where the results belong."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from armalloc._tiles.geometry import Index, Reach, Span
-from armalloc._tiles.seams import Array
+from armalloc._tiles.seams import Alter, Array, difference
 from armalloc._tiles.storage import Storage, require_plain, storage_of
 from armalloc.errors import LayerError, TraceError
 from armalloc.numpy import Pool
@@ -31,13 +33,17 @@ class Call:
         self.fn, self.arguments = fn, arguments
         self.name = str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
         self.lock, self.limited = threading.Lock(), limited
+        self._takes_views: bool | None = None
         self.inputs = {
             place: self.storage(argument, f"input {place + 1}")
             for place, argument in enumerate(arguments)
-            if isinstance(shape := getattr(argument, "shape", None), tuple) and shape
+            if isinstance(shape := getattr(argument, "shape", None), tuple | list) and shape
         }
         if not self.inputs:
             raise TraceError("map_tiles needs an input with a shape, a dtype and slicing")
+        self.nbytes = sum(each.nbytes for each in self.inputs.values())
+        halos = tuple(reach and reach.halo for reach in reaches)
+        self.halo = halos if len(halos) > 1 else halos[0]  # as the user wrote it
         self.reaches = list(reaches)
         while self.reaches[-1] is None:
             self.reaches.pop()
@@ -70,18 +76,58 @@ class Call:
             WHOLE if n == 1 else each for each, n in zip(index, source.shape, strict=False)
         )
 
-    def read(self, index: Index, pool: Pool) -> dict[int, Array]:
-        """Copies of a part of each input. The function may write to them, or demand that it can."""
+    def read(self, index: Index, pool: Pool | None, views: bool = False) -> dict[int, Array]:
+        """A copy of a part of each input or, with `views`, a read-only view where it can be."""
         parts = {}
         for place, source in self.inputs.items():
-            parts[place] = source.read(self.index_in(source, index), pool)
+            where = self.index_in(source, index)
+            view = source.view(where) if views else None
+            parts[place] = source.read(where, pool) if view is None else view
         return parts
 
-    def on(self, parts: dict[int, Array], pool: Pool) -> Any:
-        """The function's result. Its temporaries come from `pool`."""
+    def whole(self, pool: Pool | None, views: bool) -> Any:
+        """The result of one plain call. With `views`, inputs are copied only if they must be."""
+        if views:
+            with suppress(ValueError, TypeError, BufferError):  # raised again below, if it is real
+                return self.on(self.read((WHOLE,), pool, views=True), pool)
+        return self.on(self.read((WHOLE,), pool), pool)
+
+    def first(self, index: Index, pool: Pool) -> Any:
+        """As `tile`, but learn whether the function can do with read-only views."""
+        if self._takes_views is None:
+            self._takes_views = False
+            parts = self.read(index, pool)
+            for part in parts.values():
+                part.flags.writeable = False
+            with suppress(Exception):  # which shows again below, unless the flag was its cause
+                returned = self.on(parts, pool)
+                # Compiled code can write to an array in spite of the flag.
+                fresh = self.read(index, Pool()).values()
+                self._takes_views = not any(map(difference, parts.values(), fresh))
+                return returned
+            del parts
+        return self.on(self.read(index, pool), pool)
+
+    def tile(self, index: Index, pool: Pool) -> Any:
+        """The function's result for a part of the inputs."""
+        if self._takes_views:
+            try:
+                return self.on(self.read(index, pool, views=True), pool)
+            except (ValueError, TypeError, BufferError) as error:
+                # A function may write only where it finds something to mend.
+                if not re.search("read.?only|writ[ea]", str(error), re.IGNORECASE):
+                    raise
+                self._takes_views = False
+        return self.on(self.read(index, pool), pool)
+
+    def on(self, parts: dict[int, Array], pool: Pool | None, alter: Alter = None) -> Any:
+        """The function's result, once `alter` has changed `parts`. Temporaries come from `pool`."""
+        if alter:
+            for part in parts.values():
+                alter(part)
         arguments = [parts.get(place, each) for place, each in enumerate(self.arguments)]
         try:
-            with pool:
+            with pool or nullcontext():
                 return self.fn(*arguments)
         except Exception as error:
             shape = next(iter(parts.values())).shape
@@ -89,8 +135,8 @@ class Call:
                 error.add_note(f"map_tiles gave {self.name} a tile of shape {shape}")
             raise
 
-    def arrays_in(self, returned: Any) -> Sequence[Array]:
-        """The arrays in what the function returned."""
+    def arrays_in(self, returned: Any, count: int | None = None) -> Sequence[Array]:
+        """The arrays in what the function returned, which must be `count` if that is known."""
         results = returned if isinstance(returned, tuple | list) else (returned,)
         for result in results:
             if type(result) is not np.ndarray:
@@ -103,7 +149,17 @@ class Call:
                     f"{self.name} returned a {type(result).__name__}, not a NumPy array with the "
                     f"axes of its input. {advice}"
                 )
+        if count not in (None, len(results)):
+            raise LayerError(f"{self.name} returned {count} arrays, and then {len(results)}")
         return results
+
+    def wrong_shape(self, window: Sequence[int], result: Array) -> str:
+        given = (*window, *next(iter(self.inputs.values())).shape[len(window) :])
+        return (
+            f"{self.name} returned the shape {result.shape} for a tile of shape {given}. An axis "
+            "that is cut must keep its place, and keep its length or change it by a whole factor, "
+            "which multiple= can name. Give reduce= to combine a result for each tile"
+        )
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ this also catches one that wraps around or flips.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +19,17 @@ from armalloc._tiles import reductions, seams
 from armalloc._tiles.calls import WHOLE, Call, Result
 from armalloc._tiles.geometry import Axis, Index, Reach
 from armalloc._tiles.scheduler import Combine
-from armalloc._tiles.seams import Array
+from armalloc._tiles.seams import Alter, Array
 from armalloc.errors import LayerError
 from armalloc.numpy import Pool
 
 # A corner has this many elements if the array allows, so that there is something to compare.
 ELEMENTS = 1 << 14
 # A function may refuse a short array, or one that its blocks do not divide. So each further try
-# doubles the corner, and rounds it up to the factors that the input's length shares with these.
-FACTORS = (4, 48, 100_800, 100_800, 1, 1)
+# rounds the corner up to the factors that the input's length shares with the next of these.
+FACTORS = (12, 240, 100_800, 100_800, 100_800, 1)
+# An axis shorter than this stays whole if it is too short to tell by what factor it shrinks.
+SHORT_AXIS = 256
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ def corner_sizes(call: Call) -> list[int]:
 
 def _positions(sizes: Sequence[int], lengths: Sequence[int]) -> int:
     return math.prod(size or length for size, length in zip(sizes, lengths, strict=True))
+
+
+def _shrinking(size: int, given: int) -> int:
+    """The whole factor nearest to that by which `size` elements became `given`."""
+    return max(round(size / (given or 0.5)), 1)
 
 
 def survey(
@@ -104,10 +113,14 @@ def _grown(call: Call, sizes: list[int], factor: int, failure: Exception) -> lis
             continue
         if not isinstance(failure, _Misfit):
             unit = math.lcm(reach.step, math.gcd(length, factor))
-            grown[axis] = max(min(round_up(2 * size, unit), length // 2 // unit * unit), size)
+            wanted = round_up(size + min(size, 64), unit)
+            grown[axis] = max(min(wanted, length // 2 // unit * unit), size)
         elif down := failure.factors.get(axis):
-            wanted = round_up(max(size + 1, down * min(down + 1, 8)), math.lcm(reach.step, down))
-            grown[axis] = wanted if 2 * wanted <= length else 0
+            # A result of more than `down` elements tells the factor for certain.
+            elements = max(min(2 * down + 1, length // 16 // down), min(down + 1, 8))
+            wanted = round_up(max(size + 1, down * elements), math.lcm(reach.step, down))
+            if 2 * wanted <= length or length < SHORT_AXIS:
+                grown[axis] = wanted if 2 * wanted <= length else 0
     return grown
 
 
@@ -125,7 +138,7 @@ class _Corners:
     def survey(self) -> Survey:
         call, lengths = self.call, self.call.lengths
         near = tuple(slice(0, size) if size else WHOLE for size in self.sizes)
-        self.first = call.on(call.read(near, self.pool), self.pool)
+        self.first = call.first(near, self.pool)
         first_peak = self.pool.stats().peak_active_bytes
         firsts = () if self.combine else call.arrays_in(self.first)
         scales = self._scales(firsts)
@@ -146,14 +159,11 @@ class _Corners:
         pool = Pool(self.limit)
         self.whole = call.on(self._join(pool), pool)
         peak, result_bytes = pool.stats().peak_active_bytes, pool.active_bytes
-        wholes = () if self.combine else call.arrays_in(self.whole)
-        if len(wholes) != len(firsts):
-            raise LayerError(f"{call.name} returns {len(firsts)} arrays, and then {len(wholes)}")
+        wholes = () if self.combine else call.arrays_in(self.whole, len(firsts))
         results = list(map(self._result, firsts, wholes, scales))
 
         few, many = _positions(self.sizes, lengths), math.prod(self.joined)
-        copies = sum(each.dtype.itemsize * math.prod(each.shape) for each in call.inputs.values())
-        working = max((peak - first_peak) / (many - few), copies / math.prod(lengths))
+        working = max((peak - first_peak) / (many - few), call.nbytes / math.prod(lengths))
         axes = list(map(Axis, lengths, self.reaches, self.sizes))
         fixed = max(math.ceil(peak - working * many), 0)
         return Survey(axes, type(self.first), results, working, fixed, result_bytes)
@@ -190,7 +200,7 @@ class _Corners:
                 if not reach:
                     continue
                 given = first.shape[axis]
-                up, down = max(given // size, 1), max(round(size / (given or 0.5)), 1)
+                up, down = max(given // size, 1), _shrinking(size, given)
                 # A few elements could as well be the rounded result of another factor.
                 sure = given > min(down, 7) or down == 1 or down == reach.step > 3
                 if size * up != given * down or not sure:
@@ -217,41 +227,51 @@ class _Corners:
             else:
                 fits = given == shape[axis]
             if not fits:
-                raise self._misfit(self.joined, whole, {axis: 1} if reach else {})
+                factors = {axis: _shrinking(self.joined[axis], given)} if reach else {}
+                raise self._misfit(self.joined, whole, factors)
         return Result(tuple(shape), whole.dtype, reaches, self.call.lengths)
 
     def _every_axis(self) -> dict[int, int]:
         return dict.fromkeys(range(len(self.sizes)), 1)
 
     def _misfit(self, sizes: Sequence[int], result: Array, factors: dict[int, int]) -> _Misfit:
-        shape = next(iter(self.call.inputs.values())).shape
-        leading = [size or length for size, length in zip(sizes, self.call.lengths, strict=True)]
-        given = (*leading, *shape[len(sizes) :])
-        return _Misfit(wrong_shape(self.call.name, given, result.shape), factors)
+        window = [size or length for size, length in zip(sizes, self.call.lengths, strict=True)]
+        return _Misfit(self.call.wrong_shape(window, result), factors)
 
     def compare(self, found: Survey) -> None:
         call = self.call
-        alone = (
-            call.on(call.read(self._index(name)[0], self.pool), self.pool)
-            if any(name)
-            else self.first
-            for name in self.names
-        )
         if self.combine:
-            reductions.require_same(call.name, self.whole, alone, self.combine)
+            reductions.require_same(call.name, self._together, self._alone, self.combine)
             return
-        wholes = call.arrays_in(self.whole)
-        for name, returned in zip(self.names, alone, strict=True):
-            for part, whole, result in zip(
-                call.arrays_in(returned), wholes, found.results, strict=True
-            ):
-                in_part, in_whole = self._away_from_joins(name, result)
+        allowed = [0.0] * len(found.results)
+        for name, returned in zip(self.names, self._alone(None), strict=True):
+            pairs = zip(
+                call.arrays_in(returned, len(allowed)), call.arrays_in(self.whole), strict=True
+            )
+            for number, (part, whole) in enumerate(pairs):
+                in_part, in_whole = self._away_from_joins(name, found.results[number])
                 if part[in_part].shape != whole[in_whole].shape:
                     raise LayerError(str(self._misfit(self.sizes, part, {})))
                 gap = seams.difference(part[in_part], whole[in_whole])
-                if gap and gap > seams.rounding(whole):
-                    where = "a corner computed whole and in tiles"
-                    raise seams.reaches_further(call.name, halo_of(call), where, gap)
+                if gap > allowed[number]:
+                    allowed[number] = seams.allowance(gap, partial(self._array_together, number))
+                if gap > allowed[number]:
+                    where = "its results for a corner, whole and in tiles,"
+                    raise seams.reaches_further(call.name, call.halo, where, gap)
+
+    def _alone(self, alter: Alter) -> Iterator[Any]:
+        call = self.call
+        for name in self.names:
+            if any(name) or alter:
+                yield call.on(call.read(self._index(name)[0], self.pool), self.pool, alter)
+            else:
+                yield self.first
+
+    def _together(self, alter: Alter) -> Any:
+        return self.call.on(self._join(self.pool), self.pool, alter) if alter else self.whole
+
+    def _array_together(self, number: int, alter: Alter) -> Array:
+        return self.call.arrays_in(self._together(alter))[number]
 
     def _away_from_joins(self, name: tuple[int, ...], result: Result) -> tuple[Index, Index]:
         """The part of a corner's result that no other corner affects: alone, and when joined."""
@@ -262,16 +282,3 @@ class _Corners:
             in_part.append(slice(margin, None) if end else near)
             in_whole.append(slice(join + margin, None) if end else near)
         return tuple(in_part), tuple(in_whole)
-
-
-def halo_of(call: Call) -> object:
-    halos = tuple(reach and reach.halo for reach in call.reaches)
-    return halos if len(halos) > 1 else halos[0]
-
-
-def wrong_shape(name: str, given: Sequence[int], returned: Sequence[int]) -> str:
-    return (
-        f"{name} returned the shape {tuple(returned)} for a tile of shape {tuple(given)}. An axis "
-        "that is cut must keep its place, and keep its length or change it by a whole factor, "
-        "which multiple= can name. Give reduce= to combine a result for each tile"
-    )

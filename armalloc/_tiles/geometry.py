@@ -85,7 +85,9 @@ class Axis:
     length: int
     reach: Reach | None  # None if it stays whole
     least: int = 1  # no window is shorter, since some functions refuse short arrays
-    chunk: int = 1  # of the storage, which is read and written in whole chunks
+    # Files are read and written in whole chunks. Both are in positions of the input.
+    read_chunk: int = 1
+    write_chunk: int = 1
 
 
 class Span(NamedTuple):

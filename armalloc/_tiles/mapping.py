@@ -1,6 +1,5 @@
 """`map_tiles`: checks its arguments, chooses the tiles, and runs them."""
 
-import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,28 +8,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from armalloc._checks import checked_bytes, checked_integer, round_up
-from armalloc._tiles import corners, reductions
+from armalloc._checks import checked_bytes, checked_integer
+from armalloc._tiles import budget, corners, reductions
 from armalloc._tiles.calls import WHOLE, Call, packed_like
-from armalloc._tiles.geometry import Axis, checked_reaches
-from armalloc._tiles.scheduler import RESULTS_AHEAD, Combine, Progress, run_tiles
-from armalloc._tiles.sizing import Choice, Cost, choose_tiles
+from armalloc._tiles.geometry import checked_reaches
+from armalloc._tiles.scheduler import Combine, Progress, run_tiles
+from armalloc._tiles.sizing import choose_tiles
 from armalloc._tiles.storage import Storage
-from armalloc._tiles.tiling import Tiling, window_of
-from armalloc.errors import OutOfMemoryError, TraceError
+from armalloc._tiles.targets import checked_out, fitted
+from armalloc._tiles.tiling import Tiling
+from armalloc.errors import TraceError
 from armalloc.numpy import Pool
 
 # Inputs of up to this many bytes fit the cache as they are, so they get one plain call. Under a
 # limit, that needs room for so many copies of them.
 SMALL, SMALL_COPIES = 1 << 20, 64
-# To tell the least limit that would do, the corners may take this much, whatever the limit.
-TRIAL_BYTES = 256 << 20
-# A pool holds up to this much more than is live. Its pages and a thread's stack add the slack.
-POOL_WASTE, THREAD_SLACK = 1.25, 3 << 20
-# A reduction's tiles and their limits are the same on any number of threads up to this.
-MOST_REDUCING_THREADS = 64
+# So do inputs whose corners, which one thread computes twice, are more than this share of them.
+MOST_IN_CORNERS = 0.25
+# A reduction is sized for so many threads, so that its tiles and their limits never depend on them.
+REDUCING_THREADS = 64
 
 
 def map_tiles(
@@ -48,7 +44,7 @@ def map_tiles(
 ) -> Any:
     """Return ``fn(*inputs)``, computed tile by tile on every core, in a fraction of the memory.
 
-    `fn` gets a copy of a part of each array, and returns an array or a tuple of them. An input is
+    `fn` gets a part of each array, and returns an array or a tuple of them. An input is
     anything with a shape, a dtype and slicing, such as a memmap or an array of Zarr or HDF5. Other
     arguments go to every tile as they are.
 
@@ -77,211 +73,77 @@ def map_tiles(
     if combine and out is not None:
         raise TraceError("reduce returns its result, so it takes no out")
     call = Call(fn, inputs, reaches, limited=limit is not None)
-    targets = _checked_out(call, out)
+    given = checked_out(call, out)
 
     with _reporter(progress, call.name) as report:
-        sizes = corners.corner_sizes(call)
-        survey = None
+        sizes, survey = corners.corner_sizes(call), None
         if _worth_cutting(call, sizes, limit):
-            with _trial(call, limit) as trial_limit:
-                survey = corners.survey(call, sizes, combine, check, trial_limit)
+            with budget.trial(call, limit) as bound:
+                survey = corners.survey(call, sizes, combine, check, bound)
         if survey is None:
-            plain = partial(_whole, call, targets, limit)
-            return run_tiles(1, [plain], combine=max, progress=report)
-        targets = _fitted(call, targets, survey.results)
+            return _plain_call(call, given, limit, report or (lambda done, count: None))
         if combine:
-            return _run(call, survey, [], combine, threads, limit, report, False)
-        _run(call, survey, targets, None, threads, limit, report, check)
-        return packed_like(survey.kind, [target.given for target in targets if target])
+            return _run(call, survey, [], combine, threads, limit, report, seams=False)
+        targets = fitted(call.name, given, survey.results)
+        _run(call, survey, targets, None, threads, limit, report, seams=check)
+        return packed_like(survey.kind, [target.given for target in targets])
 
 
 def _worth_cutting(call: Call, sizes: list[int], limit: int | None) -> bool:
-    given = sum(each.bytes_after(0) for each in call.inputs.values())
-    if not any(sizes) or not given:
+    if not any(sizes) or not call.nbytes:
         return False
-    if limit is not None and given * SMALL_COPIES > limit:
+    if limit is not None and call.nbytes * SMALL_COPIES > limit:
         return True
-    # The corners are computed twice, and by one thread.
     share = math.prod(2 * size / n for size, n in zip(sizes, call.lengths, strict=True) if size)
-    return given > SMALL and share <= 0.25
+    return call.nbytes > SMALL and share <= MOST_IN_CORNERS
 
 
-def _whole(call: Call, targets: list[Storage | None], limit: int | None, _: int) -> Any:
-    """One plain call."""
-    with _trial(call, limit) as trial_limit:
-        pool = Pool(trial_limit)
-        returned = call.on(call.read((WHOLE,), pool), pool)
-    if limit is not None and (needed := pool.stats().peak_active_bytes) > limit:
-        raise _too_little(call, limit, needed, call.lengths)
-    if not targets:
-        return returned
-    results = call.arrays_in(returned)
-    _require_count(call, targets, results)
-    for target, result in zip(targets, results, strict=True):
-        if target:
-            _require_fit(call, target, result)
-    for target, result in zip(targets, results, strict=True):
-        if target:
+def _plain_call(
+    call: Call, given: list[Storage | None], limit: int | None, report: Progress
+) -> Any:
+    report(0, 1)
+    with budget.trial(call, limit) as bound:
+        pool = None if bound is None else Pool(bound)
+        returned = call.whole(pool, views=call.nbytes > SMALL)
+    if pool and limit is not None and (needed := pool.stats().peak_active_bytes) > limit:
+        raise budget.too_little(call, limit, needed, call.lengths)
+    if given:
+        results = call.arrays_in(returned)
+        targets = fitted(call.name, given, results)
+        for target, result in zip(targets, results, strict=True):
             target.write((WHOLE,), result)
-    given = [t.given if t else result for t, result in zip(targets, results, strict=True)]
-    return packed_like(type(returned), given)
+        returned = packed_like(type(returned), [target.given for target in targets])
+    report(1, 1)
+    return returned
 
 
 def _run(
     call: Call,
     survey: corners.Survey,
-    targets: Sequence[Any],
+    targets: Sequence[Storage],
     combine: Combine | None,
     threads: int,
     limit: int | None,
     report: Progress | None,
-    check: bool,
+    seams: bool,
 ) -> Any:
-    axes = _with_chunks(survey, [*call.inputs.values()], targets)
-    cost = _cost(call, survey, targets, bool(combine))
+    axes, cost = budget.axes_of(call, survey, targets), budget.cost_of(call, survey, targets)
+    most = REDUCING_THREADS if combine else threads
     while True:
-        most = MOST_REDUCING_THREADS if combine else threads
-        choice = choose_tiles(axes, cost, most, limit, seams=check, reproducible=bool(combine))
+        choice = choose_tiles(axes, cost, most, limit, seams=seams, reproducible=bool(combine))
         if limit is not None and choice.memory > limit:
-            raise _too_little(call, limit, choice.memory, choice.grid.window)
-        bound = _pool_limit(choice, cost, limit)
-        pools = [Pool(bound) for _ in range(min(choice.threads, threads))]
-        grid = choice.grid
-
-        def reduce_tile(pool: Pool, index: int, grid: Any = grid) -> Any:
-            return call.on(call.read(window_of(grid, grid.tile(index)), pool), pool)
-
-        work = reduce_tile if combine else Tiling(call, grid, survey.results, targets).run
+            raise budget.too_little(call, limit, choice.memory, choice.grid.window)
+        bound = None if limit is None else budget.pool_limit(choice, cost, limit)
+        tiling = Tiling(call, choice.grid, survey.results, targets)
+        work = tiling.compute if combine else tiling.run
+        workers = [partial(work, Pool(bound)) for _ in range(min(choice.threads, threads))]
         try:
-            workers = [partial(work, pool) for pool in pools]
-            return run_tiles(grid.count, workers, combine=combine, progress=report)
+            return run_tiles(choice.grid.count, workers, combine=combine, progress=report)
         except MemoryError:
             if bound is None:
                 raise
         # The function needs more for some data than for the corners. Start again, smaller.
-        del workers, pools
-        cost = replace(cost, working=2 * max(cost.working, bound / math.prod(grid.window)))
-
-
-def _with_chunks(
-    survey: corners.Survey, sources: Sequence[Storage], targets: Sequence[Storage]
-) -> list[Axis]:
-    """Align the tiles with the chunks of a result, which are costlier to split, or of an input."""
-    axes = []
-    for number, axis in enumerate(survey.axes):
-        written = [
-            -(-target.chunks[number] * axis.length // max(target.shape[number], 1))
-            for target in targets
-            if target.chunks[number] > 1
-        ]
-        chunk = max(written or [source.chunks[number] for source in sources])
-        axes.append(replace(axis, chunk=chunk))
-    return axes
-
-
-def _cost(call: Call, survey: corners.Survey, targets: Sequence[Storage], reduces: bool) -> Cost:
-    positions = math.prod(call.lengths)
-    results = [math.prod(each.shape) * each.dtype.itemsize for each in survey.results]
-    arrays = [*call.inputs.values(), *targets]
-    waiting = (RESULTS_AHEAD + 2) * survey.result_bytes * reduces
-    return Cost(
-        widest=max(*(each.bytes_after(0) for each in call.inputs.values()), *results, 1)
-        / positions,
-        working=POOL_WASTE * survey.working,
-        fixed=int(POOL_WASTE * survey.fixed) + waiting + max(each.buffer_bytes for each in arrays),
-        seam=sum(results) / positions,
-        slack=THREAD_SLACK + max(each.slack_bytes for each in arrays),
-    )
-
-
-def _pool_limit(choice: Choice, cost: Cost, limit: int | None) -> int | None:
-    """What a thread's tile is expected to take, and its share of the rest of the limit."""
-    if limit is None:
-        return None
-    expected = cost.fixed + cost.working * math.prod(choice.grid.window)
-    return int(expected + (limit - choice.memory) / choice.threads) + THREAD_SLACK // 2
-
-
-@contextmanager
-def _trial(call: Call, limit: int | None) -> Iterator[int | None]:
-    """Give the limit for a call whose cost is not yet known."""
-    bound = None if limit is None else max(limit, TRIAL_BYTES)
-    try:
-        yield bound
-    except MemoryError as error:
-        if bound is None:
-            raise
-        raise OutOfMemoryError(
-            f"{call.name} needs more than {bound:,} bytes for its smallest tile, and memory_limit "
-            f"is {limit:,}. {_what_stays_whole(call, ())}"
-        ) from error
-
-
-def _too_little(call: Call, limit: int, needed: int, window: Sequence[int]) -> OutOfMemoryError:
-    return OutOfMemoryError(
-        f"{call.name} needs a memory_limit of at least {round_up(needed, 1024):,} bytes, not "
-        f"{limit:,}. {_what_stays_whole(call, window)}"
-    )
-
-
-def _what_stays_whole(call: Call, window: Sequence[int]) -> str:
-    shape = max((each.shape for each in call.inputs.values()), key=math.prod)
-    text = f"With a halo of {corners.halo_of(call)}, the input of shape {shape} cannot be cut"
-    text += f" smaller than {(*window, *shape[len(window) :])}" if window else " small enough"
-    if len(shape) > sum(map(bool, call.reaches)):
-        text += "; a halo for more of its axes would let those be cut too"
-    return text
-
-
-def _checked_out(call: Call, out: Any) -> list[Storage | None]:
-    targets: list[Storage | None] = []
-    several = isinstance(out, tuple | list)
-    for number, array in enumerate(out if several else [out] * (out is not None)):
-        what = f"out[{number}]" if several else "out"
-        if array is not None and not (hasattr(array, "shape") and hasattr(array, "__setitem__")):
-            raise TraceError(f"{what} must be an array to write to, not a {type(array).__name__}")
-        if isinstance(array, np.ndarray) and not array.flags.writeable:
-            raise TraceError(f"{what} is read-only")
-        targets.append(None if array is None else call.storage(array, what))
-    given = [target for target in targets if target]
-    pairs = itertools.product(given, call.inputs.values())
-    for target, other in itertools.chain(pairs, itertools.combinations(given, 2)):
-        if target.overlaps(other):
-            raise TraceError(
-                f"{target.what} overlaps {other.what}, so one tile would overwrite what another "
-                "needs; write to a separate array"
-            )
-    return targets
-
-
-def _fitted(call: Call, targets: list[Storage | None], results: Sequence[Any]) -> list[Any]:
-    """`targets`, checked against the results, with a new array for each that has none."""
-    targets = targets or [None] * len(results)
-    _require_count(call, targets, results)
-    for target, result in zip(targets, results, strict=True):
-        if target:
-            _require_fit(call, target, result)
-    return [
-        target or Storage(np.empty(result.shape, result.dtype), "the result")
-        for target, result in zip(targets, results, strict=True)
-    ]
-
-
-def _require_count(call: Call, targets: Sequence[object], results: Sequence[object]) -> None:
-    if len(targets) != len(results):
-        raise TraceError(f"out has {len(targets)} arrays, but {call.name} returns {len(results)}")
-
-
-def _require_fit(call: Call, target: Storage, result: Any) -> None:
-    if target.shape != result.shape:
-        raise TraceError(
-            f"{target.what} has the shape {target.shape}, but {call.name} gives {result.shape}"
-        )
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise TraceError(
-            f"{target.what} holds {target.dtype}, but {call.name} gives {result.dtype}; convert "
-            "the result with astype in the function"
-        )
+        cost = replace(cost, working=2 * max(cost.working, bound / math.prod(choice.grid.window)))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """How the results of tiles are combined, and the check that this equals the whole call."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,36 @@ def combiner(reduce: Any) -> Combine:
     return combine
 
 
-def require_same(name: str, whole: Any, parts: Iterable[Any], combine: Combine) -> None:
-    """Raise unless the results of an array's parts combine into the result of all of it."""
+def require_same(
+    name: str,
+    whole: Callable[[seams.Alter], Any],
+    parts: Callable[[seams.Alter], Iterable[Any]],
+    combine: Combine,
+) -> None:
+    """Raise unless the results of an array's parts combine into the result of all of it.
+
+    `whole(alter)` and `parts(alter)` compute those, after calling `alter` on each input's copy.
+    """
+    kinds = _kinds_that_differ(name, whole(None), parts(None), combine)
+    if kinds and kinds <= {"f", "c"}:
+        # A sum that cancels is nothing but rounding, so try data on which it does not cancel.
+        with suppress(Exception):  # the function may refuse that data
+            kinds = _kinds_that_differ(name, whole(_unbalance), parts(_unbalance), combine)
+    if not kinds:
+        return
+    raise LayerError(
+        f"{name} gives another result for a corner than for its tiles, combined by reduce. It "
+        "reaches further than its halo of 0, or reduce does not suit it: for a mean, return the "
+        "sum and the count; for a histogram, fix the range and return only the counts"
+    )
+
+
+def _unbalance(array: seams.Array) -> None:
+    if array.dtype.kind in "fc":
+        array[...] = 0.73 * np.abs(array)
+
+
+def _kinds_that_differ(name: str, whole: Any, parts: Iterable[Any], combine: Combine) -> set[str]:
     total, sizes = None, dict[object, float]()
     for number, part in enumerate(parts):
         for key, leaf in _leaves(part):
@@ -54,24 +82,23 @@ def require_same(name: str, whole: Any, parts: Iterable[Any], combine: Combine) 
                 "two results, such as np.add or np.maximum, not np.sum or np.max"
             ) from error
     ours, theirs = dict(_leaves(total)), dict(_leaves(whole))
-    if ours.keys() != theirs.keys() or not all(
-        _is_close(ours[key], theirs[key], sizes.get(key, 0)) for key in ours
-    ):
-        raise LayerError(
-            f"{name} gives another result for a corner than for its tiles, combined by reduce. It "
-            "reaches further than its halo of 0, or reduce does not suit it: for a mean, return "
-            "the sum and the count; for a histogram, fix the range and return only the counts"
-        )
+    if ours.keys() != theirs.keys():
+        return {"O"}
+    return {
+        leaf.dtype.kind
+        for key, leaf in theirs.items()
+        if not _is_close(ours[key], leaf, sizes.get(key, 0))
+    }
 
 
-def _is_close(one: seams.Array, other: seams.Array, size: float) -> bool:
+def _is_close(one: seams.Array, other: seams.Array, largest_part: float) -> bool:
     if one.shape != other.shape:
         return False
     gap = seams.difference(one, other)
-    if gap in (0, math.inf) or other.dtype.kind not in "fc":
+    if not gap or other.dtype.kind not in "fc":
         return not gap
     tolerance = TOLERANCE_OF_HALVES if other.dtype == np.float16 else TOLERANCE
-    return gap <= tolerance * max(size, seams.largest(other))
+    return gap <= tolerance * max(largest_part, seams.largest(other))
 
 
 def _leaves(result: Any, key: tuple[object, ...] = ()) -> Iterator[tuple[object, seams.Array]]:

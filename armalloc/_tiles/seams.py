@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 from armalloc.errors import LayerError
 
 Array = NDArray[Any]
+Alter = Callable[[Array], None] | None  # changes a copy of an input in place
 
 # Running sums and FFTs round differently on each tile: by up to so many epsilons of its largest
 # value, for floats of 16 bits, of 32 bits, and of more.
 EPSILONS = {16: 2, 32: 16}
 EPSILONS_OF_DOUBLES = 4096
+# Where large values cancel, rounding is larger than that. Results may then differ by so many times
+# what they do when the inputs' last bits change, but not by more than this share of the largest.
+NOISE_FACTOR, MOST_NOISE = 16, 0.01
+SAMPLES = 4096
 
 
 class Seams:
@@ -67,6 +72,34 @@ def rounding(result: Array) -> float:
         return 0.0
     kind = np.finfo(result.dtype)
     return EPSILONS.get(kind.bits, EPSILONS_OF_DOUBLES) * float(kind.eps) * largest(result)
+
+
+def allowance(gap: float, compute: Callable[[Alter], Array]) -> float:
+    """What rounding explains in a tile. If `rounding` falls short of `gap`, this measures it.
+
+    `compute(alter)` gives the tile's result, after calling `alter`, if any, on each input's copy.
+    """
+    result = compute(None)
+    allowed = rounding(result)
+    if gap <= allowed or result.dtype.kind not in "fc" or gap > MOST_NOISE * largest(result):
+        return allowed
+    every = result.size // SAMPLES | 1
+    sample, shape = result.flat[::every], result.shape
+    del result  # since the next takes its room
+    nudged = compute(_nudge)
+    if nudged.shape != shape:
+        return allowed
+    with np.errstate(all="ignore"):
+        changes = np.abs(nudged.flat[::every] - sample)
+    # The median, since a threshold turns a few changes of one bit into large ones.
+    return max(allowed, NOISE_FACTOR * float(np.median(np.nan_to_num(changes, posinf=0))))
+
+
+def _nudge(array: Array) -> None:
+    """Change the last bit of some of an input's floats."""
+    if array.dtype.kind in "fc":
+        with np.errstate(all="ignore"):
+            array.ravel("K")[::3] *= 1 + np.finfo(array.dtype).eps
 
 
 def largest(array: Array) -> float:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from armalloc._checks import round_up
 from armalloc._tiles.geometry import Axis, Grid
 
 # Calling the function, and each array operation in it, costs as much as this many bytes.
@@ -21,12 +22,11 @@ HANDOVER = 64 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
 ROW = 256
 # Each doubling of a thread's memory beyond the cache adds this share to its time.
-CACHE_MISS = 0.1
-# Reading or writing a byte of chunked storage costs this much, whether or not it is wanted.
-DECODE = 2.0
-# Tiles in flight that cover a tenth of the array must be this many tenths faster to be worth it.
-MEMORY_WEIGHT = 3.0
-# Several threads' tiles never cover more of the array than this.
+CACHE_MISS = 0.08
+# Each byte of a chunk costs this much to read, wanted or not; to write; and to write in part, which
+# means reading and writing the whole chunk while other threads wait.
+DECODE, ENCODE, REWRITE = 2.0, 2.0, 12.0
+# Several threads' tiles never cover more of the array than this, and only to be twice as fast.
 MOST_IN_FLIGHT = 0.25
 # A reproducible grid is the best one for this machine, whatever the real one is.
 NOMINAL_THREADS, NOMINAL_CACHE = 8, 1 << 20
@@ -41,13 +41,15 @@ class Cost:
     fixed: int = 0  # for each thread, whatever its tile
     seam: float = 0  # for each position of a seam that waits for its other tile
     slack: int = 0  # for each thread: what the system may keep resident beyond these
+    shared_slack: int = 0  # the same, for all threads together
 
     def memory(self, grid: Grid, threads: int) -> int:
         """The working memory of `threads` tiles at once."""
         tile = self.fixed + self.working * math.prod(grid.window)
         # A limit of a few pages could never be met if it had to cover all the slack.
         slack = self.slack if threads > 1 else min(self.slack, tile)
-        return math.ceil(threads * (tile + slack) + self.seam * grid.waiting_positions(threads))
+        total = threads * (tile + slack) + self.seam * grid.waiting_positions(threads)
+        return math.ceil(total + min(self.shared_slack, total))
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def choose_tiles(
 
     def score(choice: tuple[Grid, int]) -> float:
         grid, count = choice
-        return _time(grid, cost, count, cached) * (1 + MEMORY_WEIGHT * count * _share(grid))
+        return _time(grid, cost, count, cached) * (1 + (count * _share(grid) / MOST_IN_FLIGHT) ** 2)
 
     options = [(grid, count) for grid in grids for count in _fewer(most) if allowed(grid, count)]
     if not options:
@@ -132,7 +134,7 @@ def _smaller_core(axis: Axis, size: int, seams: bool) -> int:
     step = axis.reach.step
     if size <= max(step, axis.least - 2 * axis.reach.margin - step * seams):
         return 0
-    aligned = math.lcm(step, axis.chunk)
+    aligned = math.lcm(step, axis.write_chunk if axis.write_chunk > 1 else axis.read_chunk)
     unit = aligned if size > aligned else step
     # Even parts, so that the last tile is not a sliver.
     parts = math.ceil(axis.length / max(size * 0.75, 1))
@@ -145,22 +147,32 @@ def _work(grid: Grid, cost: Cost) -> float:
     window = math.prod(grid.window) * cost.widest
     cut = [number for number, count in enumerate(grid.counts) if count > 1]
     work = window + ROW * math.prod(grid.window[: cut[-1] if cut else 0])
-    if any(axis.chunk > 1 for axis in grid.axes):
-        touched = map(_chunks_touched, grid.axes, grid.core, grid.window)
-        work += DECODE * math.prod(touched) * cost.widest
+    if any(axis.read_chunk > 1 for axis in grid.axes):
+        work += (
+            DECODE * math.prod(map(_read_length, grid.axes, grid.core, grid.window)) * cost.widest
+        )
+    if any(axis.write_chunk > 1 for axis in grid.axes):
+        written = tuple(map(_written_length, grid.axes, grid.core))
+        work += (ENCODE if written == grid.core else REWRITE) * math.prod(written) * cost.widest
     return work
 
 
-def _chunks_touched(axis: Axis, core: int, window: int) -> int:
+def _read_length(axis: Axis, core: int, window: int) -> int:
     """The mean length of the chunks that a window lies in."""
-    if core % axis.chunk:
-        return min(window + axis.chunk - 1, axis.length)
+    chunk = axis.read_chunk
+    if core % chunk:
+        return min(window + chunk - 1, axis.length)
     before = axis.reach.margin if axis.reach else 0
-    chunks = -(-before // axis.chunk) + -(-(window - before) // axis.chunk)
-    return min(chunks * axis.chunk, axis.length)
+    return min(round_up(before, chunk) + round_up(window - before, chunk), axis.length)
+
+
+def _written_length(axis: Axis, core: int) -> int:
+    if core % axis.write_chunk and core < axis.length:
+        return core + axis.write_chunk - 1
+    return core
 
 
 def _time(grid: Grid, cost: Cost, threads: int, cached: int) -> float:
     doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
     tile = CALL + _work(grid, cost) * (1 + CACHE_MISS * doublings)
-    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads) ** 2
+    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads)

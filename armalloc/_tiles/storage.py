@@ -7,11 +7,13 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from armalloc._tiles.geometry import Index
 from armalloc._tiles.seams import Array
@@ -46,6 +48,7 @@ class Storage:
 
     buffer_bytes = 0  # what one read or write takes, beside the tile
     slack_bytes = 0  # what the system may keep resident meanwhile
+    cache_bytes = 0  # what its library keeps, for all threads
 
     def __init__(self, array: Any, what: str) -> None:
         self.given, self.what = array, what
@@ -54,19 +57,32 @@ class Storage:
         self.dtype: np.dtype[Any] = array.dtype
         self.chunks = (1,) * len(self.shape)
 
-    def bytes_after(self, axes: int) -> int:
-        """The bytes at each position of the first `axes` axes."""
-        return math.prod(self.shape[axes:]) * self.dtype.itemsize
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, index: Index, pool: Pool) -> Array:
+    @cached_property
+    def _read_only(self) -> Array:
+        """Unlike an ordinary view, this refuses to be made writable again."""
+        return as_strided(self.array, writeable=False)
+
+    def view(self, index: Index) -> Array | None:
+        """A read-only view of a part, unless a copy would be faster to work on."""
+        if self.dtype.hasobject:
+            return None
+        view = self._read_only[index]
+        return view if view.flags.c_contiguous or view.flags.f_contiguous else None
+
+    def read(self, index: Index, pool: Pool | None) -> Array:
         """A copy of a part, in `pool`. What the reading itself takes stays out of the pool."""
-        with pool:
+        with pool or nullcontext():
             part = self._new_part(index)
         self.read_into(index, part)
         return part
 
     def _new_part(self, index: Index) -> Array:
-        return np.empty_like(self.array[index])
+        part: Array = np.empty_like(self.array[index])
+        return part
 
     def read_into(self, index: Index, part: Array) -> None:
         part[...] = self.array[index]
@@ -115,6 +131,9 @@ class Mapped(Storage):
             for stride, length in zip(array.strides, self.shape, strict=True)
         ]
         self.slack_bytes = 2 * FAULT_AROUND
+
+    def view(self, index: Index) -> Array | None:
+        return None if self._limited else super().view(index)
 
     def read_into(self, index: Index, part: Array) -> None:
         for piece, place in self._pieces(index):
@@ -165,7 +184,8 @@ class Sliceable(Storage):
 
     def __init__(self, array: Any, what: str, lock: threading.Lock, limited: bool) -> None:
         super().__init__(array, what)
-        self._is_zarr = type(array).__module__.partition(".")[0] == "zarr"
+        library = type(array).__module__.partition(".")[0]
+        self._is_zarr, self._is_hdf5 = library == "zarr", library == "h5py" and hasattr(array, "id")
         self._lock = lock
         if not isinstance(self.dtype, np.dtype):
             self.dtype = self._get((slice(0, 1),) * len(self.shape)).dtype
@@ -179,6 +199,11 @@ class Sliceable(Storage):
         self._block = block if limited else [max(length, 1) for length in self.shape]
         self.buffer_bytes = CHUNK_COPIES * math.prod(self.chunks) * self.dtype.itemsize
         self.slack_bytes = CHUNK_COPIES * BLOCK
+        if self._is_hdf5 and chunks:
+            self.cache_bytes = min(array.id.get_access_plist().get_chunk_cache()[1], self.nbytes)
+
+    def view(self, index: Index) -> None:
+        return None
 
     def _new_part(self, index: Index) -> Array:
         return np.empty([stop - start for start, stop in self._bounds(index)], self.dtype)
@@ -233,7 +258,7 @@ class Sliceable(Storage):
             if root:
                 return os.path.realpath(os.path.join(root, self.array.path))
             return str(self.array.store), self.array.path
-        if type(self.array).__module__.startswith("h5py."):
+        if self._is_hdf5:
             return self.array.id
         return id(self.array)
 

@@ -1,22 +1,16 @@
 """One tile of `map_tiles`: read its window, call the function, check it, and write its core."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from armalloc._tiles import seams
 from armalloc._tiles.calls import WHOLE, Call, Result
-from armalloc._tiles.corners import halo_of, wrong_shape
 from armalloc._tiles.geometry import Grid, Index, Span
 from armalloc._tiles.seams import Array
 from armalloc._tiles.storage import Storage
 from armalloc.errors import LayerError
 from armalloc.numpy import Pool
-
-
-def window_of(grid: Grid, spans: Sequence[Span]) -> Index:
-    return tuple(
-        slice(span.window_start, span.window_stop) if axis.reach else WHOLE
-        for span, axis in zip(spans, grid.axes, strict=True)
-    )
 
 
 class Tiling:
@@ -34,25 +28,31 @@ class Tiling:
         for number, gap, axis, other, position in self._write(pool, index):
             for tile in (index, other):
                 if gap > self._rounding[number]:
-                    part = self._compute(pool, self._grid.tile(tile))[number]
-                    self._rounding[number] = max(seams.rounding(part), self._rounding[number])
-                    del part
+                    allowed = seams.allowance(gap, partial(self._again, pool, tile, number))
+                    self._rounding[number] = max(allowed, self._rounding[number])
             if gap > self._rounding[number]:
                 where = f"the tiles that meet at {position:,} along axis {axis}"
-                raise seams.reaches_further(self._call.name, halo_of(self._call), where, gap)
+                raise seams.reaches_further(self._call.name, self._call.halo, where, gap)
 
-    def _compute(self, pool: Pool, spans: Sequence[Span]) -> Sequence[Array]:
-        call = self._call
-        parts = call.arrays_in(call.on(call.read(window_of(self._grid, spans), pool), pool))
-        if len(parts) != len(self._results):
-            count = len(self._results)
-            raise LayerError(f"{call.name} returns {count} arrays, and then {len(parts)}")
-        return parts
+    def compute(self, pool: Pool, index: int) -> Any:
+        """What the function returns for a tile."""
+        return self._call.tile(self._window(self._grid.tile(index)), pool)
+
+    def _window(self, spans: Sequence[Span]) -> Index:
+        return tuple(
+            slice(span.window_start, span.window_stop) if axis.reach else WHOLE
+            for span, axis in zip(spans, self._grid.axes, strict=True)
+        )
+
+    def _again(self, pool: Pool, index: int, number: int, alter: seams.Alter) -> Array:
+        call, window = self._call, self._window(self._grid.tile(index))
+        return call.arrays_in(call.on(call.read(window, pool), pool, alter))[number]
 
     def _write(self, pool: Pool, index: int) -> list[tuple[int, float, int, int, int]]:
         """Compute and write a tile, and return the seams at which it differs from a neighbour."""
-        spans, gaps = self._grid.tile(index), []
-        for number, part in enumerate(self._compute(pool, spans)):
+        call, spans, gaps = self._call, self._grid.tile(index), []
+        parts = call.arrays_in(call.tile(self._window(spans), pool), len(self._results))
+        for number, part in enumerate(parts):
             result = self._results[number]
             shape, core, place = result.layout(spans)
             if part.shape != shape or part.dtype != result.dtype:
@@ -74,6 +74,5 @@ class Tiling:
                 f"{name} returned {result.dtype} for one tile and {part.dtype} for another; "
                 "convert its result with astype"
             )
-        shape = next(iter(self._call.inputs.values())).shape
         window = [span.window_stop - span.window_start for span in spans]
-        return LayerError(wrong_shape(name, (*window, *shape[len(spans) :]), part.shape))
+        return LayerError(self._call.wrong_shape(window, part))

@@ -41,7 +41,6 @@ def within_least_limit(call, limit):
         return call(int(re.search(r"at least ([\d,]+) bytes", str(error))[1].replace(",", "")))
 
 
-@MORE
 @given(st.integers(0, 2**32))
 def test_tiles_give_what_the_whole_call_gives(seed):
     rng = np.random.default_rng(seed)

@@ -1,0 +1,155 @@
+"""Each mistake gets an error that names it."""
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.tiles.functions import assert_same, blur, noise
+
+IMAGE = noise(1200, 400)
+
+
+def mosaic(x):
+    x = x.copy()
+    x[1::2] *= 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "halo"),
+    [
+        (blur, 1),
+        (blur, (2, 1)),
+        (lambda x: x - x.mean(), 3),
+        (lambda x: x / len(x), 0),
+        (lambda x: x.cumsum(0), 9),
+        (lambda x: np.roll(x, 1, 0), 1),
+        (lambda x: x[::-1], 0),
+        (lambda x: x * np.hanning(len(x))[:, None], 0),
+        (lambda x: (x, blur(x)[::2]), 0),
+        (lambda x: blur(x).astype(object), 1),
+        (lambda x: blur(np.where(x > 90, np.nan, 0)), 1),
+    ],
+)
+def test_a_function_that_reaches_further_than_its_halo(fn, halo):
+    with pytest.raises(am.LayerError, match=f"{fn.__name__} reaches further than its halo"):
+        am.map_tiles(fn, IMAGE[:1199], halo=halo)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_seams_show_what_empty_corners_hide(threads):
+    x = np.pad(IMAGE, ((300, 300), (0, 0)))
+    with pytest.raises(am.LayerError, match=r"the tiles that meet at [\d,]+ along axis 0"):
+        am.map_tiles(blur, x, halo=1, threads=threads)
+    assert (am.map_tiles(blur, x, halo=1, threads=threads, check=False) != blur(x)).any()
+
+
+def test_wrapping_around_shows_though_the_first_rows_are_empty():
+    x = np.zeros_like(IMAGE)
+    x[-1, 7] = 1
+    with pytest.raises(am.LayerError, match="a corner"):
+        am.map_tiles(lambda x: np.roll(x, 1, 0), x, halo=1)
+
+
+def test_multiple_mends_a_mosaic():
+    with pytest.raises(am.LayerError, match="multiple= if it works on blocks"):
+        am.map_tiles(mosaic, IMAGE, halo=0, multiple=3, memory_limit="500KiB")
+    assert_same(am.map_tiles(mosaic, IMAGE[:1199], halo=0, multiple=2), mosaic(IMAGE[:1199]))
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (np.sum, "returned a float32.*reduce="),
+        (lambda x: None, "must return its result"),
+        (lambda x: x.tolist(), "returned a list"),
+        (lambda x: x.sum(0), "must keep its place"),
+        (lambda x: x[2:] - x[:-2], "whole factor"),
+        (lambda x: np.stack([x, x, x]), "must keep its place"),
+        (lambda x: x.T, "must keep its place"),
+        (lambda x: x[x > 50], "whole factor"),
+        (lambda x: np.emath.sqrt(x + 1), "float32 for one tile and complex64 for another"),
+    ],
+)
+def test_results_that_cannot_be_put_together(fn, message):
+    x = noise(40_000, 50)
+    x[20_000, 0] = -9
+    with pytest.raises(am.LayerError, match=message):
+        am.map_tiles(fn, x, halo=1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reduce", "message"),
+    [
+        (np.mean, np.add, "for a mean, return the sum"),
+        (np.median, np.maximum, "reduce does not suit it"),
+        (np.histogram, np.add, "histogram"),
+        (lambda x: np.abs(np.diff(x.astype(int), axis=0)).sum(), np.add, "reaches further"),
+        (np.sum, np.sum, "not np.sum"),
+    ],
+)
+def test_reductions_that_differ_from_the_whole_call(fn, reduce, message):
+    with pytest.raises(am.LayerError, match=message):
+        am.map_tiles(fn, IMAGE, halo=0, reduce=reduce)
+
+
+@pytest.mark.parametrize("rows", [20, 1200])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: {"halo": -1}, "halo must be 0 or more"),
+        (lambda x: {"halo": 1.5}, "halo must be an integer"),
+        (lambda x: {"halo": None}, "no axis to cut"),
+        (lambda x: {"halo": (1, 1, 1)}, "halo is for 3 axes"),
+        (lambda x: {"multiple": 0}, "multiple must be 1 or more"),
+        (lambda x: {"multiple": (2, 2)}, "one entry for each"),
+        (lambda x: {"threads": 0}, "threads must be 1 or more"),
+        (lambda x: {"memory_limit": "plenty"}, "is not a size"),
+        (lambda x: {"progress": "yes"}, "progress must be"),
+        (lambda x: {"reduce": "sum"}, "reduce must be a function"),
+        (lambda x: {"reduce": np.add, "halo": 1}, "needs a halo of 0"),
+        (lambda x: {"reduce": np.add, "out": np.zeros(1)}, "takes no out"),
+        (lambda x: {"out": "result.npy"}, "out must be an array"),
+        (lambda x: {"out": x}, "out overlaps input 1"),
+        (lambda x: {"out": x[::-1]}, "out overlaps input 1"),
+        (lambda x: {"out": np.broadcast_to(0.0, x.shape)}, "out is read-only"),
+        (lambda x: {"out": x[1:].copy()}, "out has the shape"),
+        (lambda x: {"out": x.astype(np.uint8)}, "holds uint8, but sqrt gives float32"),
+        (lambda x: {"out": (x.copy(), x.copy())}, "out has 2 arrays"),
+        (lambda x: {"out": (x.copy(),) * 2}, r"out\[0\] overlaps out\[1\]"),
+        (lambda x: {"out": np.ma.masked_array(x.copy())}, "masked array"),
+    ],
+)
+def test_bad_options(rows, change, message):
+    x = IMAGE[:rows]
+    with pytest.raises(am.TraceError, match=message):
+        am.map_tiles(np.sqrt, x, **{"halo": 0} | change(x))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((IMAGE, np.sqrt), "must be a function"),
+        ((np.sqrt,), "needs an input"),
+        ((np.sqrt, [1.0, 2.0]), "needs an input"),
+        ((np.take, IMAGE, np.arange(256)), "differ along axis 0.*lambda"),
+        ((np.sqrt, np.ma.masked_less(IMAGE, 5)), "input 1 is a masked array"),
+        ((np.sqrt, IMAGE.view(np.matrix)), "input 1 is a matrix"),
+        ((lambda x: np.ma.masked_less(x, 5), IMAGE), "result of <lambda> is a masked array"),
+    ],
+)
+def test_bad_inputs(arguments, message):
+    with pytest.raises(am.TraceError, match=message):
+        am.map_tiles(*arguments, halo=0)
+
+
+def test_a_limit_that_nothing_fits_names_what_is_not_cut():
+    message = r"at least [\d,]+ bytes, not 1,024.*smaller than \(\d+, 400\); a halo for more"
+    with pytest.raises(am.OutOfMemoryError, match=message):
+        am.map_tiles(blur, IMAGE, halo=2, memory_limit="1KiB")
+
+
+def test_a_smallest_tile_of_terabytes_is_refused_unread():
+    x = np.broadcast_to(np.float32(0), (100, 1 << 40))
+    with pytest.raises(am.OutOfMemoryError, match="cannot be cut"):
+        am.map_tiles(np.sqrt, x, halo=0, memory_limit="1MiB")
