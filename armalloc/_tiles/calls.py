@@ -102,7 +102,7 @@ class Call:
             with suppress(Exception):  # which shows again below, unless the flag was its cause
                 returned = self.on(parts, pool)
                 # Compiled code can write to an array in spite of the flag.
-                fresh = self.read(index, Pool()).values()
+                fresh = self.read(index, None).values()
                 self._takes_views = not any(map(difference, parts.values(), fresh))
                 return returned
             del parts

@@ -150,9 +150,18 @@ class Grid:
         else:
             stop = start + size
             shared_stop = stop + step * self.seams
-        window_stop = min(max(shared_stop + margin, round_up(axis.least, step)), axis.length)
+        window_stop = min(
+            max(stop + self._after(axis.reach), round_up(axis.least, step)), axis.length
+        )
         window_start = max(min(start - margin, (window_stop - axis.least) // step * step), 0)
         return Span(window_start, start, stop, shared_stop, window_stop)
+
+    def _after(self, reach: Reach) -> int:
+        """How far a window goes on after its core."""
+        if not self.seams:
+            return reach.margin
+        # If one slice were the edge of both tiles, a mirrored boundary would err alike in both.
+        return max(reach.step + reach.margin, 2)
 
     def seams_of(self, index: int) -> Iterator[tuple[int, int, int]]:
         """For each seam of a tile: its axis, the other tile, and its start along that axis."""
@@ -174,7 +183,7 @@ class Grid:
                 continue
             step = axis.reach.step
             ragged = axis.length % step
-            inner = size + 2 * axis.reach.margin + step * self.seams
+            inner = axis.reach.margin + size + self._after(axis.reach)
             sizes.append(min(max(inner, round_up(axis.least, step)) + ragged, axis.length))
         return tuple(sizes)
 

@@ -44,6 +44,18 @@ def test_seams_show_what_empty_corners_hide(threads):
     assert (am.map_tiles(blur, x, halo=1, threads=threads, check=False) != blur(x)).any()
 
 
+def test_a_dot_on_a_seam_shows_though_the_function_is_symmetric():
+    x = np.zeros((800, 4096), np.float32)
+    x[100:700, :600] = np.eye(600)
+
+    def spread(x):
+        p = np.pad(x, ((1, 1), (0, 0)), "edge")
+        return x * (p[2:] + p[:-2])
+
+    with pytest.raises(am.LayerError, match="the tiles that meet"):
+        am.map_tiles(spread, x, halo=0)
+
+
 def test_wrapping_around_shows_though_the_first_rows_are_empty():
     x = np.zeros_like(IMAGE)
     x[-1, 7] = 1
