@@ -1,21 +1,25 @@
-"""One contender on one function, in a process of its own. It prints its seconds and its memory."""
+"""One contender on one function, in a process of its own. It prints its seconds and its memory.
+
+Dask runs in turns with `map_tiles`, since the two are close enough for drift to matter.
+"""
 
 import inspect
 import json
 import os
 import runpy
-import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bench._local_functions import waves
+from bench.harness import in_turns, timer
 
-DASK_CHUNKS = (8, 16, 32, 64, 128, 256)  # how many to try
+DASK_CHUNKS = (8, 16, 32, 64, 128, 256)  # the numbers of chunks to try
 
 
 def resident(field: str) -> int:
@@ -44,23 +48,27 @@ def measure(run: Callable[[], Any], seconds: float = 1.5) -> dict[str, Any]:
     return {"seconds": times, "bytes": beside}
 
 
-def dask_at_its_best(fn: Callable[..., Any], inputs: list[np.ndarray], halo: Any) -> dict[str, Any]:
-    """Only `compute` is timed. Chunks are strips, or for a halo on several axes also blocks."""
+def dask_at_its_best(
+    fn: Callable[..., Any], inputs: list[np.ndarray], halo: Any
+) -> Callable[[], Any]:
+    """Its `compute`, on the fastest chunks: strips, or for a halo on several axes also blocks."""
     import dask.array as da
 
     shape, depth = inputs[0].shape, dict(enumerate(np.atleast_1d(halo).tolist()))
     meta = fn(*(x[:64] for x in inputs))[:0]
 
-    def timed(count: int, axes: int, seconds: float) -> dict[str, Any]:
-        sizes = [int(length / round(count ** (1 / axes))) for length in shape[:axes]]
-        arrays = [da.from_array(x, (*sizes, *shape[axes:]), name=False) for x in inputs]
-        lazy = da.map_overlap(fn, *arrays, depth=[depth] * len(arrays), boundary="none", meta=meta)
-        return measure(lazy.compute, seconds)
+    def lazy(chunks: tuple[int, ...]) -> Callable[[], Any]:
+        arrays = [da.from_array(x, chunks, name=False) for x in inputs]
+        depths = [depth] * len(arrays)
+        return da.map_overlap(fn, *arrays, depth=depths, boundary="none", meta=meta).compute
 
-    tried = [(n, axes) for n in DASK_CHUNKS for axes in {1, len(depth)}]
-    tried = [(n, axes) for n, axes in tried if axes > 1 or shape[0] // n > depth[0]]
-    best = min(tried, key=lambda each: statistics.median(timed(*each, 0.3)["seconds"]))
-    return timed(*best, 1.5)
+    chunkings = {
+        (*(-(-n // round(count ** (1 / axes))) for n in shape[:axes]), *shape[axes:])
+        for count in DASK_CHUNKS
+        for axes in (1, len(depth))
+    }
+    possible = (chunks for chunks in chunkings if chunks[0] > depth[0])
+    return lazy(min(possible, key=lambda chunks: min(measure(lazy(chunks), 0.3)["seconds"])))
 
 
 def in_memory(contender: str, path: str, name: str, side: str) -> dict[str, Any]:
@@ -72,12 +80,15 @@ def in_memory(contender: str, path: str, name: str, side: str) -> dict[str, Any]
     inputs = [new_input(kind, int(side), seed) for seed in seeds]
     if contender == "whole":
         return measure(lambda: fn(*inputs))
-    if contender == "dask":
-        return dask_at_its_best(fn, inputs, halo)
     from armalloc import map_tiles
 
-    costs = measure(lambda: map_tiles(fn, *inputs, halo=halo))
-    ours, rows = map_tiles(fn, *inputs, halo=halo), len(inputs[0]) // 8
+    tiled = partial(map_tiles, fn, *inputs, halo=halo)
+    if contender == "dask":
+        dask = dask_at_its_best(fn, inputs, halo)
+        ours, theirs = in_turns(timer(tiled, 1), timer(dask, 1), rounds=5)
+        return {"ours": ours, "seconds": theirs}
+    costs = measure(tiled)
+    ours, rows = tiled(), len(inputs[0]) // 8
     np.testing.assert_allclose(ours[:rows], fn(*(x[: 2 * rows] for x in inputs))[:rows], atol=1e-5)
     return costs
 

@@ -34,7 +34,7 @@ def functions_in(path: Path, side: int) -> Iterator[Figure]:
         row = (
             Figure(memory, "B", [ours["bytes"]], "the whole call", [whole["bytes"]]),
             Figure(name, "s", ours["seconds"], "the whole call", whole["seconds"]),
-            Figure(name, "s", ours["seconds"], "Dask", dask["seconds"]),
+            Figure(name, "s", dask["ours"], "Dask", dask["seconds"]),
         )
         rows.append(row)
         yield from row

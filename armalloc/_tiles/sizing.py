@@ -1,7 +1,7 @@
 """Chooses the tile and the number of threads, from a model of the time that each choice takes.
 
 Nothing is timed, so the same call always gets the same tiles. The model's unit is the time that
-the function takes for one byte of its widest array, while that is in the cache.
+element-wise arithmetic takes for one byte of its widest array, while that is in the cache.
 """
 
 import math
@@ -20,9 +20,11 @@ CALL = 16 << 10
 # and no other thread can run Python meanwhile.
 HANDOVER = 64 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
-ROW = 256
-# Each doubling of a thread's memory beyond the cache adds this share to its time.
-CACHE_MISS = 0.08
+ROW = 128
+# Each doubling of a thread's memory beyond the cache adds this much for each byte.
+CACHE_MISS = 0.12
+# A function with a halo computes more for each byte: this much for each place, up to a bound.
+HALO, MOST_FOR_HALO = 0.25, 2.0
 # Each byte of a chunk costs this much to read, wanted or not; to write; and to write in part, which
 # means reading and writing the whole chunk while other threads wait.
 DECODE, ENCODE, REWRITE = 2.0, 2.0, 12.0
@@ -144,9 +146,13 @@ def _smaller_core(axis: Axis, size: int, seams: bool) -> int:
 
 def _work(grid: Grid, cost: Cost) -> float:
     """What one tile takes, if it fits the cache."""
-    window = math.prod(grid.window) * cost.widest
+    # The array's two ends have no halo, which spares as much as one tile's.
+    mean = [
+        size - (size - core) / n
+        for size, core, n in zip(grid.window, grid.core, grid.counts, strict=True)
+    ]
     cut = [number for number, count in enumerate(grid.counts) if count > 1]
-    work = window + ROW * math.prod(grid.window[: cut[-1] if cut else 0])
+    work = math.prod(mean) * cost.widest + ROW * math.prod(mean[: cut[-1] if cut else 0])
     if any(axis.read_chunk > 1 for axis in grid.axes):
         work += (
             DECODE * math.prod(map(_read_length, grid.axes, grid.core, grid.window)) * cost.widest
@@ -174,5 +180,6 @@ def _written_length(axis: Axis, core: int) -> int:
 
 def _time(grid: Grid, cost: Cost, threads: int, cached: int) -> float:
     doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
-    tile = CALL + _work(grid, cost) * (1 + CACHE_MISS * doublings)
+    halo = max((axis.reach.halo for axis in grid.axes if axis.reach), default=0)
+    tile = CALL + _work(grid, cost) * (1 + min(HALO * halo, MOST_FOR_HALO) + CACHE_MISS * doublings)
     return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads)
