@@ -12,6 +12,7 @@ import numpy as np
 from armalloc.planning import Trace, plan, plan_blobs, read_trace, validate
 from bench import _planning_fixed, _planning_scale
 from bench._planning_peers import minimalloc_seconds, omnimalloc_plan, timed
+from bench._planning_traces import random_trace, tiling
 from bench.harness import Figure, Options, Unavailable
 
 CAPACITY = 1 << 20
@@ -22,6 +23,7 @@ Traces = dict[str, Trace]
 
 def figures(options: Options) -> Iterator[Figure]:
     yield from onnx_graphs()
+    yield from middle_sized()
     yield from _planning_scale.all_alive()
     yield from _planning_scale.one_long_line()
     yield from _planning_fixed.small()
@@ -75,6 +77,16 @@ def onnx_graphs() -> Iterator[Figure]:
     for label, traces in (("", graphs), (", mirrored", mirrored(graphs))):
         sizes = {name: (checked(trace)[0], trace.lower_bound) for name, trace in traces.items()}
         yield worst(f"quick plan, ONNX graphs{label}", sizes, "lower bound", 1.001)
+
+
+def middle_sized() -> Iterator[Figure]:
+    """Too large to search quickly, so these rest on the later priorities and on repeated passes."""
+    for name, trace, at_most in (
+        ("50 live", random_trace(3000, depth=50), 1.02),
+        ("a perfect tiling", tiling(3000, CAPACITY, seed=0)[0], 1.3),
+    ):
+        size, title = checked(trace)[0], f"quick plan, {name}, {len(trace):,} buffers"
+        yield Figure(title, "B", [size], "lower bound", [trace.lower_bound], at_most)
 
 
 def blobs(traces: Traces, label: str) -> Iterator[Figure]:

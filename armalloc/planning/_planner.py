@@ -57,14 +57,14 @@ def plan(
 
     offsets = np.maximum(trace.fixed, 0)
     _check_fixed(trace)
-    settled, problems = split(trace, offsets)
-    settled = max(settled, int(trace.fixed.max(initial=0)))  # an empty buffer can be fixed too
+    presolved, problems = split(trace, offsets)
+    presolved = max(presolved, int(trace.fixed.max(initial=0)))  # an empty buffer can be fixed too
 
     def size() -> int:
-        return max([settled, *(problem.size for problem in problems)])
+        return max([presolved, *(problem.size for problem in problems)])
 
     def bound() -> int:
-        return max([settled, *(problem.bound for problem in problems)])
+        return max([presolved, *(problem.bound for problem in problems)])
 
     def report() -> None:
         if progress is not None:

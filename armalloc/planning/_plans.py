@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Progress:
 @dataclass(frozen=True, eq=False, repr=False)
 class _Result:
     trace: Trace
+    notes: ClassVar[tuple[str, ...]] = ()  # remarks for its picture; they are not saved or pickled
 
     def _freeze(self, name: str, count: int | None = None) -> None:
         """Check a column of `count` integers, by default one for each buffer, and keep a copy."""

@@ -113,7 +113,7 @@ def protected_owners(graph: "Graph", places: dict[str, Place]) -> set[str]:
 def inplace_targets(graph: "Graph", step: Step, places: dict[str, Place]) -> list[str]:
     """The owners that `step` could overwrite, if they are not protected and it reads them last.
 
-    Each of its inputs within such an owner must fill it, and be one that the step can bear.
+    Each of its inputs within such an owner must fill it, and be one that the step may overwrite.
     """
     if not (overwritable := set(step.overwritable)) or step.writes[0] in graph.external:
         return []

@@ -2,7 +2,7 @@
 
 It is told only the order and the addresses, and works out from them what would happen: a view
 that lies on its source writes nothing, and every other output is a write. Each write must stay
-intact until its last reader, or until that reader lawfully replaces it.
+intact until its last reader, or until that reader overwrites it in place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -105,7 +105,7 @@ def _check_order(graph: Graph, order: Sequence[int]) -> None:
         ready.update(step.writes)
         for state in step.state:
             if last_on_state.get(state, -1) > index:
-                raise PlanError(f"step {step.name!r} runs out of turn on the state {state!r}")
+                raise PlanError(f"step {step.name!r} runs out of order on the state {state!r}")
             last_on_state[state] = index
         latest = max(latest, index)
         if step.barrier and not position == index == latest:
@@ -124,12 +124,12 @@ def _replace_input(graph: Graph, step: Step, time: int, content: dict[str, _Writ
     new = content[step.writes[0]]
     if new is None or not new.size:
         return
-    bearable = set(step.reads if isinstance(step.inplace, bool) else step.inplace)
+    allowed = set(step.reads if isinstance(step.inplace, bool) else step.inplace)
     for name in step.reads:
         old = content[name]
         if old is None or (old.offset, old.size) != (new.offset, new.size):
             continue
-        if old.readonly or name not in bearable or graph.sizes[name] != new.size:
+        if old.readonly or name not in allowed or graph.sizes[name] != new.size:
             raise PlanError(f"step {step.name!r} may not write {new.name!r} over {name!r}")
         old.end, old.replaced_by = time, new.name
 

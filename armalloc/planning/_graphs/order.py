@@ -1,7 +1,7 @@
 """The order of steps in which the fewest bytes are live at once.
 
 The bytes that are live between two steps depend on which steps have run, and not on their order.
-So any stretch of an order can be rearranged without touching the rest, and a search within it
+So any segment of an order can be rearranged without touching the rest, and a search within it
 needs to remember only the lowest peak on the way to each set of finished steps.
 
 Effort is counted in moves, not in time, so one graph gives one order on any machine.
@@ -29,25 +29,25 @@ def best_order(demands: Demands) -> Ordering:
     """The order as written, unless one with a lower peak is found."""
     written = list(range(len(demands.steps)))
     before, during = demands.profile(written)
-    stretches = _stretches(demands)
-    alone = (during[stretch.start] for stretch in stretches if len(stretch) == 1)
+    segments = _segments(demands)
+    alone = (during[segment.start] for segment in segments if len(segment) == 1)
     floor = max(demands.largest_step(), max(alone, default=0))
 
     order = written.copy()
-    crowded = [each for each in stretches if max(during[each.start : each.stop]) > floor]
-    if crowded:
+    above_floor = [each for each in segments if max(during[each.start : each.stop]) > floor]
+    if above_floor:
         deep = _depth_first(demands)
         deep_before, deep_during = demands.profile(deep)
-        for stretch in crowded:
-            part = slice(stretch.start, stretch.stop)
+        for segment in above_floor:
+            part = slice(segment.start, segment.stop)
             if max(deep_during[part]) < max(during[part]):
                 order[part], before[part] = deep[part], deep_before[part]
                 during[part] = deep_during[part]
     windows = [
-        (max(during[start:stop]), start, stop, len(stretch) <= LONGEST_WINDOW)
-        for stretch in crowded
-        for start in stretch[::LONGEST_WINDOW]
-        for stop in [min(start + LONGEST_WINDOW, stretch.stop)]
+        (max(during[start:stop]), start, stop, len(segment) <= LONGEST_WINDOW)
+        for segment in above_floor
+        for start in segment[::LONGEST_WINDOW]
+        for stop in [min(start + LONGEST_WINDOW, segment.stop)]
     ]
     last_use = {
         buffer: at for at, index in enumerate(order) for buffer in demands.steps[index].uses
@@ -73,7 +73,7 @@ def best_order(demands: Demands) -> Ordering:
     return Ordering(order, goal, floor)
 
 
-def _stretches(demands: Demands) -> list[range]:
+def _segments(demands: Demands) -> list[range]:
     """The written order, cut around each step that every order runs at the same position.
 
     That is so where each earlier step leads to it, and each later one follows from it.
@@ -189,7 +189,7 @@ def _search(moves: list[_Move], live: int, goal: int, to_beat: int, budget: int)
         limit = spent + max((budget - spent) // remaining, MOVES_PER_STEP)
         following: dict[int, tuple[int, int, int, _Path]] = {}
         for done, (peak, live, ready, path) in sorted(level.items(), key=lambda item: item[1][:2]):
-            if spent > 3 * budget:  # dead ends, which `limit` does not stop, have taken it all
+            if spent > 3 * budget:  # dead ends, which `limit` does not count, used every move
                 return _Found(range(len(moves)), to_beat, False, spent)
             options: list[tuple[int, int, int]] = []  # a step, and the peak and bytes after it
             for at in _members(ready):

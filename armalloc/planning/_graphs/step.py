@@ -62,8 +62,8 @@ class Step:
         if isinstance(self.inplace, Iterable):
             names = checked_names(self.inplace, "inplace")
             assign(self, "inplace", names)
-            if strangers := set(names).difference(self.reads):
-                raise TraceError(f"inplace names {min(strangers)!r}, which it does not read")
+            if unknown := set(names).difference(self.reads):
+                raise TraceError(f"inplace names {min(unknown)!r}, which it does not read")
         else:
             assign(self, "inplace", bool(self.inplace))
         if isinstance(self.view, Iterable):
@@ -83,7 +83,7 @@ class Step:
 
     @property
     def overwritable(self) -> Sequence[str]:
-        """The inputs that the step itself can bear to have its first output on."""
+        """The inputs that the step allows its first output to overwrite."""
         if self.view or not self.writes or self.inplace is False:
             return ()
         return self.reads if self.inplace is True else self.inplace

@@ -70,7 +70,7 @@ def deepening(const int64_t[::1] lo, const int64_t[::1] hi):
 @cython.final
 @cython.internal
 cdef class Gaps:
-    """The stretches of time in which blobs are free."""
+    """The intervals of time in which blobs are free."""
 
     cdef set[Gap] gaps
     cdef vector[int32_t] reach  # a binary tree over the starts: the latest end of a gap from there

@@ -10,9 +10,9 @@ cdef struct Fact:
     int32_t item
 
 
-cdef struct Lesson:
+cdef struct Nogood:
     size_t mark   # the length of the trail before the exclusion that it justifies
-    size_t first  # its facts run from here to the next lesson's
+    size_t first  # its facts run from here to the next nogood's
 
 
 @cython.final
@@ -24,7 +24,7 @@ cdef class Conflict:
     cdef vector[int32_t] blamed     # every item with either, once
     cdef vector[char] listed        # for each item, whether it is in `blamed`
 
-    cdef vector[Lesson] lessons  # one for each exclusion on the trail
+    cdef vector[Nogood] nogoods  # one for each exclusion on the trail
     cdef vector[Fact] facts
     cdef vector[int32_t] floating  # the group in `blame_supports`
     cdef vector[char] joined       # for each item, whether it is in that group

@@ -16,13 +16,13 @@ the planner then "proves" that a plan which exists does not.
   imply it in every lowest plan, which keeps both halves.
 - If an undone placement is not blamed, the blame holds without it. Nothing else that could have
   been chosen there would help, so the search goes on back.
-- If it is blamed, the rest of the blame rules it out. `learn` keeps that rest as a *lesson*, the
+- If it is blamed, the rest of the blame rules it out. `learn` keeps that rest as a *nogood*, the
   reason for the exclusion, for as long as the exclusion is on the trail.
 - If no choice is left, the blame holds from the start, so there is no lowest plan, and so no plan.
 
-The search forgets its choices in a stretch of time once all its items are placed. That is safe,
+The search forgets its choices in an interval of time once all its items are placed. That is safe,
 since blame passes only from an item to its neighbours, and no item that still waits had a waiting
-neighbour in that stretch when it was split off.
+neighbour in that interval when it was split off.
 """
 
 cimport cython
@@ -88,13 +88,13 @@ cdef class Conflict:
                 alignment = items[change.item].alignment
                 self.blame_supports(change.item, align_up(least, alignment) - alignment + 1)
             elif change.cause == EXCLUDED:
-                while self.lessons.back().mark > step:
-                    self.facts.resize(self.lessons.back().first)
-                    self.lessons.pop_back()
-                for k in range(self.lessons.back().first, self.facts.size()):
+                while self.nogoods.back().mark > step:
+                    self.facts.resize(self.nogoods.back().first)
+                    self.nogoods.pop_back()
+                for k in range(self.nogoods.back().first, self.facts.size()):
                     self.blame(self.facts[k].item, self.facts[k].least)
-                self.bounds.work += self.facts.size() - self.lessons.back().first
-                # The lesson rules out one offset. The item is above that only if it is not below,
+                self.bounds.work += self.facts.size() - self.nogoods.back().first
+                # The nogood rules out one offset. The item is above that only if it is not below,
                 # and a twin with a lower floor has reasons of its own for that.
                 self.blame(change.item, change.low)
             else:
@@ -102,19 +102,19 @@ cdef class Conflict:
                 self.blame(change.cause, PLACED)
                 self.blame(change.item, items[change.cause].base - items[change.item].size + 1)
         self.bounds.undo(mark)
-        while not self.lessons.empty() and self.lessons.back().mark >= mark:
-            self.facts.resize(self.lessons.back().first)
-            self.lessons.pop_back()
+        while not self.nogoods.empty() and self.nogoods.back().mark >= mark:
+            self.facts.resize(self.nogoods.back().first)
+            self.nogoods.pop_back()
         return 0
 
     cdef int learn(self, int32_t choice) except -1 nogil:
         """Keep the blame, but for the choice just undone, as the reason to exclude that choice."""
         cdef int32_t i
         self.place_blamed[choice] = False
-        # The lesson also excludes twins, by swapping them with the choice. The twin then takes the
+        # The nogood also excludes twins, by swapping them with the choice. The twin then takes the
         # choice's offset, which must be high enough for the twin's floor and for any fact about it.
         self.blame(choice, self.bounds.items[choice].low)
-        self.lessons.push_back(Lesson(self.bounds.trail.size(), self.facts.size()))
+        self.nogoods.push_back(Nogood(self.bounds.trail.size(), self.facts.size()))
         for i in self.blamed:
             if self.place_blamed[i]:
                 self.facts.push_back(Fact(PLACED, i))
@@ -124,8 +124,8 @@ cdef class Conflict:
         return 0
 
     cdef void forget(self) noexcept nogil:
-        """Drop all lessons, once no choice is open and so nothing on the trail needs a reason."""
-        self.lessons.clear()
+        """Drop all nogoods, once no choice is open and so nothing on the trail needs a reason."""
+        self.nogoods.clear()
         self.facts.clear()
 
     cdef inline void blame(self, int32_t i, int64_t least) noexcept nogil:

@@ -2,10 +2,10 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """Brings a plan within a capacity by moving only the buffers that are in the way.
 
-The buffers that end too high are taken out. Each in turn, the largest first, goes into the tightest
-hole that holds it. If there is none, it goes where it evicts the cheapest buffers, and those take
-their turn. A buffer's price rises whenever it finds no hole, so the hard ones come to be left alone
-and the easy ones do the moving. A fixed buffer is one that nobody can afford.
+The buffers that end too high are taken out. Each, the largest first, goes into the tightest hole
+that holds it. If there is none, it goes where it evicts the cheapest buffers, which join the queue.
+A buffer's price rises whenever it finds no hole, so buffers that are hard to place end up staying
+where they are. A fixed buffer's price is too high for it ever to be evicted.
 
 This mends what a pass from the bottom up does badly, which is to share out the room between fixed
 buffers. It proves nothing, and may never finish.
@@ -91,7 +91,7 @@ cdef class Eviction:
             while done < work and not self.evicted.empty():
                 i = self.evicted.top().second
                 self.evicted.pop()
-                if not self.settle(i):
+                if not self.place(i):
                     self.give_up()
                 elif self.evicted.empty():
                     self.problem.offer(self.offsets)
@@ -107,7 +107,7 @@ cdef class Eviction:
         self.evicted.push(Keyed(self.problem.buffers[i].size, i))
         return 0
 
-    cdef int settle(self, int32_t i) except -1 nogil:
+    cdef int place(self, int32_t i) except -1 nogil:
         """Give a buffer an offset and evict what lies there. Return false if it can have none."""
         cdef const Buffer* buffer = &self.problem.buffers[i]
         self.bottoms.clear()
@@ -121,7 +121,7 @@ cdef class Eviction:
             return False
         if place.cost:
             self.prices[i] += 1
-            # Two dear buffers may fit only if one lies flush against a third. To spare some cheap
+            # Two costly buffers may fit only if one lies flush against a third. To spare a cheap
             # neighbour, they would otherwise miss that place and evict each other for ever.
             place = self.cheapest_place(buffer, place.cost >> random_below(&self.random, 10))
         if random_below(&self.random, 2):
@@ -155,8 +155,8 @@ cdef class Eviction:
                     self.tops.push_back(Keyed(self.offsets[j] + buffers[j].size, j))
         return 0
 
-    cdef Place cheapest_place(self, const Buffer* buffer, int64_t trifle) noexcept nogil:
-        """Slide a buffer up past its neighbours, overlooking those that cost less than `trifle`.
+    cdef Place cheapest_place(self, const Buffer* buffer, int64_t min_price) noexcept nogil:
+        """Slide a buffer up past its neighbours, ignoring those cheaper than `min_price`.
 
         The cost falls only where it clears a neighbour's top, so only those offsets are tried.
         """
@@ -167,7 +167,7 @@ cdef class Eviction:
             here.leeway = highest - here.offset
             while touched < count:
                 price = self.prices[self.bottoms[touched].second]
-                if price >= trifle:
+                if price >= min_price:
                     if self.bottoms[touched].first >= here.offset + buffer.size:
                         here.leeway = min(
                             here.leeway, self.bottoms[touched].first - buffer.size - here.offset
@@ -177,7 +177,7 @@ cdef class Eviction:
                 touched += 1
             while cleared < count:
                 price = self.prices[self.tops[cleared].second]
-                if price >= trifle:
+                if price >= min_price:
                     if self.tops[cleared].first > here.offset:
                         break
                     here.cost -= price

@@ -11,7 +11,7 @@ from armalloc.planning._solvers.problem cimport Buffer, Problem, align_up, gcd, 
 import numpy as np
 
 
-cdef struct Stretch:
+cdef struct Interval:
     # A buffer, and the run of those sorted after it that a chain of overlapping lives links to it.
     int32_t end      # the index after its last buffer
     int32_t hi
@@ -19,7 +19,7 @@ cdef struct Stretch:
 
 
 cdef struct Shelf:
-    # The top of a buffer that spans its stretch, and so was put below the rest of that stretch.
+    # The top of a buffer that spans its interval, and so was put below the rest of that interval.
     int32_t end      # the buffers before this index lie on it
     int64_t top
 
@@ -72,30 +72,30 @@ cdef int read_buffers(trace, vector[Buffer]& buffers) except -1:
     return 0
 
 
-cdef int find_stretches(const vector[Buffer]& buffers, vector[Stretch]& stretches) except -1 nogil:
+cdef int find_stretches(const vector[Buffer]& buffers, vector[Interval]& intervals) except -1 nogil:
     cdef int32_t i, count = buffers.size()
-    cdef Stretch own
-    stretches.resize(count)
+    cdef Interval own
+    intervals.resize(count)
     for i in reversed(range(count)):
         own.end, own.hi = i + 1, buffers[i].hi
         own.period = NEVER if buffers[i].fixed else buffers[i].alignment
         while own.end < count and buffers[own.end].lo < own.hi:
-            own.hi = max(own.hi, stretches[own.end].hi)
-            own.period = common_period(own.period, stretches[own.end].period)
-            own.end = stretches[own.end].end
-        stretches[i] = own
+            own.hi = max(own.hi, intervals[own.end].hi)
+            own.period = common_period(own.period, intervals[own.end].period)
+            own.end = intervals[own.end].end
+        intervals[i] = own
     return 0
 
 
 def split(trace, int64_t[::1] offsets):
     """Write the offsets that need no solver; return their size and the problems that remain.
 
-    Stretches of time that no buffer crosses are separate. A buffer that spans its whole stretch
+    Intervals of time that no buffer crosses are separate. A buffer that spans its whole interval
     can go to the bottom of any plan, lifting what was below it, and the rest may then fall apart.
     The lift must keep every alignment and move no fixed buffer, which is what `period` says.
     """
     cdef vector[Buffer] buffers
-    cdef vector[Stretch] stretches
+    cdef vector[Interval] intervals
     cdef vector[Shelf] shelves
     cdef int32_t i = 0, j
     cdef int64_t floor, size = 0
@@ -103,31 +103,31 @@ def split(trace, int64_t[::1] offsets):
     if offsets.shape[0] != len(trace):
         raise ValueError("offsets needs one value for each buffer")
     read_buffers(trace, buffers)
-    find_stretches(buffers, stretches)
+    find_stretches(buffers, intervals)
     shelves.push_back(Shelf(buffers.size(), 0))
     problems = []
     while i < <int32_t>buffers.size():
         while shelves.back().end <= i:
             shelves.pop_back()
         floor = shelves.back().top
-        if stretches[i].end == i + 1 or (
-            stretches[i].hi == buffers[i].hi
-            and (buffers[i].size + buffers[i].tail) % stretches[i].period == 0
+        if intervals[i].end == i + 1 or (
+            intervals[i].hi == buffers[i].hi
+            and (buffers[i].size + buffers[i].tail) % intervals[i].period == 0
         ):
             floor = max(floor, buffers[i].floor)
             offsets[buffers[i].row] = floor
             size = max(size, floor + buffers[i].size + buffers[i].tail)
-            shelves.push_back(Shelf(stretches[i].end, floor + buffers[i].size))
+            shelves.push_back(Shelf(intervals[i].end, floor + buffers[i].size))
             i += 1
             continue
         problem = Problem.__new__(Problem)
         problems.append(problem)
         with nogil:
-            problem.buffers.assign(buffers.begin() + i, buffers.begin() + stretches[i].end)
-            for j in range(stretches[i].end - i):
+            problem.buffers.assign(buffers.begin() + i, buffers.begin() + intervals[i].end)
+            for j in range(intervals[i].end - i):
                 problem.buffers[j].floor = max(floor, problem.buffers[j].floor)
             problem.prepare()
-        i = stretches[i].end
+        i = intervals[i].end
     return size, problems
 
 

@@ -8,18 +8,18 @@ cdef struct Buffer:
     int64_t alignment
     int64_t floor      # the lowest offset that it may take; aligned
     # A plan's size is the greatest offset + size + tail. A negative tail takes back the rounding of
-    # the size; in a window, a positive one stands for the buffers that must go above.
+    # the size.
     int64_t tail
     int64_t duration   # in the trace's own time
     int32_t lo, hi     # it lives in the sections [lo, hi)
-    int32_t row        # in the trace, or in the problem that this one was cut from
+    int32_t row        # in the trace
     bint fixed         # it must lie at its floor
 
 
 @cython.final
 cdef class Problem:
     # These never change after `prepare`.
-    # Sorted by lo, and then longest first, so that a stretch of time is a range of indices.
+    # Sorted by lo, and then longest first, so that an interval of time is a range of indices.
     cdef vector[Buffer] buffers
     cdef vector[int64_t] load    # for each section, the sizes that live in it
     cdef int64_t grain           # divides every offset worth trying

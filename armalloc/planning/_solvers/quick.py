@@ -33,7 +33,7 @@ def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) 
     small = count * strategy.PASS_WORK <= POLISH_WORK // 2
 
     def improve(
-        some: list[Problem], goal: int, start: Callable[[Problem], strategy.Steps], budget: int
+        some: list[Problem], goal: int, start: Callable[[Problem], strategy.Strategy], budget: int
     ) -> None:
         above = [problem for problem in some if strategy.unsolved(problem, goal)]
         for work in strategy.largest_first(above, goal, start):
@@ -41,10 +41,10 @@ def quick_plan(problems: list[Problem], goal: int, in_time: Callable[[], bool]) 
             if budget <= 0 or not in_time():
                 break
 
-    def polish(problem: Problem) -> strategy.Steps:
+    def polish(problem: Problem) -> strategy.Strategy:
         # A search takes about this much work to place every buffer once; it needs several tries.
         if 8 * (len(problem) ** 2 // 2 + problem.pairs) > POLISH_WORK:
-            return strategy.reorder(problem, goal, random)
+            return strategy.repeat_greedy(problem, goal, random)
         return strategy.shrink(problem, goal, random, budget // 16)
 
     if fixed := sum(problem.fixed for problem in problems):

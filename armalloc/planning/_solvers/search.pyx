@@ -2,7 +2,7 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """A complete search for a plan within a capacity, which can pause after any step.
 
-Each step takes one of the lowest waiting buffers: either it goes there, or it does not. Stretches
+Each step takes one of the lowest waiting buffers: either it goes there, or it does not. Intervals
 of time that the waiting buffers no longer link are solved one after the other. The stack is a
 vector, so no trace can overflow a thread's own.
 
@@ -22,7 +22,7 @@ from armalloc.planning._solvers.problem cimport Problem, random_below
 
 cdef enum:
     LATER = -1           # in place of a frame's choice
-    MAX_FACTS = 1 << 21  # in all lessons together; more force a restart, which frees them
+    MAX_FACTS = 1 << 21  # in all nogoods together; more force a restart, which frees them
 
 
 cdef enum Focus:
@@ -207,7 +207,7 @@ cdef class Search:
         return 0
 
     cdef int narrow(self) except -1 nogil:
-        """Keep one stretch of waiting items and list its lowest. Return false if none wait."""
+        """Keep one interval of waiting items and list its lowest. Return false if none wait."""
         cdef const Item* items = self.bounds.items.data()
         while self.first < self.end and items[self.first].low == PLACED:
             self.first += 1

@@ -1,4 +1,4 @@
-"""The timed search: one worker on each core, each with its own luck, sharing the best plan."""
+"""The timed search: one worker on each core, each with its own seed, sharing the best plan."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from armalloc.planning._solvers.problem import Problem
 from armalloc.planning._solvers.search import footprint
 
 POLL_SECONDS = 0.05
-SMALL = 600  # buffers; a problem with more is also worked on in windows and by greedy passes
+SMALL = 600  # buffers; a problem with more also gets repeated greedy passes
 TABLE_BYTES = 1 << 30  # for all searches of whole problems together
 MAX_TABLE_BYTES = 400 << 20  # for one
 
@@ -50,7 +50,7 @@ class Workers:
             raise self._errors[0]
 
     def _work(self, random: Random) -> None:
-        started: dict[Problem, strategy.Steps] = {}
+        started: dict[Problem, strategy.Strategy] = {}
         try:
             for _ in strategy.largest_first(
                 self._problems, self._goal, lambda each: self._solve(each, random, started), started
@@ -61,11 +61,11 @@ class Workers:
             self._errors.append(error)
         finally:
             self._stopped = True
-            started.clear()  # they refer to it, so their tables would wait for the collector
+            started.clear()  # break the reference cycle, so that the tables are freed now
 
     def _solve(
-        self, problem: Problem, random: Random, started: dict[Problem, strategy.Steps]
-    ) -> strategy.Steps:
+        self, problem: Problem, random: Random, started: dict[Problem, strategy.Strategy]
+    ) -> strategy.Strategy:
         """Run the strategies that suit a problem. Its tables are given back when this is closed."""
         claimed = self._claim_tables(problem, started)
         try:
@@ -73,13 +73,15 @@ class Workers:
             if problem.fixed:
                 strategies.append(strategy.evict)
             if len(problem) > SMALL or not claimed:
-                strategies += [strategy.shrink_windows, strategy.reorder]
-            yield from strategy.in_turns(*(run(problem, self._goal, random) for run in strategies))
+                strategies.append(strategy.repeat_greedy)
+            yield from strategy.interleave(
+                *(run(problem, self._goal, random) for run in strategies)
+            )
         finally:
             with self._lock:
                 self._spare_bytes += claimed
 
-    def _claim_tables(self, problem: Problem, started: dict[Problem, strategy.Steps]) -> int:
+    def _claim_tables(self, problem: Problem, started: dict[Problem, strategy.Strategy]) -> int:
         """Return the bytes claimed for a search, or 0. This thread's other problems make room."""
         needed = footprint(problem)
         if needed > MAX_TABLE_BYTES:

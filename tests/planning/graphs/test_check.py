@@ -65,7 +65,7 @@ def test_aliases_need_the_option(step):
     [
         ([Step("a"), Step("b")], [0, 0], "each step once"),
         ([RELU, Step("b", ["y"])], [1, 0], "before 'y' is written"),
-        ([Step("a", state=["s"]), Step("b", state=["s"])], [1, 0], "out of turn"),
+        ([Step("a", state=["s"]), Step("b", state=["s"])], [1, 0], "out of order"),
         ([Step("a"), Step("b", barrier=True), Step("c")], [2, 1, 0], "across the barrier"),
     ],
 )

@@ -1,5 +1,3 @@
-import zlib
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,25 +17,34 @@ def test_every_plan_is_sound(trace):
     assert result.optimal or result.size > result.lower_bound
 
 
-def test_one_trace_gives_one_plan_on_any_machine():
-    # Too hard for the greedy passes, so the search's random choices are pinned too.
+def test_the_quick_plan_is_repeatable():
+    # Too hard for the greedy passes, so the search's random choices must repeat too.
     row = np.arange(150)
     lower = row * 7919 % 61
     trace = Trace(lower, lower + 1 + row * row % 29, 1 + row**3 % 997, 1 << row % 3)
-    result = plan(trace, seed=5, threads=3)
-    assert not result.optimal
-    assert zlib.crc32(result.offsets.astype("<i8").tobytes()) == 1421657540
+    first = plan(trace)
+    assert not first.optimal
+    for options in ({}, {"seed": 5, "threads": 3}):
+        assert plan(trace, **options).offsets.tolist() == first.offsets.tolist()
 
 
-def test_plans_without_fixed_offsets_are_those_of_the_release():
-    checksum = 0
-    for count, depth in [(40, 9), (200, 30), (700, 60), (3000, 300), (20_000, 50)]:
-        row = np.arange(count)
-        lower = row * 7919 % (count // 2 + 1)
-        for size, alignment in [(1 + row**3 % 997, 1 << row % 3), (64 << row * row % 7, 64)]:
-            trace = Trace(lower, lower + 1 + row * row % (depth + 1), size, alignment)
-            checksum = zlib.crc32(plan(trace).offsets.astype("<i8").tobytes(), checksum)
-    assert checksum == 156967031
+@pytest.mark.parametrize(
+    ("count", "depth", "released"),
+    [
+        (40, 9, (6694, 7936)),
+        (200, 30, (15706, 14848)),
+        (700, 60, (37956, 31360)),
+        (3000, 300, (172968, 136768)),
+        (20000, 50, (33621, 27264)),
+    ],
+)
+def test_plans_are_no_larger_than_those_of_the_release(count, depth, released):
+    row = np.arange(count)
+    lower = row * 7919 % (count // 2 + 1)
+    columns = [(1 + row**3 % 997, 1 << row % 3), (64 << row * row % 7, 64)]
+    for (size, alignment), most in zip(columns, released, strict=True):
+        trace = Trace(lower, lower + 1 + row * row % (depth + 1), size, alignment)
+        validate(trace, plan(trace).offsets, most)
 
 
 def test_a_chain_takes_two_buffers_however_long():

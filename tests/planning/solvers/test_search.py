@@ -11,7 +11,6 @@ import pytest
 from armalloc import PlanError, TraceError
 from armalloc.planning import Trace, plan, validate
 from armalloc.planning._solvers import strategy, workers
-from armalloc.planning._solvers.band import Band
 from armalloc.planning._solvers.parts import gather, split
 from armalloc.planning._solvers.priorities import RULE_COUNT
 from armalloc.planning._solvers.search import Search, footprint
@@ -75,28 +74,6 @@ def test_a_fixed_twin_is_not_ruled_out_without_a_reason(seed):
     assert problem.bound <= problem.size == optimum(trace) == 6
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_twin_with_a_lower_floor_is_not_ruled_out_without_a_reason(seed):
-    # Rows 1 and 2 are twins in a window that leaves out row 0, which is the floor of row 1 alone.
-    trace = Trace(
-        lower=[0, 0, 1, 1, 3, 0, 3],
-        upper=[1, 3, 3, 9, 9, 2, 9],
-        size=[2, 4, 4, 1, 3, 1, 3],
-        alignment=[1, 2, 2, 1, 2, 4, 1],
-        fixed=[0] + [-1] * 6,
-    )
-    (problem,) = split(trace, np.zeros(7, np.int64))[1]
-    Skyline(problem).run(11)
-    band = Band(problem, problem.size - 1, 1, 7)
-    band.squeeze()
-    window = band.next_window(7)
-    search = Search(window, seed)
-    for capacity in (12, 11, 10):
-        search.aim(capacity)
-        search.advance(10**6)
-    assert window.bound <= window.size == 10
-
-
 @pytest.mark.parametrize("threads", [1, 4])
 def test_it_fits_what_the_quick_plan_cannot(threads):
     trace, _ = tiling(300, 1 << 20, seed=0)
@@ -107,7 +84,7 @@ def test_it_fits_what_the_quick_plan_cannot(threads):
         assert result.optimal
 
 
-@pytest.mark.parametrize("strategy", [strategy.shrink_windows, strategy.reorder, strategy.evict])
+@pytest.mark.parametrize("strategy", [strategy.repeat_greedy, strategy.evict])
 @pytest.mark.parametrize("seed", range(6))
 def test_the_strategies_for_large_traces_shrink_sound_plans(strategy, seed):
     free = random_trace(1200, depth=50, seed=seed)
@@ -129,7 +106,7 @@ def test_each_part_of_a_trace_gets_the_tables_in_turn(monkeypatch, goal):
     trace = Trace(lower + shift, upper + shift, size)
     _, problems = split(trace, np.zeros(len(trace), np.int64))
     monkeypatch.setattr(workers, "TABLE_BYTES", max(map(footprint, problems)))
-    monkeypatch.setattr(strategy, "shrink_windows", None)  # what a part without tables would get
+    monkeypatch.setattr(strategy, "repeat_greedy", None)  # what a part without tables would get
     assert plan(trace, **goal, time_limit=120, threads=1).size == 1 << 20
 
 
@@ -210,7 +187,7 @@ def test_a_worker_that_fails_is_heard(monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr(strategy, "shrink_windows", exhausted)
+    monkeypatch.setattr(strategy, "repeat_greedy", exhausted)
     with pytest.raises(MemoryError):
         plan(ENDLESS, time_limit=math.inf)
     assert not searching()

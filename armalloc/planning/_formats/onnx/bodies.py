@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from armalloc.planning._formats.onnx.shapes import Shapes
 
 MAX_UNROLLED_NODES = 5_000  # in one model, over all loops that are followed trip by trip
-_ROUNDS_TO_SETTLE = 3
+_FIXED_POINT_ROUNDS = 3
 _NO_ROWS = Tensor(onnx.TensorProto.BOOL, (0,))  # stands for an empty stack of unknown rows
 
 Results = Sequence[Value | None]  # one for each output of a node; None where it is open
@@ -143,7 +143,7 @@ def _follow_loop(site: Site) -> Results:
 
     # One pass stands for all trips, once the carried values leave it in shapes that it was given.
     carried = first = [without_contents(value) for value in initial]
-    for _ in range(_ROUNDS_TO_SETTLE):
+    for _ in range(_FIXED_POINT_ROUNDS):
         typical = _enter_trip(site, carried)
         go_on, *results = typical.results
         pairs = zip(carried, results[: len(carried)], strict=True)

@@ -23,7 +23,7 @@ class Declarations:
         self._used: set[str] = set()
         self._relied_on = False
         # Editing a model often leaves its declared shapes behind. One wrong one discredits all.
-        self._hold = True
+        self._is_trusted = True
         # But where inference errs on the large side, so do the shapes that were declared by it.
         self._may_exceed = False
 
@@ -59,13 +59,13 @@ class Declarations:
         if missing:
             example = dict.fromkeys(missing, 1)
             options = " ".join(f"--dim {shlex.quote(f'{name}=1')}" for name in example)
-            strangers = ", ".join(repr(name) for name in self._dims if name not in self._used)
+            unknown = ", ".join(repr(name) for name in self._dims if name not in self._used)
             raise TraceError(
                 f"these symbolic dimensions need values: {', '.join(example)};"
                 f" give them as in {options} or, in Python, dims={example}"
                 + "; axes that share a name but differ in size are given as INPUT[AXIS]"
                 * (len(example) < len(missing))
-                + (f"; no input has a dimension called {strangers}" if strangers else "")
+                + (f"; no input has a dimension called {unknown}" if unknown else "")
             )
         return inputs
 
@@ -81,7 +81,7 @@ class Declarations:
 
     def take(self, kind: onnx.TypeProto | None) -> Tensor | None:
         """The declared tensor, if it leaves nothing open and declarations are to be trusted."""
-        if kind is None or not self._hold or not (tensor := self._tensor(kind)):
+        if kind is None or not self._is_trusted or not (tensor := self._tensor(kind)):
             return None
         self._used |= _names(kind)
         self._relied_on = True
@@ -92,8 +92,8 @@ class Declarations:
         stated = self._tensor(kind)
         if stated and stated.count != actual.count:
             self._may_exceed |= disputed
-            self._hold &= self._may_exceed and stated.count > actual.count
-            if self._relied_on and not self._hold:
+            self._is_trusted &= self._may_exceed and stated.count > actual.count
+            if self._relied_on and not self._is_trusted:
                 raise TraceError(
                     f"some sizes rest on declared shapes, but those are out of date: one says"
                     f" {list(stated.shape)} where the model gives {list(actual.shape)};"
@@ -105,7 +105,7 @@ class Declarations:
 
     def remedy(self, kind: onnx.TypeProto | None) -> str:
         """What would make `take` succeed."""
-        if not self._hold:
+        if not self._is_trusted:
             return "the model's declared shapes are out of date, so correct them"
         names = sorted(_names(kind).difference(self._dims)) if kind else []
         if names and self._overridden.isdisjoint(names):

@@ -246,8 +246,8 @@ def _reshape_empty(call: Call) -> Tensor | None:
     wanted = call.numbers(1) or []
     if call[0].count or not (call.attribute("allowzero") and 0 in wanted and -1 in wanted):
         return None
-    stretch = math.prod(filter(None, call[0].shape)) // -math.prod(filter(None, wanted))
-    return call.result(*(stretch if extent == -1 else extent for extent in wanted))
+    rest = math.prod(filter(None, call[0].shape)) // -math.prod(filter(None, wanted))
+    return call.result(*(rest if extent == -1 else extent for extent in wanted))
 
 
 def _non_zero(call: Call) -> Value | None:

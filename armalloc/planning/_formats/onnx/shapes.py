@@ -63,7 +63,7 @@ class Shapes:
                 if name in own:
                     raise TraceError(f"{name!r} is defined twice; give each value its own name")
                 if name:
-                    own[name] = self._settle(node, value, declared.get(name))
+                    own[name] = self._reconcile(node, value, declared.get(name))
             done.inner.append(site.passes)
         for output in graph.output:
             if output.name not in done.scope:
@@ -96,7 +96,7 @@ class Shapes:
             return outcomes[0] if outcomes else [None] * len(node.output)
         return bodies.merged([outcomes[at] for at in bodies.possible(outcomes)])
 
-    def _settle(
+    def _reconcile(
         self, node: onnx.NodeProto, value: Value | None, declared: onnx.TypeProto | None
     ) -> Value:
         """Test the shape that the model declares, or fall back on it."""

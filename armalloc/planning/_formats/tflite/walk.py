@@ -47,9 +47,9 @@ def graph_of(model: Model, kernel_sets: Sequence[str]) -> tuple[ModelGraph, list
             " TFLite Micro runs; their tensors are left to the run time"
         )
     operators = (operator for subgraph in model.subgraphs for operator in subgraph.operators)
-    if strangers := sorted({each.name for each in operators if kernels.is_users_own(each)}):
+    if unknown := sorted({each.name for each in operators if kernels.is_users_own(each)}):
         notes.append(
-            f"no scratch is known for the custom operator {', '.join(map(repr, strangers[:5]))};"
+            f"no scratch is known for the custom operator {', '.join(map(repr, unknown[:5]))};"
             " if it asks for some, the plan stays right but the arena may need more"
         )
     return walk.graph(), notes
@@ -242,16 +242,16 @@ class _Walk:
         external = set(self._values(self._handles))
         # The interpreter gives a moment of their own to the inputs and, before that, to the
         # tensors that nothing writes. Steps stand for those moments where they can matter.
-        strays = [name for name in self._sizes if name not in written and name not in external]
-        idle = [name for name in strays if name not in read]
+        unwritten = [name for name in self._sizes if name not in written and name not in external]
+        idle = [name for name in unwritten if name not in read]
         largest = max((self._sizes[name] for name in written - external), default=0)
         prelude = []
         if (
-            idle != strays
+            idle != unwritten
             or sum(map(self._sizes.__getitem__, idle)) > largest
             or set(inputs) - read
         ):
-            prelude.append(Step("tensors that nothing writes", writes=strays, barrier=True))
+            prelude.append(Step("tensors that nothing writes", writes=unwritten, barrier=True))
             prelude.append(Step("inputs", writes=inputs, barrier=True))
             inputs = []
         origin = Origin(
