@@ -34,7 +34,7 @@ def figures(options: Options) -> Iterator[Figure]:
         if not path.exists():
             absent.append(path.name)
             continue
-        graph = read_graph(path, dims)
+        graph = read_graph(path, dims, kernels="reference" if path.suffix == ".tflite" else None)
         started = time.perf_counter()
         plan = plan_graph(graph, inplace=True, reorder=True)
         seconds[name] = time.perf_counter() - started
