@@ -2,6 +2,7 @@ PYTHON := $(shell command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 CYTHON := $(shell find armalloc -name '*.pyx' -o -name '*.pxd')
+C := $(shell find armalloc -name '*.[ch]')
 INSTALL := tools/quietly.sh $(BIN)/pip install --no-compile
 DRIVERS ?= intel rusticl22 rusticl26 zink pocl7 basic
 NUMPYS ?= 2.0.2 2.1.3 2.2.4 2.2.6
@@ -71,7 +72,7 @@ $(VENV)/.developing: pyproject.toml | $(VENV)/.installed
 	@touch $@
 
 # A module whose source is gone is deleted, since it would hide a Python file of its name.
-$(VENV)/.built: $(VENV)/.installed $(CYTHON)
+$(VENV)/.built: $(VENV)/.installed $(CYTHON) $(C)
 	@for module in $$(find armalloc -name '*.so' ! -name 'cython_shared.*'); do \
 		[ -e $${module%%.*}.pyx ] || rm $$module; done
 	@tools/quietly.sh $(BIN)/python setup.py build_ext --inplace

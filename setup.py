@@ -23,12 +23,17 @@ if TRACING:
 FLAGS = [] if "CFLAGS" in os.environ else ["-g0", "-O2"]
 # Cython's support code is compiled once, into this module, and not into each of ours.
 SHARED = "armalloc._native.cython_shared"
+# Plain C that is linked into a module.
+C_FOLDERS = {"armalloc.opencl._driver.tracking": "armalloc/opencl/_driver/intercept"}
 
 
 def extension(name: str, source: str) -> Extension:
+    folder = C_FOLDERS.get(name)
+    files = sorted(map(str, Path(folder).iterdir())) if folder else []
     return Extension(
         name,
-        [source],
+        [source, *(file for file in files if file.endswith(".c"))],
+        depends=files,
         include_dirs=[numpy.get_include()],
         define_macros=MACROS,
         extra_compile_args=FLAGS,

@@ -12,9 +12,7 @@ import traceback
 
 
 def run_python(source, *, env=None, timeout=120):
-    """Run `source` in a new interpreter. It must end well, and on stderr say nothing but that
-    the driver has a known fault.
-    """
+    """Run `source` in a new interpreter. It must end well, and say nothing on stderr."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         env=os.environ | (env or {}),
@@ -22,8 +20,7 @@ def run_python(source, *, env=None, timeout=120):
         text=True,
         timeout=timeout,
     )
-    said = [line for line in done.stderr.splitlines() if "rectangular copies" not in line]
-    assert (done.returncode, said) == (0, []), done.stderr
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 

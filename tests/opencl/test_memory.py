@@ -332,8 +332,9 @@ def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, cont
     parts, destroyed = [cutter.window(0, size) for size in (1, 2, 3, 4)], []
     for size in (1, 2, 3, 4):
         Keeper(parts[size - 1], Lease(destroyed.append, size))
-    third, cutter.queues[0] = parts[2], cl.CommandQueue(context)
-    with blocked(cutter.queues[0]):
+    third, queue = parts[2], cl.CommandQueue(context)
+    cutter.tracker.add(queue)
+    with blocked(queue):
         del cutter, parts
         time.sleep(0.05)
         assert destroyed == []

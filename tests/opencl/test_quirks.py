@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from tests.support import run_python, user_event
 
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
+from armalloc.opencl._driver import device  # noqa: E402
 from armalloc.opencl._driver.fence import finish  # noqa: E402
-from armalloc.opencl._driver.quirks import crashes_in_rect_copies  # noqa: E402
-from armalloc.opencl._driver.rect_copies import misplaces_rect_copies  # noqa: E402
-from armalloc.opencl._dropin import core, probe  # noqa: E402
+from armalloc.opencl._driver.quirks import corrupts_sub_buffers, misreads_images_of_parts  # noqa: E402
+from armalloc.opencl._dropin import core  # noqa: E402
 
 PICTURE = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+READ_WRITE = cl.mem_flags.READ_WRITE
 ROWS = {"region": (256, 64), "src_pitches": (256,), "dst_pitches": (256,)}
 
 
@@ -28,36 +30,38 @@ def read(queue, buffer):
 
 
 def copy_rect(queue, source, target):
-    if misplaces_rect_copies(queue.device):
-        pytest.skip("this driver copies a rectangle to the wrong part of a sub-buffer, by itself")
     cl.enqueue_copy(queue, target, source, src_origin=(0, 0), dst_origin=(0, 0), **ROWS)
 
 
 def copy_through_image(queue, source, target):
     if not queue.device.image_support:
         pytest.skip("the device has no images")
-    if not reads_images_from_sub_buffers(queue):
-        pytest.skip("this driver fills an image from the wrong part of a sub-buffer, by itself")
-    through_image(queue, source, target)
-
-
-def reads_images_from_sub_buffers(queue):
-    if crashes_in_rect_copies(queue.context):
-        return True  # it cannot be tried, and armalloc makes none there
-    whole = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 3 * PICTURE.nbytes)
-    cl.enqueue_copy(queue, whole, np.stack([-PICTURE, PICTURE, -PICTURE]))
-    through_image(queue, whole[PICTURE.nbytes : 2 * PICTURE.nbytes], whole)
-    return (read(queue, whole) == PICTURE).all()
-
-
-def through_image(queue, source, target):
     pixel = cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
     image = cl.create_image(queue.context, cl.mem_flags.READ_WRITE, pixel, shape=PICTURE.shape)
     cl.enqueue_copy(queue, image, source, offset=0, origin=(0, 0), region=PICTURE.shape)
     cl.enqueue_copy(queue, target, image, offset=0, origin=(0, 0), region=PICTURE.shape)
 
 
-COPIES = pytest.mark.parametrize("copy", [copy_rect, copy_through_image])
+def copy_with_unequal_pitches(queue, source, target):
+    for half in (0, 128):
+        for row in range(0, 64, 32):
+            start = row * 256 + half
+            cl.enqueue_copy(
+                queue, target, source, src_origin=(start, 0), dst_origin=(start, 0),
+                region=(128, 32), src_pitches=(256, 32 * 256), dst_pitches=(256, 64 * 256),
+            )  # fmt: skip
+
+
+def copy_through_the_host(queue, source, target):
+    host = np.empty_like(PICTURE)
+    where = {"buffer_origin": (0, 0), "host_origin": (0, 0), "region": (256, 64)}
+    cl.enqueue_copy(queue, host, source, **where)
+    cl.enqueue_copy(queue, target, host, **where)
+
+
+COPIES = pytest.mark.parametrize(
+    "copy", [copy_rect, copy_with_unequal_pitches, copy_through_the_host, copy_through_image]
+)
 
 
 def assert_copies(queue, copy, source, target, bystander):
@@ -99,6 +103,49 @@ def test_copies_of_a_network_s_tensors(queue, copy):
         assert (loaded.run({"x": PICTURE})["y"] == PICTURE).all()
 
 
+@COPIES
+@pytest.mark.parametrize("short", ["source", "target"])
+def test_a_copy_may_not_leave_its_buffer(queue, copy, short):
+    pool, size = Pool(queue), PICTURE.nbytes
+    whole = pool(3 * size)
+    cl.enqueue_fill_buffer(queue, whole, b"1", 0, whole.size)
+    ends = {"source": pool(size), "target": pool(size), short: whole[size : 2 * size - 4]}
+    with pytest.raises(cl.LogicError, match="INVALID_VALUE"):
+        copy(queue, **ends)
+    assert read(queue, whole[2 * size - 1024 * 4 :]).view(np.uint8)[15, -1] == ord("1")
+
+
+@pytest.mark.parametrize("placement", ["pool", "host", "device"])
+def test_an_image_over_a_buffer_shows_and_keeps_its_bytes(queue, placement):
+    if not queue.device.image_support:
+        pytest.skip("the device has no images")
+    manager, pool = new_manager(), Pool(queue)
+    group = am.MemoryGroup(manager)
+    tensors = [group.tensor(PICTURE.shape, PICTURE.dtype) for _ in range(3)]
+    manager.populate(ClAllocator(queue, "auto" if placement == "pool" else placement))
+    pixel = cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+
+    def image_over(buffer):
+        return cl.create_image(queue.context, READ_WRITE, pixel, (PICTURE.size,), buffer=buffer)
+
+    with group:
+        buffers = [pool(each.nbytes) if placement == "pool" else each.buffer for each in tensors]
+        for scale, buffer in enumerate(buffers):
+            cl.enqueue_copy(queue, buffer, scale * PICTURE)
+        if misreads_images_of_parts(queue.device):
+            with pytest.raises(cl.LogicError, match="INVALID_OPERATION"):
+                image_over(buffers[1])
+            return
+        image = image_over(buffers.pop(1))
+        cl.enqueue_copy(queue, pool(PICTURE.nbytes), -PICTURE)
+        seen = np.empty_like(PICTURE)
+        cl._cl._enqueue_read_image(queue, image, (0, 0, 0), (PICTURE.size, 1, 1), seen)
+    assert (seen == PICTURE).all()
+    assert pool.stats().waiting_bytes == (PICTURE.nbytes if placement == "pool" else 0)
+    del image
+    assert pool.stats().waiting_bytes == 0
+
+
 def test_a_pooled_buffer_is_imported_at_its_own_place(queue):
     pool = Pool(queue)
     buffers = [pool(2 * PICTURE.nbytes) for _ in range(2)]
@@ -122,13 +169,9 @@ def test_a_misaligned_part_is_refused_as_the_driver_would(queue):
         assert Pool(queue)(64).get_sub_region(1, 8).size == 8
 
 
-@pytest.mark.parametrize("hides_maps", [False, True], ids=["as probed", "as on Rusticl"])
-def test_array_code_does_not_grow_the_pool(queue, hides_maps, monkeypatch):
+def test_array_code_does_not_grow_the_pool(queue, monkeypatch):
     import pyopencl.array as cla
 
-    if hides_maps:
-        lending = probe.lending_on(queue.device)._replace(counts_commands=True, counts_maps=False)
-        monkeypatch.setattr(core, "lending_on", lambda device: lending)
     monkeypatch.setattr(core, "PATIENCE_SECONDS", 60)
     pool = Pool(queue)
     x = cla.zeros(queue, 1 << 18, np.float32, allocator=pool)
@@ -168,13 +211,16 @@ def test_a_pool_on_pocl_s_single_threaded_device(queue):
     assert run_python(source, env={"POCL_DEVICES": "basic"}, timeout=60) == "8.0\n"
 
 
-def test_pools_warn_once_where_rectangles_go_astray(queue):
-    said = run_python("""
-        import logging, sys
-        import pyopencl as cl
-        from armalloc.opencl import Pool
-        logging.basicConfig(stream=sys.stdout)
-        context = cl.create_some_context(interactive=False)
-        pools = [Pool(cl.CommandQueue(context)) for _ in range(2)]
-    """)
-    assert said.count("rectangular copies") == misplaces_rect_copies(queue.device)
+def test_a_driver_that_corrupts_sub_buffers_is_refused(context, monkeypatch):
+    def pocl(release, version):
+        platform = SimpleNamespace(version=f"OpenCL 3.0 PoCL {release}  Linux, Release, REMOTE")
+        return SimpleNamespace(platform=platform, version=f"OpenCL 3.0 PoCL HSTR: {version}")
+
+    assert corrupts_sub_buffers(pocl("6.0", "cpu-x86_64 HSTR: pocl-remote: cpu"))
+    assert not corrupts_sub_buffers(pocl("7.1", "cpu-x86_64 HSTR: pocl-remote: cpu"))
+    assert not corrupts_sub_buffers(pocl("6.0", "cpu-x86_64"))
+    monkeypatch.setattr(device, "corrupts_sub_buffers", lambda _: True)
+    fresh = cl.Context(context.devices[:1])
+    for make in (Pool, ClAllocator):
+        with pytest.raises(am.StateError, match="upgrade PoCL"):
+            make(cl.CommandQueue(fresh))

@@ -10,7 +10,6 @@ from tests.planned.helpers import Counting, blocked, populated
 from tests.support import eventually, run_python, user_event
 
 cl = pytest.importorskip("pyopencl")
-from armalloc.memory._host_bytes import Lease  # noqa: E402
 from armalloc.opencl import ClCustomAllocatorWrapper  # noqa: E402
 from armalloc.opencl._driver import deferred_release  # noqa: E402
 
@@ -53,7 +52,13 @@ def by_group(custom, own, other):
         return manager
 
 
-@pytest.mark.parametrize("meet", [by_allocator, by_map, by_group])
+def by_command(custom, own, other):
+    region = ClCustomAllocatorWrapper(custom, own).make_region(4096)
+    cl.enqueue_fill_buffer(other, region.buffer, b"1", 0, 64).wait()
+    return region
+
+
+@pytest.mark.parametrize("meet", [by_allocator, by_map, by_group, by_command])
 def test_a_destroyed_buffer_s_memory_waits_for_each_known_queue(own, other, meet):
     """No command names the buffer, so every driver calls back early here, as Rusticl does."""
     custom = Custom()
@@ -65,19 +70,6 @@ def test_a_destroyed_buffer_s_memory_waits_for_each_known_queue(own, other, meet
         time.sleep(0.05)
         assert len(custom.live) == 1
     assert eventually(lambda: not custom.live)
-
-
-def test_a_queue_that_is_forgotten_is_still_waited_for(context, own, other, monkeypatch):
-    monkeypatch.setattr(deferred_release, "MAX_KNOWN_QUEUES", 2)
-    buffer, freed = cl.Buffer(context, cl.mem_flags.READ_WRITE, 64), []
-    deferred_release.Keeper(buffer, Lease(freed.append, "block"))
-    with blocked(other):
-        for queue in (own, other, cl.CommandQueue(context)):
-            deferred_release.note_queue(buffer, queue)
-        del buffer
-        time.sleep(0.05)
-        assert not freed
-    assert eventually(lambda: freed)
 
 
 def test_free_and_clear_give_the_block_back_before_they_return(own, patient):

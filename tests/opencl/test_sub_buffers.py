@@ -19,7 +19,6 @@ from armalloc.opencl._driver.deferred_release import Keeper  # noqa: E402
 @pytest.fixture(autouse=True)
 def as_on_nvidia(monkeypatch):
     monkeypatch.setattr(sub_buffers, "tracks_overlaps", lambda context: True)
-    monkeypatch.setattr(sub_buffers, "crashes_in_rect_copies", lambda context: False)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pyopencl as cl
 from armalloc.opencl import ClAllocator
 from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.device import Device
-from armalloc.opencl._driver.rect_copies import MISPLACED_RECTANGLES, misplaces_rect_copies
+from armalloc.opencl._driver.interception import is_intercepted
 from armalloc.opencl._memory import mechanisms
 
 
@@ -30,7 +30,8 @@ def summary(queue: cl.CommandQueue) -> dict[str, str]:
         "loaded.empty arrays": f"shared, by {arrays.name}" if arrays else "copied",
         "your own arrays": own_arrays,
         "dma-bufs": f"shared, by {dma_bufs[0]}" if dma_bufs else "copied",
-    } | ({"fault": MISPLACED_RECTANGLES} if misplaces_rect_copies(queue.device) else {})
+        "other queues": "seen and ordered" if is_intercepted(queue.context) else "not seen",
+    }
 
 
 def claims(queue: cl.CommandQueue) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 That takes two steps. The driver's destructor callback says that no new command can name the buffer.
 It should also mean that the old ones have ended, but Rusticl calls it as soon as it has submitted
-them. So a fence on every queue that is known to use the buffer must then pass.
+them. So a fence on every queue that has used the buffer must then pass.
 
 The callback comes on any thread, perhaps under the driver's locks or after the interpreter has
 gone. So it only links its keeper into a list, and `reap` does the rest.
@@ -19,8 +19,6 @@ import threading
 import time
 from collections import deque
 from sys import is_finalizing
-
-import pyopencl
 
 from armalloc.errors import ArmallocError
 from armalloc.opencl._driver.quirks import kernels_hold_arguments
@@ -39,7 +37,6 @@ cdef extern from *:
 IDLE_SECONDS = 0.1
 # Drivers destroy a buffer a moment after its last command ends, unless something still holds it.
 DESTRUCTION_SECONDS = 0.25
-MAX_KNOWN_QUEUES = 64  # of one buffer, which keeps them alive
 
 cdef double RETRY_SECONDS = 0.1  # a marker that fails may call no callback
 
@@ -51,7 +48,6 @@ cdef Link* destroyed = NULL  # a lock-free stack, so that neither fork nor exit 
 cdef sem_t wake_reaper
 sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
-cdef dict keepers = {}  # by cl_mem, until the buffer is destroyed
 cdef object fenced = deque()  # of Deferrals. A thread pops one before it touches it.
 cdef set unfinished = set()  # the same Deferrals, popped or not
 cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
@@ -111,39 +107,39 @@ cdef class Deferral:
 @cython.final
 @cython.no_gc
 cdef class Keeper(Deferral):
-    """Holds `owner` until the driver has destroyed `buffer`, and its known queues have caught up.
+    """Holds `owner` until the driver has destroyed `buffer`, and the queues have caught up.
 
     Memory must be kept by a parent: PoCL may report a sub-buffer destroyed while a kernel uses it.
     """
 
     cdef Link link
-    cdef object handle
+    cdef object tracker
 
-    def __cinit__(self, buffer, owner):
+    def __cinit__(self, buffer, owner, tracker=None):
         start_reaper()
         self.owners, self.queues = [owner], {}
-        self.handle, self.context = buffer.int_ptr, buffer.context
+        self.tracker, self.context = tracker, buffer.context
         self.link.keeper = <void*>self
-        cdef void* mem = <void*><uintptr_t>self.handle
+        cdef void* mem = <void*><uintptr_t>buffer.int_ptr
         check(
             cl.clSetMemObjectDestructorCallback(mem, on_destroyed, &self.link),
             "clSetMemObjectDestructorCallback",
         )
         Py_INCREF(self)
-        with cython.critical_section(keepers):
-            keepers[self.handle] = self
 
     cdef int start(self) except -1:
-        with cython.critical_section(keepers):
-            if keepers.get(self.handle) is self:  # else a new buffer has the handle already
-                del keepers[self.handle]
+        self.queues, self.tracker = self.queues_in_use(), None
         return Deferral.start(self)
+
+    cdef dict queues_in_use(self):
+        tracker = self.tracker
+        return self.queues.copy() if tracker is None else by_handle(tracker.queues())
 
     def wait(self):
         """Drop the owner before returning, if the queues are idle and nothing holds the buffer."""
         reap()
         context = self.context
-        if context is None or not are_idle(self.queues.copy()):
+        if context is None or not are_idle(self.queues_in_use()):
             return
         is_often_held = not self.started and kernels_hold_arguments(context.devices[0])
         deadline = time.monotonic() + DESTRUCTION_SECONDS / (10 if is_often_held else 1)
@@ -152,19 +148,8 @@ cdef class Keeper(Deferral):
             reap()
 
 
-def note_queue(buffer, queue):
-    """Make the keeper of `buffer`, if it has one, wait for `queue` too."""
-    cdef Keeper keeper = keepers.get(buffer.int_ptr)
-    handle = queue.int_ptr
-    if keeper is None or keeper.started or handle in keeper.queues:
-        return
-    # A handle of our own, as the end of a `with` block finalizes the caller's.
-    keeper.queues[handle] = pyopencl.CommandQueue.from_int_ptr(handle)
-    known = list(keeper.queues.items())
-    if len(known) > MAX_KNOWN_QUEUES:
-        oldest, its_queue = known[1]  # the first is the allocator's
-        keep_until_idle([its_queue], list(keeper.owners))
-        keeper.queues.pop(oldest, None)
+cpdef dict by_handle(list queues):
+    return {queue.int_ptr: queue for queue in queues}
 
 
 def keep_until_idle(list queues not None, list owners not None):
@@ -174,20 +159,22 @@ def keep_until_idle(list queues not None, list owners not None):
         return
     start_reaper()
     cdef Deferral deferral = Deferral.__new__(Deferral)
-    deferral.owners, deferral.queues = owners, {queue.int_ptr: queue for queue in queues}
+    deferral.owners, deferral.queues = owners, by_handle(queues)
     deferral.context = queues[0].context if queues else None
     deferral.start()
     Py_DECREF(owners)
     reap()
 
 
-def drop_when_idle(dict queues not None, list owners not None):
-    """As `keep_until_idle` for the values of `queues`, but before returning if those are idle."""
-    listed = list(queues.values())
-    if not interpreter_is_exiting() and are_idle({queue.int_ptr: queue for queue in listed}):
+def drop_when_idle(tracker, list owners not None):
+    """As `keep_until_idle` for a tracker's queues, but before returning if those are idle."""
+    if interpreter_is_exiting():
+        return keep_until_idle([], owners)
+    queues = tracker.queues()
+    if are_idle(by_handle(queues)):
         owners.clear()
     else:
-        keep_until_idle(listed, owners)
+        keep_until_idle(queues, owners)
 
 
 cpdef bint are_idle(dict queues) except -1:

@@ -18,7 +18,9 @@ from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.driver_map import DriverMap
 from armalloc.opencl._driver.fence import flush
 from armalloc.opencl._driver.findings import found
+from armalloc.opencl._driver.quirks import corrupts_sub_buffers
 from armalloc.opencl._driver.status import device_allocation, driver_resources
+from armalloc.opencl._driver.tracking import Ignored
 
 DRIVER_ADVICE = "on Debian, `apt install pocl-opencl-icd` gives a driver"
 READ_WRITE = int(cl.mem_flags.READ_WRITE)
@@ -55,6 +57,13 @@ def new_queue(
 ) -> cl.CommandQueue:
     """A queue that keeps its context alive."""
     return _keeping(cl.CommandQueue(context, device, properties), context)
+
+
+def new_private_queue(context: cl.Context, device: cl.Device) -> cl.CommandQueue:
+    """For armalloc's own work, which it waits for at once. No other queue ever holds it back."""
+    queue = new_queue(context, device)
+    cast(Any, queue)._armalloc_ignored = Ignored(queue)
+    return queue
 
 
 def own_handle(queue: cl.CommandQueue) -> cl.CommandQueue:
@@ -116,6 +125,11 @@ class Device:
         return _devices.get(key) or _devices.setdefault(key, Device(queue.context, queue.device))
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        if any(map(corrupts_sub_buffers, context.devices)):
+            raise StateError(
+                "PoCL's remote devices get sub-buffers wrong before PoCL 7, and all of armalloc's "
+                "memory is sub-buffers; upgrade PoCL, or use another device"
+            )
         self.context = context
         self._device = device
         # An import is made for all devices of the context.
@@ -134,7 +148,7 @@ class Device:
     @cached_property
     def queue(self) -> cl.CommandQueue:
         """For set-up work, which must not wait behind the user's kernels."""
-        return new_queue(self.context, self._device)
+        return new_private_queue(self.context, self._device)
 
     @property
     def is_host_cpu(self) -> bool:

@@ -7,10 +7,20 @@ import pyopencl as cl
 _NVIDIA = 0x10DE
 
 
+def _pocl_release(device: cl.Device) -> int | None:
+    found = re.search(r"\bpocl (\d+)", device.platform.version, re.IGNORECASE)
+    return int(found[1]) if found else None
+
+
 def _pocl_version(device: cl.Device) -> int | None:
     """The major version, on PoCL's CPU devices."""
-    found = re.search(r"\bpocl (\d+)", device.platform.version, re.IGNORECASE)
-    return int(found[1]) if found and device.type & cl.device_type.CPU else None
+    is_local_cpu = device.type & cl.device_type.CPU and "pocl-remote" not in device.version
+    return _pocl_release(device) if is_local_cpu else None
+
+
+def corrupts_sub_buffers(device: cl.Device) -> bool:
+    """Whether any command on a sub-buffer may abort or go astray, as on PoCL's remote devices."""
+    return "pocl-remote" in device.version and (_pocl_release(device) or 7) < 7
 
 
 def tracks_overlaps(context: cl.Context) -> bool:
@@ -21,9 +31,17 @@ def tracks_overlaps(context: cl.Context) -> bool:
     return context.devices[0].vendor_id == _NVIDIA
 
 
-def crashes_in_rect_copies(context: cl.Context) -> bool:
-    """Whether rectangular and image copies of sub-buffers crash it, as on PoCL before 7."""
-    return all(0 < (_pocl_version(device) or 0) < 7 for device in context.devices)
+def mishandles_rect_copies(device: cl.Device) -> bool:
+    """Whether rectangular and image copies of a sub-buffer go wrong.
+
+    PoCL before 7 crashes in them, and Rusticl applies the wrong offset.
+    """
+    return device.platform.name == "rusticl" or 0 < (_pocl_version(device) or 0) < 7
+
+
+def refuses_images_of_parts(device: cl.Device) -> bool:
+    """Whether it makes no image over a sub-buffer, though its memory is the host's."""
+    return _pocl_version(device) is not None
 
 
 def hangs_on_user_events(device: cl.Device) -> bool:
@@ -48,6 +66,11 @@ def _is_early_rusticl(device: cl.Device) -> bool:
 
 def forgets_flushed_work(device: cl.Device) -> bool:
     """Whether `clFinish` waits only if something was enqueued since the last `clFlush`."""
+    return _is_early_rusticl(device)
+
+
+def misreads_images_of_parts(device: cl.Device) -> bool:
+    """Whether an image over a sub-buffer shows other bytes than the sub-buffer's."""
     return _is_early_rusticl(device)
 
 

@@ -4,14 +4,10 @@ NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have bee
 in any order but youngest first, or while a command on one of them is pending. So there, none goes
 before its cutter has and the queues have caught up. Each then keeps the one before it, until the
 driver reports it destroyed. A new cutter carries on a chain that is still waiting to go.
-
-PoCL before 7 crashes in rectangular and image copies of any sub-buffer. So there, a whole buffer
-over the same host memory stands in for each.
 """
 
 import threading
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import pyopencl as cl
 
@@ -20,13 +16,13 @@ from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.deferred_release import (
     Keeper,
     are_idle,
+    by_handle,
     keep_until_idle,
-    note_queue,
     reap,
 )
 from armalloc.opencl._driver.extensions import wrap_buffer
-from armalloc.opencl._driver.host_aliases import HostAliases, aliases_of
-from armalloc.opencl._driver.quirks import crashes_in_rect_copies, tracks_overlaps
+from armalloc.opencl._driver.interception import track
+from armalloc.opencl._driver.quirks import tracks_overlaps
 
 # Both are by the parent's handle, and only for drivers that need chains.
 _shared: "WeakValues[int, Cutter]" = WeakValues()
@@ -53,7 +49,7 @@ class _Chain:
 def _let_go_if_idle(parent: cl.Buffer) -> None:
     """Else cutters that follow one another closely would lengthen one chain for ever."""
     queues = getattr(_chains.get(parent.int_ptr), "awaited", None)
-    if queues and are_idle({queue.int_ptr: queue for queue in queues}):
+    if queues and are_idle(by_handle(queues)):
         reap()
 
 
@@ -64,8 +60,7 @@ class Cutter:
 
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
-        context = parent.context
-        cutter = Cutter(parent, tracks_overlaps(context), crashes_in_rect_copies(context))
+        cutter = Cutter(parent, tracks_overlaps(parent.context))
         if cutter._chained:
             if shared := _shared.get(parent.int_ptr):
                 cutter = shared
@@ -74,14 +69,13 @@ class Cutter:
                 cutter._chain = _chains.setdefault(parent.int_ptr, cutter._chain)
                 cutter = _shared.setdefault(parent.int_ptr, cutter)
         for queue in queues:
-            cutter.use_on(queue, queue.int_ptr)
+            cutter.tracker.add(queue)
         return cutter
 
-    def __init__(self, parent: cl.Buffer, chained: bool, aliased: bool = False) -> None:
+    def __init__(self, parent: cl.Buffer, chained: bool) -> None:
         self.parent = parent
         self._chained = chained
-        self._aliased = aliased
-        self.queues: dict[int, cl.CommandQueue] = {}  # on which its sub-buffers may be used
+        self.tracker = track(parent)
         self._chain = _Chain()
 
     @finalizer
@@ -89,7 +83,7 @@ class Cutter:
         if not hasattr(self, "_chain"):  # Ctrl-C cut `__init__` short, or this is a repeat
             return
         if self.chain_length > (0 if self.may_die_busy else 1):
-            queues = list(self.queues.values())  # first: Ctrl-C can strike after any call
+            queues = self.tracker.queues()  # first: Ctrl-C can strike after any call
             self._chain.awaited, last = queues, [self._chain]
             del self._chain
             retire(queues, last)
@@ -98,15 +92,10 @@ class Cutter:
     def chain_length(self) -> int:
         return len(self._chain.links)
 
-    def use_on(self, queue: cl.CommandQueue, role: int) -> None:
-        """Learn of a queue. It must wait for the one that had the same `role` before it."""
-        self.queues[role] = queue
-        note_queue(self.parent, queue)
-
     def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
         with self._chain.lock:
-            part = (self._aliases or self.parent).get_sub_region(origin, size, flags)
+            part = self.parent.get_sub_region(origin, size, flags)
             if self._chained:
                 self._chain.link(part)
             return part
@@ -125,18 +114,7 @@ class Cutter:
 
     def window(self, origin: int, size: int) -> cl.Buffer:
         """A handle of the caller's own, to a sub-buffer that equal windows share."""
-        return self.new_handle(self._cut_once(origin, size, 0), origin)
-
-    def new_handle(self, part: cl.Buffer, origin: int) -> cl.Buffer:
-        """A handle of the caller's own to `part`, which was cut at `origin`."""
-        handle = wrap_buffer(part.int_ptr)
-        if self._aliases:
-            self._aliases.pose_as_part(handle, origin)
-        return handle
-
-    @cached_property
-    def _aliases(self) -> HostAliases | None:
-        return aliases_of(self.parent) if self._aliased else None
+        return wrap_buffer(self._cut_once(origin, size, 0).int_ptr)
 
     def _cut_once(self, *window: int) -> cl.Buffer:
         chain = self._chain

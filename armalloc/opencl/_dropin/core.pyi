@@ -9,7 +9,6 @@ from typing_extensions import Self, disjoint_base
 from armalloc._dropin.region_core import RegionCore
 
 PATIENCE_SECONDS: float
-LONGEST_PATIENCE_SECONDS: float
 LAST_RESORT_SECONDS: float
 MAX_KEPT_SLOTS: int
 
@@ -22,6 +21,7 @@ class DeviceCore(RegionCore):
         max_region_size: int,
         queues: Sequence[pyopencl.CommandQueue],
         fenced: bool,
+        reuses: bool,
         limit: int,
         debug: bool,
     ) -> Self: ...

@@ -1,11 +1,8 @@
 """The heap over OpenCL regions: sub-buffers, and when a freed block is safe to reuse.
 
-A freed block waits in `shared` while a map or another handle refers to it. Then, unless the pool
-has one in-order queue, it waits in `fenced` for what the queues held at that moment. A thread pops
-a block from either before it looks at it, so that it has one owner at any time.
-
-Some drivers show a queued command just as they show a map. There such a block waits in `fenced`
-first, which lets the pool hold back a host that runs ahead, and is looked at again afterwards.
+A freed block waits in `shared` while a map, an image or another handle refers to it. Then, unless
+one in-order queue alone has used it, it waits in `fenced` for what its queues held at that moment.
+A thread pops a block from either before it looks at it, so that it has one owner at any time.
 """
 
 cimport cython
@@ -20,6 +17,7 @@ from armalloc._dropin.tenancy cimport is_obstructed
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc.opencl._dropin.cut cimport Cut
 from armalloc.opencl._driver.fence cimport Fence
+from armalloc.opencl._driver.tracking cimport await_recovery, failure_count
 
 import gc
 import itertools
@@ -32,10 +30,9 @@ from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._dropin.guards import Guards
-from armalloc.opencl._dropin.probe import lending_on
+from armalloc.opencl._dropin.probe import cut_type_in
 
 PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
-LONGEST_PATIENCE_SECONDS = 3.0
 LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
 MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
 
@@ -65,17 +62,16 @@ cdef class Parent:
 cdef class FencedCut:
     cdef Cut cut
     cdef Fence fence
-    cdef bint was_shared
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class DeviceCore(RegionCore):
     cdef object make_buffer
-    cdef tuple queues
-    cdef bint needs_fences
+    cdef tuple queues  # those that the program named
+    cdef bint needs_fences  # on all of those, at every free
+    cdef bint reuses  # else its queues are unknown, and only the driver knows when a block is idle
     cdef object cut_type
-    cdef bint counts_commands, counts_maps
     cdef object guards  # None unless debugging
     cdef set parents
     cdef object turns  # counts the parents made
@@ -83,7 +79,9 @@ cdef class DeviceCore(RegionCore):
     cdef object fenced
     cdef Py_ssize_t slots_made  # since the kept ones were last counted; guarded by the lock
 
-    def __cinit__(self, make_buffer, alignment, max_region_size, queues, fenced, limit, debug):
+    def __cinit__(
+        self, make_buffer, alignment, max_region_size, queues, fenced, reuses, limit, debug
+    ):
         self.parents, self.shared, self.fenced = set(), deque(), deque()
         self.turns = itertools.count()
         self.setup(limit, bit(SIZE_BITS), debug)
@@ -92,8 +90,8 @@ cdef class DeviceCore(RegionCore):
         self.stagger = self.heap.granule
         self.make_buffer = make_buffer
         self.queues = tuple(queues)
-        self.needs_fences = fenced or debug
-        self.cut_type, self.counts_commands, self.counts_maps = lending_on(queues[0].device)
+        self.needs_fences, self.reuses = fenced or debug, reuses
+        self.cut_type = cut_type_in(queues[0].context)
         self.guards = Guards(queues[0], self.ledger) if debug else None
 
     def __dealloc__(self):
@@ -151,6 +149,9 @@ cdef class DeviceCore(RegionCore):
         try:
             cut = self.find_slot(block, size)
             cut.block, cut.core, cut.empty = block, self, asked == 0
+            if cut.failures != failure_count[0] and cut.record != NULL:
+                cut.failures = failure_count[0]
+                await_recovery(cut.record)
             if self.guards is not None:
                 self.guards.arm(<uintptr_t>block, cut.cutter, cut.offset, size)
             wrapper = cut.lend()
@@ -197,7 +198,7 @@ cdef class DeviceCore(RegionCore):
             block = take(self, size)
             lead = self.counters.waiting_bytes / <double>(self.counters.peak_active_bytes or 1)
             unlock(self.mutex)
-            far_ahead = block == NULL and lead > 1 and self.pass_fence(self.patience(lead))
+            far_ahead = block == NULL and lead > 1 and self.pass_fence(PATIENCE_SECONDS)
         if block == NULL:
             block = self.lock_and_obtain(size)
         while block == NULL and self.pass_fence(PATIENCE_SECONDS):
@@ -214,16 +215,6 @@ cdef class DeviceCore(RegionCore):
             raise self.exhausted(size)
         return block
 
-    cdef double patience(self, double lead) except -1:
-        """Seconds for the oldest fence, while `lead` times the peak of live bytes is waiting.
-
-        Where even one queue makes blocks wait, kernels that outlast a fixed patience would grow
-        the pool without bound. So there it rises with the lead.
-        """
-        if not self.counts_commands or self.counts_maps:
-            return PATIENCE_SECONDS
-        return max(PATIENCE_SECONDS, min(PATIENCE_SECONDS * lead * lead, LONGEST_PATIENCE_SECONDS))
-
     cdef Block* lock_and_obtain(self, uint64_t size) except? NULL:
         lock(self.mutex)
         cdef Block* block = self.obtain(size)
@@ -231,7 +222,11 @@ cdef class DeviceCore(RegionCore):
         return block
 
     cdef int drain(self) except -1:
-        cdef Fence fence = Fence(self.queues)
+        cdef Parent parent
+        queues = set(self.queues)
+        for parent in self.parents.copy():
+            queues.update(parent.cutter.tracker.queues())
+        cdef Fence fence = Fence(queues)
         if fence.wait(LAST_RESORT_SECONDS):
             self.catch_up()
         return 0
@@ -277,24 +272,24 @@ cdef class DeviceCore(RegionCore):
                 for other in parents:
                     other.cuts.clear()
         cdef Cut cut = self.cut_type(parent.cutter, offset, size)
-        cut.on_return, cut.by_map_count = take_back, self.counts_maps
+        cut.on_return = take_back
         parent.cuts[key] = cut
         return cut
 
     # Freeing
 
-    cdef int advance(self, Cut cut, bint just_freed) except -1:
+    cdef int advance(self, Cut cut) except -1:
         """Move on a freed block. After an error it waits to be tried again."""
         cdef FencedCut waiter
-        cdef bint is_shared
         try:
-            is_shared = cut.is_shared()
-            if is_shared and not (just_freed and self.counts_commands):
+            if not cut.end_use(not self.needs_fences):
                 self.shared.append(cut)
                 return 0
-            if is_shared or self.needs_fences:
+            if cut.busy or self.needs_fences:
                 waiter = FencedCut.__new__(FencedCut)
-                waiter.cut, waiter.fence, waiter.was_shared = cut, Fence(self.queues), is_shared
+                waiter.cut = cut
+                waiter.fence = Fence({*cut.busy, *self.queues} if self.needs_fences else cut.busy)
+                cut.busy.clear()
                 self.fenced.append(waiter)
                 return 0
         except BaseException:
@@ -321,9 +316,7 @@ cdef class DeviceCore(RegionCore):
         finally:
             if not passed:
                 self.fenced.appendleft(waiter)
-        if passed and waiter.was_shared:
-            self.advance(waiter.cut, False)
-        elif passed:
+        if passed:
             try:
                 if self.guards is not None:
                     self.guards.disarm(<uintptr_t>waiter.cut.block)
@@ -335,7 +328,7 @@ cdef class DeviceCore(RegionCore):
         for _ in range(min(shared_polls, len(self.shared))):
             cut = pop_oldest(self.shared)
             if cut is not None:
-                self.advance(cut, False)
+                self.advance(cut)
         while self.pass_fence(0):
             pass
         return 0
@@ -366,7 +359,11 @@ cdef void take_back(Cut cut) noexcept:
         core.ledger.live.pop(<uintptr_t>cut.block, None)
     cdef bint safe = False
     try:
-        safe = not core.needs_fences and not cut.is_shared()
+        if not core.reuses:
+            lock(core.mutex)
+            heap_seal(core.heap, cut.block.region)
+            core.unlock_and_close()
+        safe = not core.needs_fences and cut.end_use(True) and not cut.busy
     finally:
         lock_unless_gil(core.mutex)
         core.counters.active_bytes += cut.empty
@@ -380,7 +377,7 @@ cdef void take_back(Cut cut) noexcept:
             lock(core.mutex)
             core.unlock_and_close()
         if not safe:
-            core.advance(cut, True)
+            core.advance(cut)
 
 
 cdef class Lender:

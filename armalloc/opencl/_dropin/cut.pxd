@@ -11,9 +11,10 @@ cdef class Cut:
     cdef readonly uint64_t size
     cdef object owner  # the pool's own reference to the sub-buffer
     cdef void* mem
-    cdef unsigned references  # the driver's count while only the pool holds it
-    cdef bint by_map_count  # queued commands raise that count too, so ask the driver for maps
-    cdef public bint exposed  # the program read `int_ptr` in this loan, so it may have a handle
+    cdef void* record  # the tracker's, or NULL where the driver's commands cannot be seen
+    cdef long references  # its count of holders while only the pool holds it
+    cdef list busy  # the queues that its freed block must wait for
+    cdef unsigned failures  # of user events, as of its last loan
     cdef bint broken  # someone released a wrapper behind the pool's back
     cdef list parts  # (sub-buffer, count at rest) for each get_sub_region
     cdef Py_ssize_t prune_at
@@ -23,6 +24,6 @@ cdef class Cut:
     cdef void (*on_return)(Cut) noexcept
 
     cdef object lend(self)
-    cdef bint is_shared(self) except -1
-
-cdef long count_references(void* mem) except -1
+    cdef long count_holders(self, void* mem) except -1
+    cdef list parts_in_use(self)
+    cdef bint end_use(self, bint at_once) except -1

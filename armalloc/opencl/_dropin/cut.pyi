@@ -7,7 +7,6 @@ from armalloc.opencl._driver.sub_buffers import Cutter
 
 @disjoint_base
 class Cut:
-    exposed: bool
     def __init__(self, cutter: Cutter, offset: int, size: int) -> None: ...
     @property
     def cutter(self) -> Cutter: ...

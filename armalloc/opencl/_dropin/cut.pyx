@@ -4,26 +4,15 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport check, cl
+from armalloc.opencl._driver.tracking cimport block_record, end_block_use, holders_of
 
 from armalloc.errors import TraceError
+from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._dropin.lent_buffers import new_plain_wrapper, plain_loans
 
 
 cdef enum:
-    MEM_MAP_COUNT = 0x1104
     MEM_REFERENCE_COUNT = 0x1105
-
-
-cdef inline long query_count(void* mem, uint32_t name) except -1:
-    cdef uint32_t count = 0
-    cdef int status = cl.clGetMemObjectInfo(mem, name, sizeof(count), &count, NULL)
-    if status:
-        check(status, "clGetMemObjectInfo")
-    return count
-
-
-cdef long count_references(void* mem) except -1:
-    return query_count(mem, MEM_REFERENCE_COUNT)
 
 
 cdef inline void* handle_of(buffer) except NULL:
@@ -38,12 +27,12 @@ cdef class Cut:
         self.cutter, self.offset, self.size = cutter, offset, size
         self.owner = cutter.cut(offset, size)
         self.mem = handle_of(self.owner)
-        self.references = count_references(self.mem)
+        self.record, self.busy = block_record(self.mem), []
+        self.references = self.count_holders(self.mem)
 
     cdef object lend(self):
         """A wrapper that calls `on_return` once, when it is released or dies."""
         wrapper = new_plain_wrapper(<uintptr_t>self.mem)
-        self.exposed = False
         plain_loans[id(wrapper)] = self  # last, and in C, so that a loan that fails never returns
         return wrapper
 
@@ -55,30 +44,47 @@ cdef class Cut:
         if not 0 <= origin < origin + size <= self.size:
             raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
         part = self.cutter.cut_sparingly(self.offset + origin, size, flags)
-        entry = part, count_references(handle_of(part))
-        wrapper = self.cutter.new_handle(part, self.offset + origin)
+        entry = part, self.count_holders(handle_of(part))
+        wrapper = wrap_buffer(part.int_ptr)
         with cython.critical_section(self):
             if self.parts is None:
                 self.parts = []
             if len(self.parts) >= self.prune_at:
-                self.parts = parts_in_use(self.parts)
+                self.parts = self.parts_in_use()
                 self.prune_at = 2 * len(self.parts) + 8
             self.parts.append(entry)
         return wrapper
 
-    cdef bint is_shared(self) except -1:
-        """Whether a map, a part or another handle may still refer to this memory."""
-        cdef long count = query_count(self.mem, MEM_REFERENCE_COUNT)
-        self.broken |= count < self.references
+    cdef long count_holders(self, void* mem) except -1:
+        """Its handles, maps and images. Some drivers' own count also rises with queued commands."""
+        if self.record != NULL:
+            return holders_of(mem)
+        cdef uint32_t count = 0
+        check(
+            cl.clGetMemObjectInfo(mem, MEM_REFERENCE_COUNT, sizeof(count), &count, NULL),
+            "clGetMemObjectInfo",
+        )
+        return count
+
+    cdef list parts_in_use(self):
+        return [entry for entry in self.parts if self.count_holders(handle_of(entry[0])) > entry[1]]
+
+    cdef bint end_use(self, bint at_once) except -1:
+        """False while a map, a part, an image or another handle may refer to this memory.
+
+        Otherwise it adds to `busy` each queue that has used it. With `at_once` it may leave out a
+        lone in-order queue, for which any other is then made to wait.
+        """
         if self.parts is not None:
-            self.parts = parts_in_use(self.parts) or None
+            self.parts = self.parts_in_use() or None
             self.prune_at = 0
             if self.parts is not None:
+                return False
+        if self.record != NULL:
+            if end_block_use(self.record, self.references, at_once, self.busy) >= 0:
                 return True
-        if count > self.references and self.by_map_count and not self.exposed:
-            return query_count(self.mem, MEM_MAP_COUNT) > 0
-        return count > self.references
-
-
-cdef list parts_in_use(list parts):
-    return [entry for entry in parts if count_references(handle_of(entry[0])) > entry[1]]
+        cdef long count = self.count_holders(self.mem)
+        if count < self.references:
+            self.broken, self.references = True, count
+            return self.end_use(at_once)
+        return count == self.references and self.record == NULL

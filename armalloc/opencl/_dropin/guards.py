@@ -3,7 +3,7 @@
 import pyopencl as cl
 
 from armalloc._dropin.debug import GUARD_PATTERN, POISON_PATTERN, Ledger
-from armalloc.opencl._driver.device import new_queue
+from armalloc.opencl._driver.device import new_private_queue
 from armalloc.opencl._driver.sub_buffers import Cutter
 
 _LONGEST_FILL = 1 << 30  # NVIDIA's driver hangs in a fill of many GiB with a one-byte pattern
@@ -13,7 +13,7 @@ class Guards:
     """Works on a queue of its own, so that it never waits for the program's commands."""
 
     def __init__(self, queue: cl.CommandQueue, ledger: Ledger) -> None:
-        self._queue = new_queue(queue.context, queue.device)
+        self._queue = new_private_queue(queue.context, queue.device)
         self._ledger = ledger
         # For each key, a sub-buffer of the block and its guard, and the ledger's entry.
         self._armed: dict[int, tuple[cl.Buffer, tuple[int, str]]] = {}

@@ -30,22 +30,6 @@ def lent_buffer_type(base: Any) -> Any:
     class LentBuffer(base):  # type: ignore[misc]
         __slots__ = ()
 
-        @property
-        def int_ptr(self) -> Any:
-            """The `cl_mem`. The block is not reused while a handle made from it lives."""
-            cut_of(self).exposed = True
-            return base.int_ptr.__get__(self)
-
-        # These two hold even where the driver is given a whole buffer in a sub-buffer's place.
-
-        @property
-        def associated_memobject(self) -> cl.Buffer:
-            return wrap_buffer(cut_of(self).cutter.parent.int_ptr)
-
-        @property
-        def offset(self) -> int:
-            return cut_of(self).offset
-
         def get_sub_region(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
             """A part of this buffer. The block is not reused while the part lives."""
             return cut_of(self).make_part(origin, size, flags)
@@ -58,7 +42,7 @@ def lent_buffer_type(base: Any) -> Any:
             return cut.make_part(start, stop - start, 0)
 
         def bind_to_queue(self, queue: cl.CommandQueue) -> None:
-            """Does nothing, as for a buffer of MemoryPool. Declare queues to the pool."""
+            """Does nothing, as for a buffer of MemoryPool."""
 
         def unbind_from_queue(self) -> None:
             """Does nothing, as for a buffer of MemoryPool."""

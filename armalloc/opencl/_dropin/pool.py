@@ -1,8 +1,6 @@
 """The OpenCL drop-in pool."""
 
-import logging
 from collections.abc import Iterable
-from functools import cache
 from typing import cast
 
 import pyopencl as cl
@@ -12,37 +10,32 @@ from armalloc._dropin.core import MAX_SIZE
 from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.errors import TraceError
 from armalloc.opencl._driver.device import is_out_of_order, own_handle
-from armalloc.opencl._driver.rect_copies import MISPLACED_RECTANGLES, misplaces_rect_copies
+from armalloc.opencl._driver.interception import is_intercepted, warn_once
 from armalloc.opencl._dropin.core import DeviceCore, Lender
 from armalloc.opencl._memory.allocator import ClAllocator
 
+_NAME_THE_QUEUES = (
+    "this pool reuses no memory. To restore its speed, name every queue that will use its buffers, "
+    "as in Pool(queue, queues=[queue])"
+)
 
-def own_handles(
-    queue: cl.CommandQueue, others: Iterable[cl.CommandQueue] | None
-) -> list[cl.CommandQueue]:
+
+def own_handles(queues: Iterable[cl.CommandQueue]) -> list[cl.CommandQueue]:
     """A handle of our own to each distinct queue."""
-    if not isinstance(others, Iterable | None):
-        raise TraceError(f"queues must be a list of command queues, not {type(others).__name__}")
-    handles = list(dict.fromkeys(map(own_handle, (queue, *(others or ())))))
+    handles = list(dict.fromkeys(map(own_handle, queues)))
     if len({(each.context, each.device) for each in handles}) > 1:
         # A driver moves whole regions between devices, under the other blocks' feet.
         raise TraceError("a pool's queues must share one context and device; make a pool for each")
     return handles
 
 
-@cache
-def warn_of_faults(device: cl.Device) -> None:
-    """Code that was right with MemoryPool's whole buffers may go wrong with sub-buffers."""
-    if misplaces_rect_copies(device):
-        logging.getLogger("armalloc").warning("%s: %s", device.name, MISPLACED_RECTANGLES)
-
-
 class Pool(DropInPool, Lender):
     """An ``allocator=`` for pyopencl, in place of ``pyopencl.tools.MemoryPool``.
 
-    A block is not reused while `queue` or one of `queues` may still touch it, nor while it is
-    mapped. Other queues are not covered. ``limit`` bounds the bytes held. ``debug`` poisons free
-    memory, guards the end of each buffer and notes where it was made.
+    Its buffers are safe on any queue of the context: no command, map or image sees a block's next
+    owner. Queues that are named in ``queues`` never wait for one another. ``limit`` bounds the
+    bytes held. ``debug`` poisons free memory, guards the end of each buffer and notes where it was
+    made.
     """
 
     __module__ = "armalloc.opencl"
@@ -55,20 +48,29 @@ class Pool(DropInPool, Lender):
         *,
         debug: bool = False,
     ) -> None:
-        handles = own_handles(queue, queues)
-        warn_of_faults(handles[0].device)
-        allocator = ClAllocator(handles[0])
+        if not isinstance(queues, Iterable | None):
+            kind = type(queues).__name__
+            raise TraceError(f"queues must be a list of command queues, not {kind}")
+        named = list(queues or ())
+        handles = own_handles([queue, *named])
+        reuses = bool(named) or is_intercepted(handles[0].context)
+        # Only the driver can keep memory for a queue that is unknown, and only its own memory.
+        allocator = ClAllocator(handles[0], "auto" if reuses else "device")
         core = DeviceCore(
             lambda size: allocator.make_region(size).buffer,
             allocator.alignment,
             allocator.max_region_size,
             handles,
             len(handles) > 1 or is_out_of_order(handles[0]),
+            reuses,
             checked_bound(limit, "limit"),
             debug,
         )
         self._start(core)
         self._lend_from(core)
+        if not reuses:
+            warn_once(handles[0].device, _NAME_THE_QUEUES)
+            self.stop_holding()
 
     @property
     def _device_core(self) -> DeviceCore:

@@ -28,7 +28,7 @@ from armalloc._native.address_map cimport (
     address_map_get,
     address_map_pop,
 )
-from armalloc.opencl._dropin.cut cimport Cut, count_references
+from armalloc.opencl._dropin.cut cimport Cut
 
 from pyopencl import Buffer, Error
 
@@ -120,7 +120,6 @@ cdef class QuickCut(Cut):
             revive(<PyObject*>wrapper)
         else:
             wrapper = self.new_wrapper()
-        self.exposed = False
         Py_INCREF(self)
         lock_unless_gil(loans_mutex)
         cdef bint added = address_map_add(&loans, <void*>wrapper, <void*>self)
@@ -274,6 +273,7 @@ cdef void count_return(Cut cut) noexcept:
 def passes_trial(cutter):
     """Whether a real loan comes back, both when it is dropped and when it is released."""
     cdef QuickCut cut = QuickCut(cutter, 0, 1)
+    cdef Cut plain = Cut(cutter, 0, 1)  # to count with, once `cut` is gone
     cdef void* mem = cut.mem
     owner, at_rest, returns = cut.owner, cut.references, []
     if type(Buffer.from_int_ptr(<uintptr_t>mem)) is not Buffer:
@@ -293,7 +293,7 @@ def passes_trial(cutter):
         Buffer.size.__get__(wrapper)
     except (StateError, TypeError):  # pyopencl must refuse it now
         wrapper = cut = None
-        return len(returns) == 2 and count_references(mem) == at_rest
+        return len(returns) == 2 and plain.count_holders(mem) == at_rest
     return False
 
 

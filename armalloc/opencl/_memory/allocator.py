@@ -120,9 +120,7 @@ class ClAllocator(IAllocator):
         if type(self).free is ClAllocator.free:
             storage.release = lease.end
         else:  # it may free the memory behind the buffer, or hand it out again
-            queues = storage.cutter.queues
-            storage.on_queue = lambda queue: queues.setdefault(queue.int_ptr, own_handle(queue))
-            storage.release = partial(drop_when_idle, queues, [lease])
+            storage.release = partial(drop_when_idle, storage.tracker, [lease])
         return storage
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:

@@ -177,8 +177,6 @@ def import_buffer(
         source = region()
     if source is not None:
         storage = source.part(queue, origin + start, size)
-        storage.on_queue = source.on_queue
-        storage.learn_queue(queue)
         _ = source.cutter  # one for all its parts, whose order of death may matter
     else:
         whole = extensions.wrap_buffer(root.int_ptr)

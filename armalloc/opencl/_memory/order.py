@@ -8,7 +8,7 @@ from armalloc._checks import checked_instance
 from armalloc.errors import StateError
 from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.device import is_out_of_order, own_handle, wait_on
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.interception import Tracker
 
 _orders: "WeakValues[int, ClQueueOrder]" = WeakValues()
 
@@ -26,11 +26,11 @@ class ClQueueOrder:
     def __init__(self, default: cl.CommandQueue) -> None:
         self._default = default
         self._last: cl.CommandQueue | None = None
-        self._cutters: list[Cutter] = []
+        self._trackers: list[Tracker] = []
         _orders.setdefault(id(self), self)
 
     def cover(self, storages: list[Any]) -> None:
-        self._cutters = [storage.cutter for storage in storages]
+        self._trackers = [storage.tracker for storage in storages]
         for storage in storages:
             storage.is_planned = True
 
@@ -48,7 +48,7 @@ class ClQueueOrder:
             )
         if self._last is not None:
             wait_on(queue, self._last)
+        for tracker in self._trackers:
+            tracker.set_home(queue)
         self._last = own_handle(queue)
-        for cutter in self._cutters:
-            cutter.use_on(self._last, role=id(self))
         return self._last

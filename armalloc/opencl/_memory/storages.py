@@ -18,10 +18,11 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over, bytes_over
-from armalloc.opencl._driver.deferred_release import Keeper, note_queue, reap
+from armalloc.opencl._driver.deferred_release import Keeper, reap
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.interception import track
 from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._memory.maps import Maps
@@ -43,7 +44,6 @@ class ClStorage(Storage):
     """
 
     release: Callable[[], object] | None = None
-    on_queue: Callable[[cl.CommandQueue], object] | None = None  # told of each queue that uses it
     owner: object = None  # a caller's object, kept as long as this one
     is_custom = False  # whether its backing is a block of a user's allocator
     is_planned = False  # whether it is a region of a planned pool
@@ -69,11 +69,13 @@ class ClStorage(Storage):
         self.host_bytes = host_bytes
         self.view_alignment = self.device.alignment
         try:
-            self._keeper = None if backing is None else Keeper(buffer, backing)
+            self.tracker = track(buffer)
+            self._keeper = None if backing is None else Keeper(buffer, backing, self.tracker)
         except BaseException:
-            buffer.release()  # before the backing can go
+            if backing is not None:
+                buffer.release()  # before the backing can go
             raise
-        note_queue(buffer, queue)
+        self.tracker.add(queue)
 
     @finalizer
     def __del__(self, reap: Callable[[], None] = reap) -> None:  # globals may be gone at exit
@@ -89,19 +91,13 @@ class ClStorage(Storage):
 
     @cached_property
     def cutter(self) -> Cutter:
-        return Cutter.of(self.buffer, [self.queue])
+        return Cutter.of(self.buffer, [])
 
     def twin(self) -> "ClStorage":
         """The same memory, reached in the same way, in an object with a life of its own."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
-
-    def learn_queue(self, queue: cl.CommandQueue) -> None:
-        """Its memory must outlast the commands on `queue`."""
-        note_queue(self.buffer, queue)
-        if self.on_queue:
-            self.on_queue(queue)
 
     def departure(self) -> Callable[[], None]:
         """Return a function to call once all references have been dropped.
@@ -192,6 +188,7 @@ class ClView(MappableView):
     ) -> None:
         super().__init__(info)
         self._close_failed = False
+        self._unfinished: list[cl.CommandQueue] = []  # left over from a wait that was cut short
         self.storage = storage
         self.offset = offset
         self.await_departure = storage.departure() if storage.is_custom else None
@@ -218,7 +215,7 @@ class ClView(MappableView):
             self._close(queue, written=False)
         array = self._arrays.get(queue.int_ptr)
         if array is None:
-            self.storage.learn_queue(queue)
+            self.storage.tracker.add(queue)
             array = pyopencl.array.Array(queue, self.info.shape, self.info.dtype, data=self.buffer)
             if len(self._arrays) >= 64:  # each keeps its queue alive
                 self._arrays.clear()
@@ -228,6 +225,7 @@ class ClView(MappableView):
 
     def dismiss(self) -> Callable[[], None]:
         if self.info.nbytes and not self.maps:
+            self._await_other_queues(self.storage.queue)
             self.storage.publish(self, self.storage.queue)
         return self.storage.departure()
 
@@ -239,6 +237,7 @@ class ClView(MappableView):
         ours = bytes_over(storage.host_bytes)
         may_be_ours = not isinstance(memory, np.ndarray) or np.may_share_memory(memory, ours)
         if may_be_ours and not storage.excludes_owner:
+            self._await_other_queues(storage.queue)
             storage.publish(self, storage.queue)
 
     def _new_host_array(self) -> NDArray[Any]:
@@ -248,8 +247,18 @@ class ClView(MappableView):
 
     def _open(self, queue: cl.CommandQueue | None, read: bool) -> None:
         if self.info.nbytes:
+            queue = self._checked(queue)
             with device_allocation(self.info.nbytes):
-                self.storage.open(self, self._checked(queue), read)
+                self._await_other_queues(queue)
+                self.storage.open(self, queue, read)
+
+    def _await_other_queues(self, queue: cl.CommandQueue) -> None:
+        """Wait for each other queue that has used these bytes since the host last had them."""
+        self._unfinished += self.storage.tracker.take_recent(self.buffer)
+        while self._unfinished:
+            if self._unfinished[-1] != queue:
+                finish(self._unfinished[-1])
+            self._unfinished.pop()
 
     def _close(self, queue: cl.CommandQueue | None, written: bool) -> None:
         if self.info.nbytes:
@@ -267,7 +276,7 @@ class ClView(MappableView):
             return self.storage.queue
         if not isinstance(queue, cl.CommandQueue) or queue.context != self.storage.device.context:
             raise StateError(f"{queue!r} is no queue of the context that this memory belongs to")
-        self.storage.learn_queue(queue)
+        self.storage.tracker.add(queue)
         return queue
 
 

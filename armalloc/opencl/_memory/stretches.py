@@ -17,7 +17,7 @@ from armalloc.errors import ArmallocError, MemoryImportError
 from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import bytes_over
 from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
-from armalloc.opencl._driver.device import own_handle
+from armalloc.opencl._driver.interception import Tracker
 from armalloc.opencl._driver.quirks import tracks_overlaps
 from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes, gaps
 from armalloc.opencl._memory.storages import ClStorage, ClView, MappedStorage
@@ -98,9 +98,7 @@ class DriverStretch(Stretch):
             self._places.add(place)
             _ = self.storage.cutter  # one for all its parts, whose order of death matters here
         part = self._new_part(queue, self.origin_of(host_bytes.address), host_bytes)
-        part.owner = self
-        if self._is_pooled:
-            part.on_queue = _KeptUntilIdle(queue, host_bytes).learn
+        part.owner = self, _KeptUntilIdle(part.tracker, host_bytes) if self._is_pooled else None
         return part
 
     def _new_part(self, queue: cl.CommandQueue, origin: int, host_bytes: HostBytes) -> ClStorage:
@@ -112,17 +110,13 @@ class DriverStretch(Stretch):
 class _KeptUntilIdle:
     """The buffer outlives its kernels by itself, but an array's place in a pool does not."""
 
-    def __init__(self, queue: cl.CommandQueue, host_bytes: HostBytes) -> None:
-        self._queues, self._kept = {queue.int_ptr: queue}, [host_bytes]
-
-    def learn(self, queue: cl.CommandQueue) -> None:
-        if queue.int_ptr not in self._queues:
-            self._queues[queue.int_ptr] = own_handle(queue)
+    def __init__(self, tracker: Tracker, host_bytes: HostBytes) -> None:
+        self._tracker, self._kept = tracker, [host_bytes]
 
     @finalizer
     def __del__(self, keep: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
         with contextlib.suppress(ArmallocError):  # then it is kept for good
-            keep(list(self._queues.values()), self._kept)
+            keep(self._tracker.queues(), self._kept)
 
 
 class HandedStretch(DriverStretch):

@@ -60,7 +60,6 @@ class ClMemory(DeviceMemory):
             buffer, offset = None, 0
         elif offset and cut is not None:
             whole, size = self._view_on(queue), min(cut, self.nbytes - offset)
-            whole.storage.cutter.use_on(queue, queue.int_ptr)
             buffer = whole.storage.view(whole.offset + offset, TensorInfo(size, np.uint8)).buffer
             offset = 0
         return array_over_buffer(queue, info, buffer, offset)
@@ -110,7 +109,7 @@ class ViewMemory(ClMemory):
         self, queue: cl.CommandQueue, info: TensorInfo, offset: int, cut: int | None
     ) -> Array:
         if id(queue) not in self._known_queues:
-            self._view.storage.learn_queue(queue)
+            self._view.storage.tracker.add(queue)
             self._known_queues.add(id(queue))
         return super().new_array(queue, info, offset, cut)
 

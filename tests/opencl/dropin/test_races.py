@@ -18,7 +18,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool  # noqa: E402
 
 from armalloc.opencl import Pool  # noqa: E402
 from armalloc.opencl._driver.fence import flush  # noqa: E402
-from armalloc.opencl._dropin import core, probe  # noqa: E402
+from armalloc.opencl._dropin import core  # noqa: E402
 
 COMPLETE = cl.command_execution_status.COMPLETE
 OLD, NEW = 1, 2
@@ -76,16 +76,6 @@ def ends_soon(queue, event):
     return event.command_execution_status == COMPLETE
 
 
-def waits_for_own_commands(queue):
-    """Where a queued command looks like a map, the pool sees the commands of any queue."""
-    lending = probe.lending_on(queue.device)
-    return lending.counts_commands and not lending.counts_maps
-
-
-def is_covered(queue, declared):
-    return declared or waits_for_own_commands(queue)
-
-
 def settle(pool):
     """A driver may let go of a buffer a moment after its last command has ended."""
     assert eventually(lambda: not pool.stats().waiting_bytes)
@@ -105,7 +95,11 @@ def late_write_lands(pool, gate, late_queue, queue):
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_write_on_another_queue(queue, other, gate, declared):
     pool = Pool(queue, [queue, other] if declared else [])
-    assert late_write_lands(pool, gate, other, queue) is not is_covered(queue, declared)
+    assert not late_write_lands(pool, gate, other, queue)
+
+
+def test_without_that_guard_the_write_lands(queue, other, gate):
+    assert late_write_lands(MemoryPool(ImmediateAllocator(queue)), gate, other, queue)
 
 
 def test_a_write_on_the_pool_s_own_queue_with_a_reader_on_another(queue, other, gate):
@@ -115,7 +109,7 @@ def test_a_write_on_the_pool_s_own_queue_with_a_reader_on_another(queue, other, 
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_write_on_an_out_of_order_queue(queue, unordered, gate, declared):
     pool = Pool(unordered if declared else queue)
-    assert late_write_lands(pool, gate, unordered, unordered) is not is_covered(queue, declared)
+    assert not late_write_lands(pool, gate, unordered, unordered)
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -127,16 +121,15 @@ def test_a_write_on_another_queue_in_a_replayed_pass(queue, other, gate, declare
             pool(MIB).release()
     assert pool.stats().replayed == 2
     with pool.planned():
-        assert late_write_lands(pool, gate, other, queue) is not is_covered(queue, declared)
+        assert not late_write_lands(pool, gate, other, queue)
 
 
-def test_one_in_order_queue_reuses_at_once_unless_commands_look_like_maps(other, gate):
+def test_one_in_order_queue_reuses_at_once(other, gate):
     pool, blocks = Pool(other), DeviceBlocks(other)
     gate.write(other, pool(MIB))
     buffer = pool(MIB)
     fill(other, buffer, NEW)
-    waiting = MIB if waits_for_own_commands(other) else 0
-    assert (pool.managed_bytes, pool.stats().waiting_bytes) == (MIB + waiting, waiting)
+    assert (pool.managed_bytes, pool.stats().waiting_bytes) == (MIB, 0)
     gate.open()
     assert blocks.marks(buffer) == {NEW}
 
@@ -187,7 +180,6 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, patience, monk
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         pool(MIB)
-    monkeypatch.undo()  # where a block also waits for its own commands, it needs some patience
     gate.open()
     assert pool(MIB).size == MIB
 

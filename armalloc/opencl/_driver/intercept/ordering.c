@@ -1,0 +1,405 @@
+/* Records the queues that use a region, and orders them where its memory is reused.
+ *
+ * - A drop-in pool reuses a block at once if only one in-order queue has used it. That queue may
+ *   still have work on the block, so any other first waits for it.
+ * - A planned pool reuses memory in the order of its home queue, and a network's run has a queue
+ *   too. A command on any other takes turns: it waits for that queue, which then waits for it. */
+#include "records.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+enum {
+    /* When a second queue uses a region, so many of its frees are fenced before one queue's blocks
+     * are reused at once again. It doubles each time, so queues that share it soon stop waiting. */
+    FIRST_COOLDOWN = 16,
+    /* clFinish never returns while the queue waits for a user event that this thread is to set. */
+    RECOVERY_MILLISECONDS = 10000,
+};
+
+static _Thread_local cl_command_queue run_queue;
+unsigned user_event_failures;
+
+/* Queues. Call these without the lock. */
+
+void *queue_handle(Queue *queue) { return (void *)queue->node.handle; }
+
+static Queue *hold_queue(cl_command_queue handle) {
+    cl_ulong properties;
+    void *context, *device;
+    if (ASK(handle, QUEUE_PROPERTIES, properties) || ASK(handle, QUEUE_CONTEXT, context) ||
+        ASK(handle, QUEUE_DEVICE, device) || real(handle)->clRetainCommandQueue(handle))
+        return NULL;
+    lock();
+    Queue *queue = find(&queues, handle);
+    bool is_new = !queue && (queue = insert(&queues, handle, sizeof *queue));
+    if (is_new) {
+        queue->context = context, queue->device = device;
+        queue->is_in_order = !(properties & OUT_OF_ORDER);
+    }
+    if (queue) queue->references++;
+    unlock();
+    if (!is_new) real(handle)->clReleaseCommandQueue(handle);
+    return queue;
+}
+
+void drop_queue(Queue *queue) {
+    if (!queue) return;
+    lock();
+    bool is_last = !--queue->references;
+    if (is_last) unlink_node(&queues, &queue->node);
+    unlock();
+    if (!is_last) return;
+    real(queue_handle(queue))->clReleaseCommandQueue(queue_handle(queue));
+    free(queue);
+}
+
+Queue *ignore_queue(void *handle) {
+    Queue *queue = hold_queue(handle);
+    lock();
+    if (queue) queue->is_ignored = true;
+    unlock();
+    return queue;
+}
+
+/* Hold later work on `waiting` back until the work now on `earlier` is done. */
+static cl_int order(cl_command_queue earlier, cl_command_queue waiting, int quirks) {
+    if (quirks & RUNS_AT_ONCE) return 0;
+    const Driver *driver = real(earlier);
+    cl_event marker;
+    cl_int status = driver->clEnqueueMarkerWithWaitList(earlier, 0, NULL, &marker);
+    if (status) return status;
+    status = driver->clFlush(earlier);
+    if (!status && quirks & FORGETS_FLUSHED)
+        status = driver->clEnqueueMarkerWithWaitList(earlier, 0, NULL, NULL);
+    if (!status) status = driver->clEnqueueBarrierWithWaitList(waiting, 1, &marker, NULL);
+    driver->clReleaseEvent(marker);
+    return status;
+}
+
+/* Regions. Call these with the lock. Those that return a status may let go of it meanwhile. */
+
+static Queue *share(Queue *queue) {
+    queue->references++;
+    return queue;
+}
+
+static int list_queues(const Region *region, Slots slots, Queue **found) {
+    int count = 0;
+    for (int slot = 0; slot < region->count; slot++)
+        if (slots >> slot & 1) found[count++] = share(region->queues[slot]);
+    return count;
+}
+
+static int list_all_queues(const Region *region, Queue **found) {
+    int count = list_queues(region, ~(Slots)0, found);
+    if (region->home) found[count++] = share(region->home);
+    return count;
+}
+
+static int slot_of(const Region *region, cl_command_queue handle) {
+    int slot = region->count - 1;
+    while (slot >= 0 && region->queues[slot]->node.handle != handle) slot--;
+    return slot;
+}
+
+static void cool_down(Region *region) {
+    region->cooldown = (uint64_t)FIRST_COOLDOWN << region->waits;
+    region->waits += region->waits < 32;
+}
+
+/* Give `queue` the slot of one that the program has released. It waits for that one, so whatever
+ * is recorded of the slot stays true. */
+static cl_int inherit_slot(Region *region, Queue *queue) {
+    cl_int status = 0;
+    for (int slot = 1; slot < region->count && slot_of(region, queue_handle(queue)) < 0; slot++) {
+        Queue *old = share(region->queues[slot]);
+        unlock();
+        cl_uint references = 0;
+        ASK(queue_handle(old), QUEUE_REFERENCE_COUNT, references);
+        if (references == 1) status = order(queue_handle(old), queue_handle(queue), region->quirks);
+        lock();
+        if (references == 1 && !status && region->queues[slot] == old &&
+            slot_of(region, queue_handle(queue)) < 0) {
+            region->queues[slot] = share(queue);
+            old->references--;
+        }
+        unlock();
+        drop_queue(old);
+        lock();
+        if (status) break;
+    }
+    return status;
+}
+
+/* Give a queue a slot, if there is one. */
+static cl_int learn(Region *region, cl_command_queue handle) {
+    unlock();
+    Queue *queue = hold_queue(handle);
+    lock();
+    if (!queue) return OUT_OF_HOST_MEMORY;
+    cl_int status = 0;
+    if (region->trackers && slot_of(region, handle) < 0) {
+        if (region->count && !region->cooldown) region->cooldown = FIRST_COOLDOWN;
+        /* A driver moves whole regions between devices, so those must never work at once. */
+        if (region->count && !region->home && queue->device != region->queues[0]->device)
+            region->home = share(region->queues[0]);
+        if (region->count < MAX_QUEUES) region->queues[region->count++] = share(queue);
+        else status = inherit_slot(region, queue);
+    }
+    unlock();
+    drop_queue(queue);
+    lock();
+    return status;
+}
+
+/* Make `queue` wait for `home` now, and `home` wait for it after the command. */
+static cl_int take_turns(const Region *region, cl_command_queue queue, cl_command_queue home,
+                         Waiter **waiters) {
+    for (Waiter *waiter = *waiters; waiter; waiter = waiter->next)
+        if (waiter->queue->node.handle == home) return 0;
+    Queue *known = find(&queues, home); /* or else it is the run's, which its caller keeps */
+    if (known) share(known);
+    unlock();
+    Queue *held = known ? known : hold_queue(home);
+    Waiter *waiter = held ? malloc(sizeof *waiter) : NULL;
+    void *context = NULL;
+    cl_int status = waiter ? ASK(queue, QUEUE_CONTEXT, context) : OUT_OF_HOST_MEMORY;
+    if (!status && context == held->context && !(status = order(home, queue, region->quirks))) {
+        *waiter = (Waiter){held, region->quirks, *waiters};
+        *waiters = waiter;
+    } else {
+        free(waiter);
+        drop_queue(held);
+    }
+    lock();
+    return status;
+}
+
+/* Make the queue in `slot` wait for the work on blocks that were reused at once. */
+static cl_int catch_up(Region *region, int slot) {
+    Queue *waiting = share(region->queues[slot]);
+    Queue *earlier = share(region->queues[__builtin_ctz(region->backlog)]);
+    uint64_t reuses = region->reuses;
+    cool_down(region);
+    unlock();
+    cl_int status = order(queue_handle(earlier), queue_handle(waiting), region->quirks);
+    drop_queue(earlier);
+    drop_queue(waiting);
+    lock();
+    if (!status && reuses == region->reuses) region->caught_up |= (Slots)1 << slot;
+    return status;
+}
+
+static void *drain(void *record) {
+    Buffer *buffer = record;
+    Queue *found[MAX_QUEUES + 1];
+    lock();
+    unsigned failures = user_event_failures;
+    int count = list_all_queues(buffer->region, found);
+    unlock();
+    while (count--) {
+        real(queue_handle(found[count]))->clFinish(queue_handle(found[count]));
+        drop_queue(found[count]);
+    }
+    lock();
+    buffer->region->failures = failures, buffer->region->is_draining = false;
+    drop_buffer(buffer);
+    unlock();
+    return NULL;
+}
+
+/* A command that fails lets later ones on its queue overtake earlier ones, markers included.
+ * Only clFinish waits for those, so it runs on a thread for which this can stop waiting. */
+static cl_int await_drain(Buffer *buffer) {
+    Region *region = buffer->region;
+    for (int waited = 0; region->failures != user_event_failures; waited++) {
+        if (waited == RECOVERY_MILLISECONDS) return EXEC_STATUS_ERROR;
+        if (!region->is_draining) {
+            pthread_t thread;
+            if (pthread_create(&thread, NULL, drain, buffer)) return OUT_OF_HOST_MEMORY;
+            pthread_detach(thread);
+            buffer->references++, region->is_draining = true;
+        }
+        unlock();
+        usleep(1000);
+        lock();
+    }
+    return 0;
+}
+
+/* Record that `queue` is about to use a buffer, and order it as the buffer's region needs. */
+static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
+    Region *region = buffer->region;
+    bool is_home = region->home && region->home->node.handle == queue;
+    int slot = slot_of(region, queue);
+    Queue *known = is_home ? region->home : slot < 0 ? find(&queues, queue) : region->queues[slot];
+    if (known && known->is_ignored) return 0;
+
+    cl_int status = 0;
+    if (region->failures != user_event_failures && (region->home || region->is_pooled))
+        status = await_drain(buffer);
+    if (!status && run_queue && run_queue != queue)
+        status = take_turns(region, queue, run_queue, waiters);
+    if (!status && slot < 0 && region->trackers && !region->home) status = learn(region, queue);
+    if (status || !(region->count || region->home)) return status;
+
+    /* A command that takes turns counts as one of the queue that it takes turns with. */
+    cl_command_queue counted = region->home ? queue_handle(region->home) : queue;
+    slot = slot_of(region, counted);
+    if (slot < 0 && !region->home) counted = queue_handle(region->queues[slot = 0]);
+    Slots bit = slot < 0 ? 0 : (Slots)1 << slot;
+    if (region->backlog && bit & ~region->caught_up) status = catch_up(region, slot);
+    if (!status && counted != queue && find(&queues, counted))
+        status = take_turns(region, queue, counted, waiters);
+    bool is_in_block = false;
+    for (; buffer; buffer = buffer->parent) buffer->users |= bit, is_in_block |= buffer->is_block;
+    if (!is_in_block) region->outside_blocks |= bit;
+    return status;
+}
+
+static cl_int admit_handle(cl_mem mem, cl_command_queue queue, Waiter **waiters) {
+    Buffer *buffer = mem ? find(&buffers, mem) : NULL;
+    if (!buffer) return 0;
+    buffer->references++;
+    cl_int status = admit(buffer, queue, waiters);
+    drop_buffer(buffer);
+    return status;
+}
+
+/* Commands. Call these, and the rest, without the lock. */
+
+cl_int before(cl_command_queue queue, const cl_mem *mems, size_t count, Waiter **waiters) {
+    cl_int status = 0;
+    lock();
+    for (size_t index = 0; mems && index < count && !status; index++)
+        status = admit_handle(mems[index], queue, waiters);
+    unlock();
+    return status;
+}
+
+cl_int before_launch(cl_command_queue queue, cl_kernel handle, Waiter **waiters) {
+    cl_int status = 0;
+    lock();
+    const Kernel *kernel = find(&kernels, handle);
+    for (size_t index = 0; kernel && index < kernel->count && !status; index++)
+        status = admit_handle(kernel->arguments[index], queue, waiters);
+    unlock();
+    return status;
+}
+
+cl_int after(cl_command_queue queue, Waiter *waiter, cl_int status) {
+    for (Waiter *next; waiter; waiter = next) {
+        /* The command cannot be taken back, so if it cannot be ordered, it must end first. */
+        if (!status && order(queue, queue_handle(waiter->queue), waiter->quirks))
+            real(queue)->clFinish(queue);
+        drop_queue(waiter->queue);
+        next = waiter->next;
+        free(waiter);
+    }
+    return status;
+}
+
+/* It counts on both sides, since a region may be drained just before the failure takes effect. */
+cl_int on_clSetUserEventStatus(cl_event event, cl_int state) {
+    lock(), user_event_failures += state < 0, unlock();
+    cl_int status = real(event)->clSetUserEventStatus(event, state);
+    lock(), user_event_failures += state < 0, unlock();
+    return status;
+}
+
+Buffer *start_tracking(void *mem, int quirks) {
+    if (mark_buffer(mem, quirks)) return NULL;
+    lock();
+    Buffer *buffer = find(&buffers, mem);
+    if (buffer) buffer->references++, buffer->region->trackers++;
+    unlock();
+    return buffer;
+}
+
+void stop_tracking(Buffer *buffer) {
+    Queue *known[MAX_QUEUES + 1];
+    int count = 0;
+    lock();
+    Region *region = buffer->region;
+    if (!--region->trackers) {
+        memcpy(known, region->queues, sizeof region->queues);
+        count = region->count;
+        known[count++] = region->home;
+        *region = (Region){region->quirks, .is_draining = region->is_draining};
+    }
+    drop_buffer(buffer);
+    unlock();
+    while (count--) drop_queue(known[count]);
+}
+
+int add_queue(Buffer *buffer, void *queue) {
+    lock();
+    cl_int status = slot_of(buffer->region, queue) < 0 ? learn(buffer->region, queue) : 0;
+    unlock();
+    return status;
+}
+
+int set_home_queue(Buffer *buffer, void *handle) {
+    Queue *queue = hold_queue(handle);
+    if (!queue) return OUT_OF_HOST_MEMORY;
+    lock();
+    Queue *old = buffer->region->home;
+    buffer->region->home = queue;
+    unlock();
+    drop_queue(old);
+    return 0;
+}
+
+int region_queues(Buffer *buffer, Queue **found) {
+    lock();
+    int count = list_all_queues(buffer->region, found);
+    unlock();
+    return count;
+}
+
+int take_recent_queues(void *mem, Queue **found) {
+    lock();
+    Buffer *buffer = find(&buffers, mem);
+    int count = 0;
+    if (buffer && !buffer->is_block && !buffer->region->home) {
+        count = list_queues(buffer->region, buffer->users, found);
+        buffer->users = 0;
+    }
+    unlock();
+    return count;
+}
+
+int end_use(Buffer *block, long holders_at_rest, bool may_reuse_at_once, Queue **found) {
+    Region *region = block->region;
+    int count = 0;
+    lock();
+    if (block->holders != holders_at_rest) return unlock(), -1;
+    Slots users = block->users | region->outside_blocks;
+    block->users = 0;
+    bool is_one_queue = users && !(users & (users - 1));
+    if (may_reuse_at_once && is_one_queue && !region->cooldown &&
+        region->queues[__builtin_ctz(users)]->is_in_order &&
+        (!region->backlog || region->caught_up & users)) {
+        region->backlog = region->caught_up = users;
+        region->reuses++;
+    } else if (users) {
+        region->cooldown -= region->cooldown > 0;
+        count = list_queues(region, users, found);
+    }
+    unlock();
+    return count;
+}
+
+void *exchange_run_queue(void *queue) {
+    void *outer = run_queue;
+    run_queue = queue;
+    return outer;
+}
+
+int recover(Buffer *buffer) {
+    lock();
+    cl_int status = await_drain(buffer);
+    unlock();
+    return status;
+}
