@@ -193,7 +193,7 @@ def test_drop_in_pool_at_the_limits_of_the_device(queue, kernels, driver):
 
 
 @in_modes("strict", "card", "adreno")
-def test_a_steady_drop_in_pass_makes_no_buffer_and_enqueues_nothing(queue, driver):
+def test_a_steady_drop_in_pass_calls_no_driver_function(queue, driver):
     pool = Pool(queue)
 
     def one_pass():
@@ -204,6 +204,5 @@ def test_a_steady_drop_in_pass_makes_no_buffer_and_enqueues_nothing(queue, drive
 
     for _ in range(3):
         one_pass()
-    # Each free asks for its buffer's reference count, which shows whether it is still mapped.
-    with driver.growing("fallible_calls", 0), driver.growing("calls", 6):
+    with driver.growing("calls", 0):
         one_pass()
