@@ -24,7 +24,7 @@ from armalloc.opencl._dropin import pool as pool_module  # noqa: E402
 N = 1024
 SOURCE = """
 kernel void put(global int *out, int value) { out[get_global_id(0)] = value; }
-kernel void mix(global const int *x, global int *out) {
+kernel void scramble(global const int *x, global int *out) {
     out[get_global_id(0)] = 3 * x[get_global_id(0)] % 1009 + 1;
 }
 """
@@ -140,7 +140,7 @@ def test_a_late_write_never_reaches_a_block_s_next_owner(program, own, other, wr
 def test_random_kernels_on_random_queues(context, program, own, queue_count, is_seen, request):
     if not is_seen:
         request.getfixturevalue("unseen")
-    pool, mix, rng = Pool(own), cl.Kernel(program, "mix"), np.random.default_rng(0)
+    pool, scramble, rng = Pool(own), cl.Kernel(program, "scramble"), np.random.default_rng(0)
     queues = [own, *(cl.CommandQueue(context) for _ in range(queue_count - 1))]
     results = []
     for value in range(120):
@@ -154,7 +154,7 @@ def test_random_kernels_on_random_queues(context, program, own, queue_count, is_
         fill(queue, buffer, value)
         for _ in range(rng.integers(1, 4)):
             x, buffer, value = buffer, pool(4 * N), 3 * value % 1009 + 1
-            done = mix(queue, (N,), None, x, buffer)
+            done = scramble(queue, (N,), None, x, buffer)
         flush(queue)
         results.append((done, buffer, value))
     for done, buffer, value in results:
