@@ -53,4 +53,4 @@ class MemoryImportError(ArmallocError):
 
 
 class LayerError(ArmallocError):
-    """A network's layer raised. What it raised is the ``__cause__``."""
+    """A network's layer raised its ``__cause__``, or a function's tiles do not fit together."""

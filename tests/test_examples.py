@@ -17,6 +17,7 @@ def output_of(name, **environment):
     ("name", "expected"),
     [
         ("custom_allocator", "Your number was 3\n"),
+        ("large_file", "256 MiB shaded in "),
         ("nv12_ring", "brightness [16, 56, 96, 136, 176, 216], 5,760 bytes copied"),
         ("planned_pools", "HostAllocator: 3 in 8,192 bytes"),
         ("shared_frames", "corners [246, 245, 244, 243], 0 bytes copied"),
