@@ -55,6 +55,7 @@ def files(kind: str) -> Iterator[Figure]:
         name = f"{kind} of {times} times the limit, resident"
         yield Figure(name, "B", [each["bytes"]], "the limit", [LIMIT], 1.0)
     name = f"{kind} of 40 times the limit"
+    yield Figure(name, "B", [large["bytes"]], "4 times", [small["bytes"]], 1.1)
     yield Figure(name, "s", large["seconds"], "ten of 4 times", [10 * small["seconds"][0]], 1.2)
 
 

@@ -65,7 +65,7 @@ def test_wrapping_around_shows_though_the_first_rows_are_empty():
 
 def test_multiple_mends_a_mosaic():
     with pytest.raises(am.LayerError, match="multiple= if it works on blocks"):
-        am.map_tiles(mosaic, IMAGE, halo=0, multiple=3, memory_limit="500KiB")
+        am.map_tiles(mosaic, noise(32, 20_000), halo=0)
     assert_same(am.map_tiles(mosaic, IMAGE[:1199], halo=0, multiple=2), mosaic(IMAGE[:1199]))
 
 
