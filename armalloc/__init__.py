@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from armalloc._planned.manager import MemoryManagerOnDemand
     from armalloc._planned.tensor import Tensor
     from armalloc._pool import PoolManager
+    from armalloc._profile.profile import profile
     from armalloc._tensor_info import TensorInfo
     from armalloc._tiles.mapping import map_tiles
     from armalloc.errors import (
@@ -87,6 +88,8 @@ else:
             return import_module(f"armalloc.{name}")
         if name == "map_tiles":  # without loading the planner and the runtime
             return import_module("armalloc._tiles.mapping").map_tiles
+        if name == "profile":
+            return import_module("armalloc._profile.profile").profile
         for home in _HOMES if name in __all__ else ():
             if found := getattr(import_module(f"armalloc.{home}"), name, None):
                 return globals().setdefault(name, found)
@@ -144,6 +147,7 @@ __all__ = [
     "plan",
     "plan_blobs",
     "plan_graph",
+    "profile",
     "read_graph",
     "read_trace",
     "set_global_allocator",

@@ -18,11 +18,11 @@ PUBLIC = {
         MemoryAffinity MemoryGroup MemoryImportError MemoryManagerOnDemand MemorySource
         NeonMemoryManager Network OffsetLifetimeManager OutOfMemoryError Parameter Plan PlanError
         PoolManager PoolTimeoutError Progress Region Runtime State StateError Step Tensor TensorInfo
-        Trace TraceError Value get_global_allocator map_tiles plan plan_blobs plan_graph read_graph
-        read_trace set_global_allocator validate
+        Trace TraceError Value get_global_allocator map_tiles plan plan_blobs plan_graph profile
+        read_graph read_trace set_global_allocator validate
     """,
     "armalloc.numpy": "Pool",
-    "armalloc.opencl": "ClAllocator ClCustomAllocatorWrapper Pool",
+    "armalloc.opencl": "ClAllocator ClCustomAllocatorWrapper Pool install",
 }
 
 

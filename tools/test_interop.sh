@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 tools/quietly.sh python -m pip install --no-compile --group interop
-python -m pytest -q tests/runtime/test_foreign_arrays.py tests/cli/test_run.py
+python -m pytest -q tests/runtime/test_foreign_arrays.py tests/cli/test_run*.py tests/test_dask.py
 for version; do
     echo "== NumPy $version"
     folder=build/numpy-$version

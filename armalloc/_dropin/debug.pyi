@@ -2,7 +2,6 @@
 
 from typing import final
 
-LIBRARIES: frozenset[str]
 POISON_PATTERN: bytes
 GUARD_PATTERN: bytes
 

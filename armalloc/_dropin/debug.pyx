@@ -3,9 +3,8 @@
 cimport cython
 from cpython.exc cimport PyErr_WarnEx
 
-import sys
+from armalloc._recorder.lines cimport describe_caller
 
-LIBRARIES = frozenset(["armalloc", "numpy", "pyopencl", "pytools"])
 POISON_PATTERN = bytes([POISON])
 GUARD_PATTERN = bytes([GUARD] * GUARD_BYTES)
 
@@ -16,27 +15,6 @@ cdef bint is_intact(const unsigned char* guard) noexcept nogil:
         if guard[index] != GUARD:
             return False
     return True
-
-
-cdef bint is_in_library(frame) except -1:
-    module = frame.f_globals.get("__name__")
-    return isinstance(module, str) and module.partition(".")[0] in LIBRARIES
-
-
-cdef str find_origin():
-    """The innermost line that is the user's.
-
-    Python looks for Ctrl-C when it turns an object into text, and NumPy's allocator could not pass
-    that on. So this formats only strings and a C integer.
-    """
-    try:
-        frame = sys._getframe()
-    except ValueError:
-        return "a thread that runs no Python"
-    while frame.f_back and is_in_library(frame):
-        frame = frame.f_back
-    cdef int line = frame.f_lineno or 0
-    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 
 
 cdef str describe_overrun(tuple entry):
@@ -50,7 +28,7 @@ cdef class Ledger:
         self.overruns = {}
 
     cpdef tuple add(self, key, size):
-        entry = self.live[key] = (size, find_origin())
+        entry = self.live[key] = (size, describe_caller())
         return entry
 
     cpdef int report(self, tuple entry, bint warn) except -1:

@@ -1,68 +1,136 @@
-"""Run a Python program with its NumPy arrays in a pool, and report which lines make the peak."""
+"""Run a Python program with its arrays in pools, and report which lines make the peak."""
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
+import tempfile
 
 from armalloc.cli import _options
 from armalloc.cli._pooled import sitecustomize
 from armalloc.errors import TraceError
 
+# The variables in which Open MPI, MPICH and its kin, and Slurm give a rank and the number of ranks.
+_RANKS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
     add = parser.add_argument
+    add("--children", action="store_true", help="also pool and report the Pythons that it starts")
     add("--limit", type=_options.byte_count, metavar="SIZE", help="hold at most this, such as 2GiB")
     add("--quiet", action="store_true", help="write no report")
+    add("--json", metavar="FILE", help="save the report")
     add("--trace", metavar="CSV", help="save the arrays' lifetimes")
     add("--plot", metavar="PICTURE", help="draw them, as .png, .svg or .pdf")
-    add("-m", action="store_true", help="run a module, as python -m does")
-    add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("-m", action="store_true", help="run a module, as python -m does")
+    kinds.add_argument("-c", action="store_true", help="run code, as python -c does")
+    add(
+        "program", nargs=argparse.REMAINDER, help="a file or an installed script, and its arguments"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Hand over to a new interpreter, so that the program runs just as it does without armalloc."""
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program:
-        raise TraceError("there is nothing to run; name a script, or a module after -m")
-    options = _pool_options(args, program[0]) | _program_options(program[0], args.m)
-    search_path = [sitecustomize.FOLDER]
+        raise TraceError(
+            "there is nothing to run; name a script, a module after -m or code after -c"
+        )
     if os.pathsep in sitecustomize.FOLDER:
         raise TraceError(
             f"PYTHONPATH cannot name {sitecustomize.FOLDER}; install armalloc elsewhere"
         )
-    if (own := os.environ.get("PYTHONPATH")) is not None:
+    options = {"interpreter": sitecustomize.INTERPRETER, "home": os.path.join(os.getcwd(), "")}
+    _refuse_scripts_as_outputs(args)
+    if args.m:
+        options["module"] = program[0]
+    elif not args.c:
+        if installed := _installed_script(program[0]):
+            program = [installed, *program[1:]]
+        else:
+            options["home"] = _folder_of(program[0])
+        options["script"] = os.path.join(os.getcwd(), program[0])
+    options |= _pool_options(args, options.get("script"))
+
+    environment = sitecustomize.without_run(dict(os.environ))  # this may be a child of another run
+    if (own := environment.get("PYTHONPATH")) is not None:
         options["pythonpath"] = own
-        search_path += [own] if own else []
-    environment = os.environ | {sitecustomize.PREFIX + name: text for name, text in options.items()}
-    environment["PYTHONPATH"] = os.pathsep.join(search_path)
-    command = [sys.executable, *_interpreter_flags(), "-m" if args.m else "--", *program]
+    environment |= {sitecustomize.PREFIX + name: text for name, text in options.items()}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [sitecustomize.FOLDER, own]))
+    kind = "-m" if args.m else "-c" if args.c else "--"
+    command = [sys.executable, *_interpreter_flags(), kind, *program]
     if args.owns_process:
         os.execve(sys.executable, command, environment)
     status = subprocess.call(command, env=environment)
     return status if status >= 0 else 128 - status
 
 
-def _program_options(name: str, is_module: bool) -> dict[str, str]:
-    if is_module:
-        return {"module": name, "home": os.path.join(os.getcwd(), "")}
-    if name != "-":
-        os.stat(name)  # for its error
-    home = os.path.realpath(name)
-    home = home if os.path.isdir(home) else os.path.dirname(home)
-    return {"script": os.path.join(os.getcwd(), name), "home": os.path.join(home, "")}
+def _refuse_scripts_as_outputs(args: argparse.Namespace) -> None:
+    for option, kind, path in ("--json", "JSON", args.json), ("--trace", "CSV", args.trace):
+        if path is not None and path.lower().endswith((".py", ".pyw")):
+            raise TraceError(
+                f"{option} {path} would write {kind} over a script; name a .{kind.lower()} file"
+            )
 
 
-def _pool_options(args: argparse.Namespace, script: str) -> dict[str, str]:
-    if args.trace is not None and args.trace.lower().endswith((".py", ".pyw")):
-        raise TraceError(f"--trace {args.trace} would write CSV over a script; name a .csv file")
-    outputs = {"--trace": args.trace, "--plot": args.plot}
-    _options.check_outputs([*outputs.items()], {} if args.m else {"the script": script})
+def _installed_script(name: str) -> str | None:
+    """The path of a command such as pytest, unless `name` is a file or a runnable folder here."""
+    if os.sep in name or os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    path = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    if path is not None:
+        with open(path, "rb") as file:
+            if b"python" not in b"".join(file.read(1024).split(b"\n")[:2]):  # pip may use two lines
+                raise TraceError(f"{path} is not a Python script; write: armalloc run script.py")
+    return path
+
+
+def _folder_of(script: str) -> str:
+    if script != "-":
+        os.stat(script)  # for its error
+    path = os.path.realpath(script)
+    return os.path.join(path if os.path.isdir(path) else os.path.dirname(path), "")
+
+
+def _pool_options(args: argparse.Namespace, script: str | None) -> dict[str, str]:
+    options = {}
+    outputs = {"--json": args.json, "--trace": args.trace, "--plot": args.plot}
+    outputs = {option: path for option, path in outputs.items() if path is not None}
+    if (rank := _rank()) is not None:
+        options["rank"] = rank
+        outputs = {option: _with_rank(path, rank) for option, path in outputs.items()}
+    _options.check_outputs([*outputs.items()], {} if script is None else {"the script": script})
     # The program may change its working folder.
-    paths = {name[2:]: os.path.abspath(path) for name, path in outputs.items() if path is not None}
-    limit = {} if args.limit is None else {"limit": str(args.limit)}
-    return paths | limit | ({"quiet": "yes"} if args.quiet else {})
+    options |= {option[2:]: os.path.abspath(path) for option, path in outputs.items()}
+    if args.limit is not None:
+        options["limit"] = str(args.limit)
+    if args.quiet:
+        options["quiet"] = "yes"
+    if args.children:
+        options["children"] = tempfile.mkdtemp(prefix="armalloc-")
+    return options
+
+
+def _rank() -> str | None:
+    for rank, size in _RANKS:
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "1") != "1":
+            return os.environ[rank]
+    return None
+
+
+def _with_rank(path: str, rank: str) -> str:
+    from armalloc.planning._disk import is_stream
+
+    stem, suffix = os.path.splitext(path)
+    return path if is_stream(path) else f"{stem}.rank{rank}{suffix}"
 
 
 def _interpreter_flags() -> list[str]:

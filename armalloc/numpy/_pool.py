@@ -1,7 +1,7 @@
 """The NumPy drop-in pool."""
 
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,9 +10,8 @@ from armalloc._dropin.one_pass import Pass
 from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.numpy._handler import Handler
 from armalloc.numpy._pages.core import PageCore
-from armalloc.numpy._scope import Scope
+from armalloc.numpy._scope import Scope, set_default_pool
 from armalloc.numpy._shared_core import SharedCore
-from armalloc.numpy._threads import prepare_new_threads
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -67,10 +66,10 @@ class Pool(DropInPool, Scope):
         self._serve_from(core, self._allocator.make_capsule())
 
     def install(self, *, all_threads: bool = False) -> None:
-        """Serve this thread and its tasks, and with ``all_threads`` every thread started later."""
+        """Serve this thread and its tasks, and with ``all_threads`` all others without a pool."""
         self._install()
         if all_threads:
-            prepare_new_threads(partial(Pool.install, self))
+            set_default_pool(self)
 
     def planned(self) -> Pass:
         """Activate the pool for one pass of a loop, and record its temporaries in `trace`.

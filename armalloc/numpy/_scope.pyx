@@ -7,23 +7,26 @@ written in Python may never run.
 cimport cython
 cimport numpy as cnp
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 
 from armalloc._native.collector cimport pause_collector, resume_collector
+from armalloc._native.spinlock cimport FREE_THREADED
 
 import gc
 import inspect
 import math
 import sys
 from contextlib import suppress
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, Token
 
 from armalloc.errors import StateError
+from armalloc.numpy._observer import add_pool
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
+    PyObject* PyDataMem_DefaultHandler
 
 cdef extern from "Python.h":
     PyObject* PyEval_GetFrame "(PyObject*)PyEval_GetFrame"()
@@ -36,10 +39,48 @@ cdef extern from *:
 cdef int SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # NumPy keeps its allocator in a context variable, so the entries are kept in one too, each with the
-# allocator that it replaced. Generators end in any order, so any may go first. Copies of a context
-# share the dictionary, so it is never changed in place. No collection may run during a change,
-# since it could close an abandoned generator, and so make another.
+# token that restores what it replaced. Generators end in any order, so any may go first. Copies of
+# a context share the dictionary, so it is never changed in place. No collection may run during a
+# change, since it could close an abandoned generator, and so make another.
 cdef object entries = ContextVar("entries", default={})
+cdef object allocator = find_numpys_variable()
+cdef Scope default_pool = None
+
+
+cdef object find_numpys_variable():
+    """NumPy does not export it, but it is all that setting an allocator leaves in a context."""
+    context = Context()
+    context.run(lambda: PyDataMem_SetHandler(<object>PyDataMem_DefaultHandler))
+    (variable,) = context
+    return variable
+
+
+cdef object default_handler():
+    return Context().run(allocator.get)
+
+
+def set_default_pool(Scope pool):
+    """Serve every context that has set no allocator, and return the pool that did so until now.
+
+    That covers threads, greenlets and tasks alike, whenever they started. Python has no way to
+    change a context variable's default, so this finds that field by its value.
+    """
+    global default_pool
+    cdef PyObject** fields = <PyObject**><PyObject*>allocator
+    cdef size_t index
+    new = <object>PyDataMem_DefaultHandler if pool is None else pool._handler
+    cdef size_t count = ContextVar.__basicsize__ // sizeof(PyObject*)
+    with cython.critical_section(entries):
+        old = default_handler()
+        for index in range(count):
+            if fields[index] == <PyObject*>old:
+                Py_INCREF(new)
+                fields[index] = <PyObject*>new
+                if not FREE_THREADED:  # else another thread may be reading it
+                    Py_DECREF(old)
+                default_pool, pool = pool, default_pool
+                return pool
+    raise StateError("this Python lays out a ContextVar in a way that armalloc does not know")
 
 
 @cython.final
@@ -63,16 +104,20 @@ cdef class Scope:
 
     def _serve_from(self, core, handler):
         self.core, self._handler, self.suspending = core, handler, {}
+        add_pool(self)
 
-    cdef Entry push(self):
+    cdef Entry push(self, bint is_install):
         if self.core is None:
             raise StateError("this pool is not set up; call Pool.__init__ from the subclass")
         cdef Entry entry = Entry.__new__(Entry)
         entry.scope, entry.frame = self, PyEval_GetFrame()
         entry.thread = PyThread_get_thread_ident()
+        entry.is_install = is_install
         cdef bint collects = pause_collector()
         try:
-            entries.set({**entries.get(), entry: PyDataMem_SetHandler(self._handler)})
+            token = allocator.set(self._handler)
+            # A token refers to its context, and that cycle would keep a dead thread's pool.
+            entries.set({**entries.get(), entry: token.old_value if is_install else token})
         finally:
             if collects:
                 resume_collector()
@@ -80,7 +125,7 @@ cdef class Scope:
 
     def _install(self):
         remove_install()
-        self.push().is_install = True
+        self.push(True)
         # A task's context ends with the task, so the thread's other contexts need the pool too.
         asyncio = sys.modules.get("asyncio")
         if asyncio is None or asyncio._get_running_loop() is None:
@@ -94,11 +139,10 @@ cdef class Scope:
         """As `_install`, but the `with` blocks that are open keep their pools until they end."""
         remove_install()
         cdef dict blocks = entries.get()
-        cdef Entry entry = self.push()
-        entry.is_install = True
+        cdef Entry entry = self.push(True)
         if blocks:
             outermost = next(iter(blocks))
-            PyDataMem_SetHandler(entries.get()[entry])
+            restore(entries.get()[entry])
             entries.set({entry: blocks[outermost], **blocks, outermost: self._handler})
 
     cdef int install_in_outer_contexts(self) except -1:
@@ -116,7 +160,7 @@ cdef class Scope:
 
     def __enter__(self):
         remove_ended()
-        cdef Entry entry = self.push()
+        cdef Entry entry = self.push(False)
         if entry.frame != NULL and (<object>entry.frame).f_code.co_flags & SUSPENDS:
             self.suspending.setdefault(<size_t>entry.frame, []).append(entry)
         return self
@@ -157,6 +201,18 @@ cdef class Scope:
         return latest
 
 
+cdef int restore(replaced) except -1:
+    """Given a token, a context that had no allocator of its own follows the default again."""
+    if type(replaced) is Token:
+        try:
+            allocator.reset(replaced)
+            return 0
+        except (RuntimeError, ValueError):  # this context is a copy
+            replaced = replaced.old_value
+    allocator.set(default_handler() if replaced is Token.MISSING else replaced)
+    return 0
+
+
 cdef int remove(Entry entry) except -1:
     cdef dict present
     cdef list order
@@ -166,7 +222,7 @@ cdef int remove(Entry entry) except -1:
         order = list(present)
         replaced = present.pop(entry)
         if entry is order[-1]:
-            PyDataMem_SetHandler(replaced)
+            restore(replaced)
         else:
             present[order[order.index(entry) + 1]] = replaced
         entries.set(present)

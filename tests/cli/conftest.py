@@ -1,6 +1,18 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import pytest
 
+import armalloc as am
 from armalloc.cli import main
+
+# With the inherited one, through which the programs' libraries may be installed.
+SEARCH_PATH = os.pathsep.join(
+    filter(None, [str(Path(am.__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 
 @pytest.fixture
@@ -15,3 +27,23 @@ def folder(tmp_path, monkeypatch):
 def armalloc(folder, capsys):
     """Run a command line; give its exit code, output and errors."""
     return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+@pytest.fixture
+def python(folder):
+    """Save `source` as script.py, and run Python with these arguments."""
+
+    def run(*arguments, source=None, **environment):
+        if source is not None:
+            (folder / "script.py").write_text(textwrap.dedent(source).lstrip())
+        environment = os.environ | {"PYTHONPATH": SEARCH_PATH} | environment
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        return done.returncode, done.stdout, done.stderr
+
+    return run

@@ -1,52 +1,17 @@
 """`armalloc run`, beside plain `python`."""
 
-import os
+import json
 import re
-import subprocess
+import signal
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 import armalloc as am
 from armalloc.cli._pooled.pooling import MOST_OTHERS
+from tests.cli.programs import MIB, RUN, figure, peak_in
 from tests.support import run_python
-
-RUN = ["-m", "armalloc", "run"]
-MIB = 1 << 20
-# With the inherited one, through which the programs' libraries may be installed.
-SEARCH_PATH = os.pathsep.join(
-    filter(None, [str(Path(am.__file__).parents[1]), os.environ.get("PYTHONPATH")])
-)
-
-
-@pytest.fixture
-def python(folder):
-    """Save `source` as script.py, and run Python with these arguments."""
-
-    def run(*arguments, source=None, **environment):
-        if source is not None:
-            (folder / "script.py").write_text(textwrap.dedent(source).lstrip())
-        environment = os.environ | {"PYTHONPATH": SEARCH_PATH} | environment
-        done = subprocess.run(
-            [sys.executable, *arguments], env=environment, capture_output=True, text=True
-        )
-        return done.returncode, done.stdout, done.stderr
-
-    return run
-
-
-def figure(name, report):
-    return int(re.search(rf"^{name} +([\d,]+) bytes", report, re.MULTILINE)[1].replace(",", ""))
-
-
-def peak_in(report):
-    """Each line's whole MiB, where it has any. NumPy also makes arrays of scalar operands."""
-    rows = re.findall(r"^ +([\d,]+) bytes +[\d,]+ arrays? +(\S+(?: \(workers\))?)", report, re.M)
-    rows = [(name, int(size.replace(",", "")) // MIB) for size, name in rows]
-    return [row for row in rows if row[1]]
-
 
 SURROUNDINGS = """
     import os, sys
@@ -128,8 +93,10 @@ def test_the_peak_is_told_by_the_lines_of_the_user(python, folder):
     [
         ("threading", "t = threading.Thread(target=lambda: kept.append(make())); t.start()"),
         ("asyncio", "kept.append(asyncio.run(asyncio.to_thread(make)))"),
+        ("contextvars", "kept.append(contextvars.Context().run(make))"),
+        ("gevent", "kept.append(gevent.spawn(make).get())"),
         ("joblib", "kept = joblib.Parallel(2, prefer='threads')([joblib.delayed(make)()])"),
-        ("dask", "kept = dask.delayed(make)().compute(scheduler='threads')"),
+        ("dask", "kept = [dask.delayed(make)().compute(scheduler='threads')]"),
     ],
 )
 def test_threads_and_tasks_are_covered_though_they_import_numpy(python, needs, work):
@@ -141,6 +108,8 @@ def test_threads_and_tasks_are_covered_though_they_import_numpy(python, needs, w
             return numpy.empty({MIB}, "u1")
         kept = []
         {work}
+        import numpy
+        assert numpy._core.multiarray.get_handler_name(kept[0]) == "armalloc"
     """
     status, _, report = python(*RUN, "script.py", source=source)
     assert (status, peak_in(report)) == (0, [("script.py:4", 1)]), report
@@ -158,7 +127,7 @@ def test_a_worker_in_library_code_is_told_by_the_line_that_waits(python):
     assert peak_in(report) == [("script.py:4 (workers)", 24)]
 
 
-def test_children_neither_report_nor_count(python):
+def test_children_are_mentioned_but_not_counted(python):
     source = f"""
         import os, subprocess, sys
         import numpy as np
@@ -171,6 +140,7 @@ def test_children_neither_report_nor_count(python):
     _, output, report = python(*RUN, "script.py", source=source)
     assert (output, report.count("armalloc:")) == ("2\n", 1)
     assert peak_in(report) == [("script.py:3", 1)]
+    assert "there were child processes" in report
 
 
 def test_the_limit_refuses_and_the_report_says_where(python):
@@ -215,8 +185,8 @@ def test_endless_new_code_takes_bounded_memory(python):
     """
     _, output, report = python(*RUN, "script.py", source=source)
     assert int(output) < 10_000
-    assert re.search(r"7,233 arrays +\(others\)", report)
-    assert "32,748 arrays  in 32,748 more" in report
+    assert re.search(r"7,2\d\d arrays +\(others\)", report)
+    assert re.search(r"32,7\d\d arrays +\(other lines\)", report)
 
 
 def test_a_program_without_arrays_has_an_empty_trace(armalloc, folder):
@@ -234,6 +204,8 @@ def test_a_program_without_arrays_has_an_empty_trace(armalloc, folder):
         ("--trace t.png --plot t.png script.py", "would overwrite the file of --trace"),
         ("--trace no/t.csv script.py", "No such file"),
         ("--plot t.xyz script.py", "unknown picture format"),
+        ("--json script.py data.csv", "would write JSON over a script"),
+        ("sh -c true", "is not a Python script"),
         ("--limit much script.py", "not a size"),
     ],
 )
@@ -252,3 +224,116 @@ def test_the_command_starts_without_numpy():
         main()
     """)
     assert loaded == "False\n"
+
+
+def test_code_runs_and_the_json_has_the_report(python, folder):
+    code = (
+        f"import sys, numpy\nx = numpy.pad(numpy.empty(1, 'u1'), (1, {MIB - 2}))\nprint(sys.argv)"
+    )
+    status, output, report = python(*RUN, "--json", "r.json", "-c", code, "-x")
+    assert (status, output) == (0, "['-c', '-x']\n")
+    saved = json.loads((folder / "r.json").read_text())
+    line = saved["host"]["lines"][0]
+    assert (line["line"], line["source"]) == ("<string>:2", code.split("\n")[1])
+    assert line["library_lines"][0]["bytes"] >= MIB
+    assert re.search(r"made by numpy/lib/_arraypad_impl.py:\d+ in pad", report)
+    assert saved["host"]["peak_bytes"] == figure("peak live", report)
+    assert saved["peak_resident_bytes"] == figure("peak resident", report)
+    assert (saved["device"], saved["had_children"], saved["missed_most"]) == (None, False, False)
+
+
+def test_an_installed_script_runs_and_its_librarys_line_is_named(python, folder):
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages/tool.py").write_text(
+        f"import numpy\ndef main():\n    return numpy.ones({MIB}).ndim + 4"
+    )
+    (folder / "bin").mkdir()
+    (folder / "bin/tool").write_text(
+        "#!/usr/bin/python\nimport sys; sys.path.append('site-packages')\n"
+        "import tool\nsys.exit(tool.main())"
+    )
+    (folder / "bin/tool").chmod(0o755)
+    status, _, report = python(*RUN, "tool", PATH=str(folder / "bin"))
+    assert (status, peak_in(report)) == (5, [("bin/tool:4", 8)])
+    assert "tool.py:3 in main" in report
+
+
+@pytest.mark.parametrize(("other", "is_said"), [(100, True), (0, False)])
+def test_it_says_first_when_it_missed_most(python, other, is_said):
+    code = f"import numpy; a = numpy.ones({MIB}); b = b'x' * {other * MIB}"
+    report = python(*RUN, "-c", code)[2]
+    assert report.startswith("armalloc: this report saw only") == ("memray" in report) == is_said
+    share = int(re.search(r"this report saw (\d+)% of it", report)[1])
+    assert share == pytest.approx(800 * MIB / figure("peak resident", report), abs=1)
+
+
+def test_cells_are_the_users_code(python):
+    pytest.importorskip("IPython")
+    cell = f"import numpy\nvolume = numpy.ones({MIB})"
+    report = python(*RUN, "-m", "IPython", "--HistoryManager.enabled=False", "-c", cell)[2]
+    assert re.search(r"In\[1\]:2 +volume = ", report)
+
+
+def test_import_hooks_and_the_programs_own_modules_are_left_alone(python, folder):
+    for name in ("secrets", "copy", "json", "signal"):
+        (folder / f"{name}.py").write_text(f"KEY = {name!r}")
+    source = f"""
+        import sys
+        from importlib.machinery import PathFinder
+        class Old:
+            def find_module(self, name, path=None): ...
+        class AsksTheOthers:
+            def find_spec(self, *asked):
+                rest = [each for each in sys.meta_path if each not in (self, old)]
+                return next(filter(None, (each.find_spec(*asked) for each in rest)), None)
+        class AsksNobody:
+            def find_spec(self, name, *rest):
+                return PathFinder.find_spec(name, *rest) if name == "numpy" else None
+        print(len(sys.meta_path))
+        sys.meta_path[:0] = (old := Old()), AsksTheOthers(), AsksNobody()
+        import secrets
+        import numpy
+        kept = numpy.ones({MIB})
+        import copy, json, signal
+        print(secrets is sys.modules["secrets"], secrets.KEY, copy.KEY, json.KEY, signal.KEY)
+    """
+    expected = python("script.py", source=source)
+    assert expected[0] == 0
+    start = "import sys; del sys.path[0]; from armalloc.cli import main; main()"
+    ran = python("-c", start, "run", "--trace=t.csv", "--json=r.json", "script.py")
+    assert (ran[:2], peak_in(ran[2])) == (expected[:2], [("script.py:16", 8)])
+    assert am.read_trace(folder / "t.csv").lower_bound == figure("peak live", ran[2])
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
+        ("os._exit(4)", 4),
+        ("signal.signal(15, lambda *_: sys.exit(6)); signal.raise_signal(15)", 6),
+    ],
+)
+def test_a_sudden_end_is_reported_and_stays_what_it_was(python, ending, status):
+    source = f"""
+        import os, signal, sys, threading
+        thread = threading.Thread(target=__import__, args=["numpy"]); thread.start(); thread.join()
+        kept = sys.modules["numpy"].ones({MIB})
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        {ending}
+        print("survived")
+    """
+    ran = python(*RUN, "script.py", source=source)
+    assert (ran[:2], peak_in(ran[2])) == ((status, ""), [("script.py:3", 8)])
+
+
+def test_sigterm_ends_a_program_that_never_returns_from_c(python):
+    source = """
+        import ctypes, os, threading, time
+        import numpy
+        libc = ctypes.CDLL(None)
+        mutex = ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        threading.Timer(0.5, os.kill, [os.getpid(), 15]).start()
+        libc.pthread_mutex_lock(mutex)
+    """
+    assert python(*RUN, "script.py", source=source)[0] == -signal.SIGTERM

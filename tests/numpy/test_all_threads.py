@@ -87,3 +87,19 @@ def test_a_profiler_of_threads_still_works():
         assert pooled(pool) == [1000]
         assert "call" in events
     """)
+
+
+def test_a_running_thread_follows_the_pool_once_it_has_left_its_own():
+    check("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def visit():
+            with Pool(), Pool():
+                pass
+
+        with ThreadPoolExecutor(1) as executor:
+            executor.submit(visit).result()
+            pool = Pool()
+            pool.install(all_threads=True)
+            assert pooled(pool, start=lambda f: executor.submit(f).result()) == [1000]
+    """)

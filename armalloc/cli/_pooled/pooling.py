@@ -1,74 +1,125 @@
-"""Puts a pool, and an observer of it, under a running program."""
+"""Puts pools under a running program, records it, and reports when it ends."""
 
 import importlib
 import os
-import sys
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
-import numpy as np
-
-import armalloc
-from armalloc.cli._pooled.report import Report
+from armalloc._profile.recording import Recording, classify_files
+from armalloc._profile.resident import resident_bytes
+from armalloc.cli._pooled import children, output
+from armalloc.cli._pooled.endings import Endings, end_when_a_thread_is_refused
 from armalloc.numpy import Pool
-from armalloc.numpy._observer import Observer
-from armalloc.numpy._threads import prepare_new_threads
+from armalloc.numpy._scope import set_default_pool
 
 MOST_OTHERS = 20_000  # arrays in a trace, beside those that are live at the peak
+_FILE_OPTIONS: tuple[str, ...] = "json", "trace", "plot"
 
 
 class Pooling:
-    """`search_path` and `environment` are as they were before the program began."""
+    """`search_path` and `environment` are as they were before the program began.
+
+    `own_imports` gives a context in which the program's modules hide none of the standard ones.
+    """
 
     def __init__(
-        self, options: dict[str, str], search_path: list[str], environment: dict[str, str]
+        self,
+        options: dict[str, str],
+        search_path: list[str],
+        environment: dict[str, str],
+        own_imports: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._options, self._environment = options, environment
-        self._pool = Pool(int(options["limit"]) if "limit" in options else None)
-        self._pool.install(all_threads=True)
-        self._observer = None
-        traces = "trace" in options or "plot" in options
-        if traces:  # now, since the program may change `sys.path`, and exit is late for imports
-            importlib.import_module("armalloc.planning")
-        if "quiet" in options and not traces:
+        self._options, self._environment, self._own_imports = options, environment, own_imports
+        self._limit = int(options["limit"]) if "limit" in options else None
+        self._paths = {name: options[name] for name in _FILE_OPTIONS if name in options}
+        self._pool = Pool(self._limit)
+        set_default_pool(self._pool)
+        if self._limit is not None:
+            end_when_a_thread_is_refused()
+        self._recording: Recording | None = None
+        self._child: children.Child | None = None
+        self._finishing = threading.RLock()
+        self._afterwards: list[Callable[[], None]] = []
+        self._records = "quiet" not in options or bool(self._paths) or "children" in options
+        if not self._records:
             return
-        libraries = _library_folders(search_path)
-        own = _own_files(options, search_path)
-        self._observer = observer = Observer(own, ("<", *libraries), MOST_OTHERS * traces)
-        observer.install()
-        prepare_new_threads(observer.install)
-        if threading.current_thread() is threading.main_thread():
-            observer.follow_this_thread()
-        os.register_at_fork(after_in_child=observer.stop)
+        classify_files(_own_files(options, search_path), search_path)
+        if options["main"] == str(os.getpid()):
+            if self._paths:  # now, since a module may refuse to load as Python exits
+                importlib.import_module("armalloc.planning")
+            traces = bool(self._paths.keys() - {"json"})
+            self._recording = Recording(options["home"], MOST_OTHERS * traces)
+        elif options["unforked"] != str(os.getpid()) or not children.is_helper():
+            self._start_as_child()
+        self._endings = Endings(self._finish_and_then)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def add_devices(self) -> None:
+        from armalloc.opencl import install
+        from armalloc.opencl._driver.observer import observe
+
+        install()
+        if self._records:
+            observe(False)
+
+    def _start_as_child(self) -> None:
+        self._child = children.Child(self._options["children"])
+        self._recording = Recording(self._options["home"])
+
+    def _after_fork(self) -> None:
+        self._finishing, self._afterwards = threading.RLock(), []
+        if self._recording is not None:
+            self._recording.stop()
+            # Freeing its records would make the child copy their pages.
+            self._inherited, self._recording = self._recording, None
+        if "children" in self._options:
+            self._start_as_child()
+        else:
+            self._endings.leave_signals()
 
     def finish(self) -> None:
-        if self._observer is None:
-            return
-        self._observer.stop()
+        if self._recording is not None and self._child is None:
+            output.flush_streams()  # so that the report comes last
+        self._finish_and_then(lambda: None)
+
+    def _finish_and_then(self, action: Callable[[], None]) -> None:
+        """A signal may call this while it runs. Then its action waits for the report."""
+        with self._finishing:
+            self._afterwards.append(action)
+            if len(self._afterwards) > 1:
+                return
+            recording, self._recording = self._recording, None
+            try:
+                if recording is not None:
+                    recording.stop()
+                    with self._own_imports():
+                        self._report(recording)
+            finally:
+                while self._afterwards:
+                    self._afterwards.pop()()
+
+    def _report(self, recording: Recording) -> None:
         options = self._options
-        report = Report(self._observer, self._pool.stats().peak_managed_bytes, options["home"])
-        for stream in (sys.stdout, sys.stderr):  # so that the report comes last
-            with suppress(AttributeError, OSError, ValueError):
-                stream.flush()
+        figures = recording.figures(resident_bytes()[1])
+        figures["host"]["peak_held_bytes"] = self._pool.stats().peak_managed_bytes
+        figures["limit"] = self._limit
+        figures["rank"] = int(options["rank"]) if "rank" in options else None
+        if self._child is not None:
+            self._child.report(figures)
+            self._child.end_program_if_a_task_is_lost(recording.host, int(options["main"]))
+            return
+        if "children" in options:
+            figures |= children.collect(options["children"])
         if "quiet" not in options:
-            report.write(options.get("limit"))
-        if "trace" in options or "plot" in options:
-            report.save(options.get("trace"), options.get("plot"), self._environment)
-
-
-def _library_folders(search_path: list[str]) -> list[str]:
-    """The standard library, NumPy, armalloc, and wherever packages are installed."""
-    folders = [os.path.dirname(module.__file__ or "") for module in (os, np, armalloc)]
-    for folder in search_path:
-        with suppress(OSError):
-            if any(name.endswith(".dist-info") for name in os.listdir(folder)):
-                folders.append(folder)
-    return [os.path.join(folder, "") for folder in folders]
+            output.tell_report(figures)
+        if self._paths:
+            output.save(recording, figures, self._paths, self._environment)
 
 
 def _own_files(options: dict[str, str], search_path: list[str]) -> tuple[str, ...]:
     """The program itself is the user's code, even if it is installed."""
-    if "script" in options:
-        return options["script"], "<stdin>"
+    if "module" not in options:
+        return (options["script"],) if "script" in options else ()
     package = options["module"].partition(".")[0]
     return tuple(os.path.join(path, package + end) for path in search_path for end in ("/", ".py"))

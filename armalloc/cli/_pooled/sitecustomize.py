@@ -1,122 +1,98 @@
 """Python loads this as it starts, since ``armalloc run`` puts this folder on PYTHONPATH.
 
-It undoes that, and then waits for the program to import NumPy. Until then it imports neither
-armalloc nor NumPy: a program may first set variables such as OMP_NUM_THREADS.
+It undoes that, and then waits for the program to import NumPy. Until then it imports nothing: a
+program may first set variables such as OMP_NUM_THREADS, and may name its modules as it likes.
 """
 
 import atexit
-import contextvars
-import functools
 import os
 import sys
-import threading
 
-TYPE_CHECKING = False  # importing `typing` would cost every program its time
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
     from typing import Any
 
     from armalloc.cli._pooled.pooling import Pooling
 
 PREFIX = "ARMALLOC_RUN_"  # of the variables that carry the command's options
 FOLDER = os.path.dirname(__file__)
-WATCHED = ("numpy", "armalloc")
+INTERPRETER = sys.prefix + " " + sys.version
 
 
 class Trigger:
-    """Starts the pool once NumPy is imported, or sooner if the program is about to branch out.
+    """Starts the host's pool once NumPy is imported, and the devices' once PyOpenCL is."""
 
-    An allocator belongs to a context. Set within a thread or a copied context, it would miss all
-    the others.
-    """
-
-    def __init__(self, options: dict[str, str]) -> None:
-        self._options = options
-        self._process = os.getpid()
+    def __init__(self, options: "dict[str, str]", environment: "dict[str, str]") -> None:
+        self._options, self._environment = options, environment
         self._search_path = list(sys.path)  # as yet without the program's own folder
-        self._environment = dict(os.environ)
-        self._armed = True
-        self._wrapped: list[tuple[object, str, Any]] = []
-        self._imports_under_way = 0  # of watched modules, which are of no use until they are whole
         self._pooling: Pooling | None = None
-
-    def arm(self) -> None:
+        self._imports = _load("../../_profile/imports.py")
+        self._watch = self._imports.Watch({"numpy", "pyopencl"}, self._start)
         atexit.register(self._finish)  # before any of the program's, so it is called after them
-        if any(name in sys.modules for name in WATCHED):
-            self._fire()
+        self._watch.tell()
+
+    def _is_main(self) -> bool:
+        return str(os.getpid()) == self._options["main"]
+
+    def _own_imports(self) -> "Any":
+        return self._imports.OwnImports(self._search_path)
+
+    def _start(self, packages: "set[str]") -> None:
+        if not self._is_main() and "children" not in self._options:
             return
-        sys.meta_path.insert(0, self)
-        self._fire_before(threading.Thread, "start")
-        self._fire_before(contextvars, "copy_context")  # as asyncio and Dask do
+        with self._own_imports():
+            if self._pooling is None:
+                from armalloc.cli._pooled.pooling import Pooling
 
-    def _fire_before(self, owner: object, name: str) -> None:
-        function = getattr(owner, name)
-
-        @functools.wraps(function)
-        def fire_and_call(*arguments: object) -> object:
-            self._fire()
-            return function(*arguments)
-
-        setattr(owner, name, fire_and_call)
-        self._wrapped.append((owner, name, fire_and_call))
-
-    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
-        if not self._armed or name not in WATCHED:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_fire(module: "ModuleType") -> None:
-                loader.exec_module = execute
-                self._imports_under_way += 1
-                try:
-                    execute(module)
-                finally:
-                    self._imports_under_way -= 1
-                self._fire()
-
-            loader.exec_module = execute_and_fire
-        return spec
-
-    def _fire(self) -> None:
-        if not self._armed or self._imports_under_way or os.getpid() != self._process:
-            return
-        self._armed = False
-        for owner, name, wrapper in self._wrapped:
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, wrapper.__wrapped__)
-        import numpy  # noqa: F401 - from where the program would take it
-
-        # The program's own modules must not shadow the standard ones that armalloc needs.
-        root = os.path.normpath(os.path.join(FOLDER, "../../.."))
-        own_path, sys.path = sys.path, [*self._search_path, root]
-        try:
-            from armalloc.cli._pooled.pooling import Pooling
-
-            self._pooling = Pooling(self._options, self._search_path, self._environment)
-        finally:
-            sys.path = own_path
+                self._pooling = Pooling(
+                    self._options, self._search_path, self._environment, self._own_imports
+                )
+            if "pyopencl" in packages:
+                self._pooling.add_devices()
 
     def _finish(self) -> None:
-        if os.getpid() == self._process:
-            self._fire()
-            if self._pooling is not None:
-                self._pooling.finish()
+        self._watch.close()
+        if self._is_main():
+            self._start(set())
+        if self._pooling is not None:
+            self._pooling.finish()
+
+
+def _load(path: str) -> "Any":
+    """A file of armalloc's, without the package."""
+    module = type(sys)("armalloc._profile.imports")
+    module.__file__ = os.path.normpath(os.path.join(FOLDER, path))
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+    loader(module.__name__, module.__file__).exec_module(module)
+    return module
+
+
+def without_run(environment: "dict[str, str]") -> "dict[str, str]":
+    """The environment as it was before ``armalloc run`` added to it."""
+    plain = {name: text for name, text in environment.items() if not name.startswith(PREFIX)}
+    folders = plain.get("PYTHONPATH", "").split(os.pathsep)
+    if FOLDER in folders:
+        plain["PYTHONPATH"] = os.pathsep.join(each for each in folders if each != FOLDER)
+        if folders == [FOLDER] and PREFIX + "pythonpath" not in environment:
+            del plain["PYTHONPATH"]
+    return plain
 
 
 def start() -> None:
-    names = [name for name in os.environ if name.startswith(PREFIX)]
-    options = {name.removeprefix(PREFIX): os.environ.pop(name) for name in names}
+    os.environ.setdefault(PREFIX + "main", str(os.getpid()))
+    ours = [name for name in os.environ if name.startswith(PREFIX)]
+    options = {name[len(PREFIX) :]: os.environ[name] for name in ours}
+    options["unforked"] = str(os.getpid())
+    environment = without_run(dict(os.environ))
     sys.path.remove(FOLDER)
     sys.path_importer_cache.pop(FOLDER, None)
-    del os.environ["PYTHONPATH"]
-    if "pythonpath" in options:
-        os.environ["PYTHONPATH"] = options["pythonpath"]
-    Trigger(options).arm()
+    if "children" not in options:
+        for name in (*ours, "PYTHONPATH"):
+            del os.environ[name]
+        if "PYTHONPATH" in environment:
+            os.environ["PYTHONPATH"] = environment["PYTHONPATH"]
+    if options.get("interpreter") == INTERPRETER:  # a child may be a Python without armalloc
+        Trigger(options, environment)
 
     this = sys.modules.pop("sitecustomize")
     try:

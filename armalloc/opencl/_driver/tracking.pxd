@@ -10,3 +10,5 @@ cdef void await_recovery(void* block) noexcept
 # While a thread runs a network's layers, its commands on tracked buffers take turns with the run's
 # queue. Swap that queue in before the layers, and the result back in after them.
 cdef void* swap_run_queue(void* queue) noexcept nogil
+
+cdef void report_allocations_to(void (*function)(void* mem) noexcept nogil) noexcept

@@ -38,6 +38,7 @@ cdef extern from "intercept/intercept.h" nogil:
     Buffer* as_block(void* mem)
     long count_holders(void* mem)
     void* exchange_run_queue(void* queue)
+    void set_allocation_callback(void (*function)(void* mem) noexcept nogil)
     unsigned user_event_failures
     int recover(Buffer* buffer)
 
@@ -61,11 +62,15 @@ cdef list wrap_and_drop(Queue** found, int count):
 
 def patch_driver(context):
     """Put intercept/ into the dispatch table of the context's driver, if it has one."""
-    platform = context.devices[0].platform
+    return patch_platform(context.devices[0].platform, context)
+
+
+def patch_platform(platform, owner):
+    """The table is that of `owner`: the platform itself, or an object of its."""
     version = re.match(r"OpenCL (\d)\.(\d)", platform.version)
     if version is None or "cl_khr_icd" not in platform.extensions.split():
         return False
-    return intercept_driver(handle_of(context), int(version[1] + version[2]))
+    return intercept_driver(handle_of(owner), int(version[1] + version[2]))
 
 
 def quirks_of(context):
@@ -173,3 +178,7 @@ cdef void await_recovery(void* block) noexcept:
 
 cdef void* swap_run_queue(void* queue) noexcept nogil:
     return exchange_run_queue(queue)
+
+
+cdef void report_allocations_to(void (*function)(void* mem) noexcept nogil) noexcept:
+    set_allocation_callback(function)

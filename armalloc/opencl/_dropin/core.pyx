@@ -15,6 +15,8 @@ from armalloc._dropin.heap cimport heap_seal
 from armalloc._dropin.region_core cimport RegionCore, give, take
 from armalloc._dropin.tenancy cimport is_obstructed
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
+from armalloc._recorder.lines cimport find_origin
+from armalloc._recorder.recorder cimport DEVICE, record_end, record_start, running
 from armalloc.opencl._dropin.cut cimport Cut
 from armalloc.opencl._driver.fence cimport Fence
 from armalloc.opencl._driver.tracking cimport await_recovery, failure_count
@@ -27,6 +29,7 @@ import pyopencl
 
 from armalloc._checks import checked_count
 from armalloc.errors import OutOfMemoryError, StateError
+from armalloc.opencl._driver.observer import Unrecorded
 from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import Cutter
 from armalloc.opencl._dropin.guards import Guards
@@ -109,7 +112,9 @@ cdef class DeviceCore(RegionCore):
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
         try:
-            parent.cutter = Cutter.of(self.make_buffer(region.size + parent.origin), self.queues)
+            with Unrecorded():
+                buffer = self.make_buffer(region.size + parent.origin)
+            parent.cutter = Cutter.of(buffer, self.queues)
         except (MemoryError, pyopencl.MemoryError):
             return False
         self.parents.add(parent)
@@ -166,6 +171,8 @@ cdef class DeviceCore(RegionCore):
             lock(self.mutex)
             self.counters.active_bytes -= 1
             unlock(self.mutex)
+        if running[DEVICE]:
+            record_start(DEVICE, block, asked, find_origin())
         return wrapper
 
     cdef int abandon(self, Block* block) except -1:
@@ -355,6 +362,8 @@ cdef inline object pop_oldest(waiting):
 cdef void take_back(Cut cut) noexcept:
     cdef DeviceCore core = <DeviceCore>cut.core
     cut.core = None
+    if running[DEVICE]:
+        record_end(DEVICE, cut.block)
     if core.ledger is not None:
         core.ledger.live.pop(<uintptr_t>cut.block, None)
     cdef bint safe = False

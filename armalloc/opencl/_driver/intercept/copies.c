@@ -164,7 +164,7 @@ static cl_mem create_image(cl_context context, const cl_ulong *const *properties
                                               host, status_ret)
         : driver->clCreateImage(context, flags, format, description, host, status_ret);
     if (whole) driver->clReleaseMemObject(whole);
-    return image && parent ? inherit(image, parent, 0, 0, status_ret) : image;
+    return image && parent ? inherit(image, parent, 0, 0, status_ret) : announce(image);
 }
 
 cl_mem on_clCreateImage(cl_context context, IMAGE) {

@@ -31,6 +31,8 @@ typedef struct {
     size_t slice, size_t other_row, size_t other_slice
 #define IMAGE cl_ulong flags, const struct _cl_image_format *format, \
     const struct _cl_image_desc *description, void *host, cl_int *status_ret
+#define BUFFER cl_ulong flags, size_t size, void *host, cl_int *status_ret
+#define PLANE cl_ulong flags, const struct _cl_image_format *format, size_t width, size_t height
 #define INFO cl_uint name, size_t size, void *value, size_t *size_ret
 
 /* Commands that are passed on unchanged. They also list their arguments, and their memory. */
@@ -71,6 +73,10 @@ typedef struct {
 
 #define INTERCEPTED(X) \
     PLAIN_COMMANDS(X) \
+    X(14, 12, cl_mem, clCreateBuffer, (cl_context, BUFFER)) \
+    X(15, 12, cl_mem, clCreateImage2D, (cl_context, PLANE, size_t, void *, cl_int *)) \
+    X(16, 12, cl_mem, clCreateImage3D, \
+      (cl_context, PLANE, size_t, size_t, size_t, void *, cl_int *)) \
     X(17, 12, cl_int, clRetainMemObject, (cl_mem mem)) \
     X(18, 12, cl_int, clReleaseMemObject, (cl_mem mem)) \
     X(36, 12, cl_int, clRetainKernel, (cl_kernel kernel)) \
@@ -93,6 +99,7 @@ typedef struct {
     X(88, 12, cl_int, clEnqueueCopyBufferRect, (QUEUE, cl_mem, cl_mem, RECT, EVENTS)) \
     X(96, 12, cl_mem, clCreateImage, (cl_context, IMAGE)) \
     X(137, 21, cl_kernel, clCloneKernel, (cl_kernel, cl_int *)) \
+    X(146, 30, cl_mem, clCreateBufferWithProperties, (cl_context, const cl_ulong *, BUFFER)) \
     X(147, 30, cl_mem, clCreateImageWithProperties, (cl_context, const cl_ulong *, IMAGE))
 
 #define ONLY_CALLED(X) \
@@ -102,7 +109,6 @@ typedef struct {
     X(10, 12, cl_int, clRetainCommandQueue, (QUEUE)) \
     X(11, 12, cl_int, clReleaseCommandQueue, (QUEUE)) \
     X(12, 12, cl_int, clGetCommandQueueInfo, (QUEUE, INFO)) \
-    X(14, 12, cl_mem, clCreateBuffer, (cl_context, cl_ulong, size_t, void *, cl_int *)) \
     X(21, 12, cl_int, clGetImageInfo, (cl_mem, INFO)) \
     X(39, 12, cl_int, clGetKernelInfo, (cl_kernel, INFO)) \
     X(44, 12, cl_int, clReleaseEvent, (cl_event)) \

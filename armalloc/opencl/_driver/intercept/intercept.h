@@ -55,6 +55,9 @@ long count_holders(void *mem);
  * may be NULL. Returns the queue of the call before. */
 void *exchange_run_queue(void *queue);
 
+/* It is called for each new buffer and image with memory of its own, in the thread that made it. */
+void set_allocation_callback(void (*function)(void *mem));
+
 extern unsigned user_event_failures;
 /* After a user event has failed, wait for the region's queues. */
 int recover(Buffer *buffer);

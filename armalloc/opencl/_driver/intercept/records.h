@@ -95,6 +95,9 @@ cl_int after(cl_command_queue queue, Waiter *waiters, cl_int status);
     cl_int status = admission; \
     return after(queue, waiters, status ? status : call)
 
+/* allocations.c. Returns `mem`, which may be NULL. */
+cl_mem announce(cl_mem mem);
+
 /* calls.c. The driver's own functions, for any of its handles. */
 const Driver *real(const void *handle);
 

@@ -9,7 +9,7 @@ from libc.stdlib cimport qsort, realloc
 cdef struct Lifetime:
     uint64_t lower, upper  # each allocation and each free is one tick
     uint64_t size
-    uint32_t line  # an index into the observer's lines
+    uint32_t site  # an index into the recorder's sites
 
 cdef struct History:
     Lifetime* lifetimes

@@ -1,0 +1,1 @@
+"""The report of ``armalloc.profile()`` and of ``armalloc run``."""

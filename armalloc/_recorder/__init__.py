@@ -1,0 +1,1 @@
+"""Notes which line of the program made each allocation, for reports and for ``debug=True``."""

@@ -1,0 +1,6 @@
+"""`install()`. It is compiled, so that it adds no frame to an Array's warnings and little time."""
+
+from armalloc.opencl._dropin.pool import Pool
+
+def install() -> None: ...
+def installed_pools() -> list[Pool]: ...

@@ -1,0 +1,89 @@
+"""`install()` is for good, and so is watching a driver, so each test has a process of its own."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import run_python
+
+pytestmark = pytest.mark.usefixtures("context")
+MIB = 1 << 20
+PRELUDE = """
+import ctypes, threading
+import numpy as np
+import pyopencl as cl, pyopencl.array as cla
+context = cl.create_some_context(interactive=False)
+queue = cl.CommandQueue(context)
+"""
+
+
+def test_arrays_are_pooled_on_any_queue_and_context():
+    source = """
+        import armalloc.opencl, pyopencl.tools
+        from armalloc.opencl._install import installed_pools
+        armalloc.opencl.install(), armalloc.opencl.install()
+
+        host = np.arange(1000, dtype=np.float32)
+        a = cla.to_device(queue, host)
+        other = cl.CommandQueue(context)
+        b = a.with_queue(other) + cla.zeros(other, 1000, np.float32)
+        no_queue = cla.Array(context, 1000, np.float32)
+        (pool,) = installed_pools()
+        assert (pool.active_bytes, a.allocator) == (12_000, None)
+        assert (b.get() == host).all()
+
+        named = cla.empty(queue, 9, "u1", allocator=cl.tools.ImmediateAllocator(queue))
+        given = cla.Array(queue, 9, "u1", data=named.data)
+        assert named.allocator and given.data is named.data
+        assert cla.empty(queue, 0, "u1").data is None
+        assert pool.active_bytes == 12_000
+
+        try:
+            cla.empty(queue, 1 << 50, "u1")
+        except cl.Error:
+            print("the driver's error")
+
+        for _ in range(6):
+            another = cl.Context(context.devices)
+            assert cla.to_device(cl.CommandQueue(another), host).get()[7] == 7
+        assert len(installed_pools()) == 4 and pool in installed_pools()
+    """
+    assert run_python(PRELUDE + textwrap.dedent(source)) == "the driver's error\n"
+
+
+def test_run_reports_arrays_buffers_and_images_of_python_and_of_c(tmp_path):
+    source = f"""
+        cl.Buffer(context, cl.mem_flags.READ_WRITE, {20 * MIB})
+        array = cla.empty(queue, {16 * MIB}, "u1")
+        raw = cl.Buffer(context, cl.mem_flags.READ_WRITE, {8 * MIB}); part = raw[:{MIB}]
+        form = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
+        image = cl.create_image(context, cl.mem_flags.READ_WRITE, form, (1024, 1024))
+        create, word = ctypes.CDLL(cl._cl.__file__).clCreateBuffer, ctypes.c_void_p
+        create(word(context.int_ptr), word(1), word({2 * MIB}), None, None)
+        assert type(array.data).__name__ == "PooledBuffer"
+        del array
+    """
+    (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(source))
+    command = [sys.executable, "-m", "armalloc", "run", "--json=r.json", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "live at the device's peak:" in done.stderr, done.stderr
+    device = json.loads((tmp_path / "r.json").read_text())["device"]
+    lines = [(line["source"][:5], line["bytes"] // MIB) for line in device["lines"]]
+    assert lines == [("array", 16), ("raw =", 8), ("image", 4), ("creat", 2)]
+    assert (device["allocations"], device["live_bytes"] // MIB) == (5, 14)
+
+
+@pytest.mark.parametrize("before", [PRELUDE, ""], ids=["an earlier context", "a later import"])
+def test_profile_sees_the_device(before):
+    inside = "" if before else PRELUDE
+    source = f"""{before}
+import armalloc
+with armalloc.profile() as report:
+    exec({inside!r})
+    array = cla.empty(queue, {MIB}, "u1")
+print(report.device_peak_bytes, type(array.data).__name__)
+"""
+    assert run_python(source) == f"{MIB} Buffer\n"

@@ -1,0 +1,74 @@
+"""`armalloc.profile()`."""
+
+import contextvars
+import os
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import armalloc as am
+import armalloc.numpy
+from tests.support import run_python
+
+MIB = 1 << 20
+
+
+def test_it_counts_every_allocator_and_thread_and_changes_none():
+    older, pool, kept = np.empty(MIB, np.uint8), am.numpy.Pool(), []
+    with am.profile() as report:
+        del older
+        plain = np.empty(MIB, np.uint8)
+        with pool:
+            kept.append(np.empty(2 * MIB, np.uint8))
+        with am.numpy.Pool():
+            kept.append(np.empty(4 * MIB, np.uint8))
+        kept.append(contextvars.Context().run(np.empty, 8 * MIB, np.uint8))
+        thread = threading.Thread(target=lambda: np.empty(16 * MIB, np.uint8))
+        thread.start()
+        thread.join()
+        assert report.peak_bytes == 31 * MIB
+        kept.clear()
+    np.empty(64 * MIB, np.uint8)
+    host = report.as_dict()["host"]
+    assert (report.peak_bytes, host["live_bytes"], report.device_peak_bytes) == (31 * MIB, MIB, 0)
+    assert [line["bytes"] // MIB for line in host["lines"]] == [16, 8, 4, 2, 1]
+    assert re.search(r"test_profile.py:\d+ +plain = np.empty", str(report))
+    assert np._core.multiarray.get_handler_name(plain) == "default_allocator"
+
+
+def test_sections_nest_and_a_failed_resize_keeps_its_array():
+    with pytest.raises(MemoryError), am.profile() as outer, am.numpy.Pool("8MiB"):
+        first = np.empty(MIB, np.uint8)
+        with am.profile() as inner:
+            first.resize(2 * MIB, refcheck=False)
+        second = np.empty(MIB, np.uint8)
+        second.resize(9 * MIB, refcheck=False)
+    assert (inner.peak_bytes, outer.peak_bytes) == (2 * MIB, 3 * MIB)
+    assert outer.as_dict()["host"]["live_bytes"] == 3 * MIB
+    assert outer.as_dict()["host"]["last_refusal"]["bytes"] == 9 * MIB
+
+
+def test_a_report_covers_one_section():
+    report = am.profile()
+    with pytest.raises(am.StateError, match="has not run"):
+        assert report.peak_bytes
+    with report:
+        pass
+    with pytest.raises(am.StateError, match="one section"), report:
+        pass
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
+def test_unseen_memory_is_noticed_below_an_earlier_peak():
+    report = run_python(f"""
+        import time, armalloc
+        len(b"x" * {200 * MIB})
+        with armalloc.profile() as report:
+            unseen = b"x" * {100 * MIB}
+            time.sleep(0.3)
+            del unseen
+        print(report)
+    """)
+    assert re.match(r"armalloc: this report saw only 0% of the (99|10\d)\.\d+ MiB", report)
