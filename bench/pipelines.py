@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -11,7 +12,7 @@ import numpy as np
 
 import armalloc as am
 from bench.harness import Figure, Options, in_turns, opencl_queue, timer
-from bench.runtime import SMALL, Counting, doubling_layer, imported
+from bench.runtime import SMALL, Counting, doubling_layer, empty_layer, imported, past_checks
 
 FRAME = am.TensorInfo((64, 64), np.float32)
 
@@ -37,9 +38,14 @@ def frames(loaded: am.LoadedNetwork, count: int) -> list[tuple[dict[str, Any], d
     ]
 
 
+def checked_runs(loaded: am.LoadedNetwork) -> list[Callable[[], object]]:
+    """Runs of two shapes, after which no other is checked."""
+    return [partial(loaded.run, x) for x, y in frames(loaded, 2)]
+
+
 def many_shapes(backend: str, queue: Any) -> Iterator[Figure]:
     allocator = Counting()
-    runtime, layers = am.Runtime({backend: allocator}, queue), [lambda *_: None] * 8
+    runtime, layers = am.Runtime({backend: allocator}, queue), [empty_layer(queue)] * 8
     with runtime.load(chain(layers, FRAME, True), backend) as loaded:
         first, *others = frames(loaded, 1000)
         loaded.run(*first)
@@ -74,12 +80,13 @@ def sub_buffers(queue: Any) -> Figure:
 
 def recent_shapes(backend: str, queue: Any, count: int) -> Figure:
     """Eight shapes in turn, beside one fixed shape, with layers that do nothing."""
-    runtime, layers = am.Runtime(queue=queue), [lambda *_: None] * count
+    runtime, layers = am.Runtime(queue=queue), [empty_layer(queue)] * count
     loop = "for inputs, outputs in runs: run(inputs, outputs)"
     with (
         runtime.load(chain(layers, FRAME, True), backend) as changing,
         runtime.load(chain(layers, FRAME, False), backend) as fixed,
     ):
+        past_checks(layers[0], *checked_runs(changing), partial(fixed.run, *imported(fixed)))
         ours, theirs = in_turns(
             timer(loop, 25, run=changing.run, runs=frames(changing, 8)),
             timer(loop, 25, run=fixed.run, runs=[imported(fixed)] * 8),
@@ -90,8 +97,9 @@ def recent_shapes(backend: str, queue: Any, count: int) -> Figure:
 
 
 def new_shapes(backend: str, queue: Any, kind: str, rule: Any) -> Figure:
-    net = chain([lambda *_: None] * 50, FRAME, True, outputs=rule)
+    net = chain([layer := empty_layer(queue)] * 50, FRAME, True, outputs=rule)
     with am.Runtime(queue=queue).load(net, backend) as loaded:
+        past_checks(layer, *checked_runs(loaded))
         runs = itertools.cycle(frames(loaded, 4096))
         (seconds,) = in_turns(timer("run(*next(runs))", 100, run=loaded.run, runs=runs))
     name = f"{backend}, a new shape, for each layer {kind}"
@@ -99,12 +107,12 @@ def new_shapes(backend: str, queue: Any, kind: str, rule: Any) -> Figure:
 
 
 def in_place_and_state(backend: str, queue: Any) -> Iterator[Figure]:
-    runtime, nothing = am.Runtime(queue=queue), lambda *_: None
-    pool = runtime.load(chain([nothing] * 20, FRAME, False, inplace=True), backend).pool_bytes
+    runtime, layer = am.Runtime(queue=queue), empty_layer(queue)
+    pool = runtime.load(chain([layer] * 20, FRAME, False, inplace=True), backend).pool_bytes
     yield Figure(f"{backend}, 20 layers in place", "B", [pool], "one buffer", [FRAME.nbytes], 1)
     net = am.Network()
     state = net.add_state("average", np.zeros(FRAME.shape, FRAME.dtype))
-    net.set_state(state, net.add_layer(nothing, [state]))
+    net.set_state(state, net.add_layer(layer, [state]))
     with runtime.load(net, backend) as loaded:
         for _ in range(100):
             loaded.run({})
@@ -140,6 +148,30 @@ def host_layer(queue: Any) -> Iterator[Figure]:
     yield Figure("GpuAcc, 8 runs with a host layer, two pools", "s", ours, "one pool", theirs, 0.6)
 
 
+def frames_in_flight(backend: str, queue: Any) -> Figure:
+    """The slow layer sleeps, so that the figure shows overlap whatever the number of cores."""
+
+    def slow(x: Any, out: Any) -> None:
+        out[...] = x
+        time.sleep(0.02)
+
+    net = am.Network()
+    value = net.add_layer(slow, [net.add_input("x", SMALL)], backend="CpuAcc")
+    total = net.add_state("total", np.zeros(SMALL.shape, SMALL.dtype))
+    net.set_state(total, net.add_layer(np.add, [total, value], backend="CpuAcc"))
+    if queue is not None:
+        net.add_output("y", net.add_layer(doubling_layer(queue), [value]))
+    video = [{"x": np.ones(SMALL.shape, SMALL.dtype)}] * 24
+    with am.Runtime(queue=queue).load(net, backend, num_pools=4) as loaded:
+        ours, theirs = in_turns(
+            timer(lambda: list(loaded.map(video)), 1),
+            timer(lambda: [loaded.run(frame) for frame in video], 1),
+            rounds=3,
+        )
+    name = f"{backend}, 24 frames by map on four pools, a 20 ms layer before the state's"
+    return Figure(name, "s", ours, "one at a time", theirs, at_most=1 / 3.5)
+
+
 def many_ports() -> Figure:
     timers, info = [], am.TensorInfo(32, np.float32)
     for count in (8000, 1000):
@@ -170,6 +202,7 @@ def on_backend(backend: str, queue: Any) -> Iterator[Figure]:
         backend, queue, "with an info function", lambda x: am.TensorInfo(x.shape[::-1], x.dtype)
     )
     yield from in_place_and_state(backend, queue)
+    yield frames_in_flight(backend, queue)
 
 
 def figures(options: Options) -> Iterator[Figure]:

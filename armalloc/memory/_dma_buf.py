@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import logging
 import mmap
 import os
 import struct
@@ -22,6 +21,8 @@ from armalloc.memory._storage import HostStorage, HostView, MappableView
 # From linux/dma-buf.h.
 _DMA_BUF_IOCTL_SYNC = 0x40086200
 _SYNC_READ, _SYNC_WRITE, _SYNC_END = 1, 2, 4
+# What cameras, codecs and displays usually pad a row to, in bytes.
+_ROW_ALIGNMENTS = (16, 32, 64, 128, 256)
 
 
 class DmaBuf(Uncopyable):
@@ -63,6 +64,7 @@ class DmaBuf(Uncopyable):
         # Before Linux 5.3 all dma-bufs share an inode, of size 0, so there the two differ.
         self._space: Hashable = (status.st_dev, status.st_ino)
         self._identity: Hashable = self._space
+        self._inode = status.st_ino
         if not status.st_size:
             self._space, self._identity = (self._space, self._whole_size), object()
         self._writable = fcntl.fcntl(self._fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
@@ -123,33 +125,35 @@ class DmaBuf(Uncopyable):
                 "to use it in place, give the tensor rows of that length"
             )
 
-    def _size_warning(self, info: TensorInfo) -> str | None:
-        """Bytes to spare are the only sign of padding that nobody stated."""
+    def _require_stated_padding(self, info: TensorInfo) -> None:
+        """Padded rows that are read as dense shear a picture. Only the size can betray them."""
         span = self._span(info)
+        if not span or sum(length > 1 for length in info.shape) < 2:
+            return
         # The last row may be padded too, or not. The stride of a lone row explains no padding.
-        stride = self._row_stride if span and info.shape[:1] != (1,) else None
+        stride = self._row_stride if info.shape[0] > 1 else None
         full = info.shape[0] * stride if stride else span
-        if self._size <= full or any(
+        if self._size <= full:
+            return
+        is_whole_pages = any(
             self._size in (round_up(n, PAGE_SIZE), n + -(self._offset + n) % PAGE_SIZE)
             for n in (span, full)
-        ):
-            return None
-        if stride:
-            return (
-                f"the DmaBuf's size is {self._size:,} bytes, and its rows take {full:,}. If the "
-                "row_stride is too small, they are misread. If not, pass the rows' size"
-            )
-        return (
-            f"the DmaBuf's size is {self._size:,} bytes, and the tensor's {full:,}. If its rows "
-            "are padded, they are misread: make them its first axis, and pass their row_stride. "
-            "If not, pass the tensor's size"
+        )
+        rows = next(length for length in info.shape if length > 1)
+        fits_padding = any(self._size == rows * round_up(span // rows, n) for n in _ROW_ALIGNMENTS)
+        if is_whole_pages and (stride or not fits_padding):
+            return
+        advice = "make them its first axis, and pass their row_stride"
+        raise MemoryImportError(
+            f"the DmaBuf's size is {self._size:,} bytes, and the tensor's rows take {full:,}. If "
+            f"they are padded to more, {'correct the row_stride' if stride else advice}. "
+            f"If not, pass a size of {full:,}"
         )
 
     def _admit_import(self, info: TensorInfo) -> None:
         """The checks of a tensor's import, which never copies."""
         self._require_dense(info)
-        if warning := self._size_warning(info):
-            logging.getLogger("armalloc").warning("%s", warning)
+        self._require_stated_padding(info)
 
     def _bytes(self) -> NDArray[np.uint8]:
         """Its `size` bytes, mapped for the host once. Bracket each access with `_sync`."""

@@ -12,12 +12,22 @@ from armalloc.memory._host_bytes import HostBytes
 from armalloc.memory._storage import HostStorage, address_of
 
 
+def require_unmasked(array: Any) -> None:
+    """Layers and kernels know no masks, so they would take masked elements for data."""
+    if type(array) is not np.ndarray and isinstance(array, np.ndarray) and np.ma.is_masked(array):
+        raise MemoryImportError(
+            "it has masked elements, and its mask would be lost; pass array.filled(value), "
+            "or array.data and its mask as two arrays"
+        )
+
+
 def host_array(memory: Any, writable: bool) -> NDArray[Any]:
     """Return an array that shares `memory`, and keeps it from being freed or resized.
 
     Unless it is to be `writable`, a DLPack producer may give a copy.
     """
     if isinstance(memory, np.ndarray):
+        require_unmasked(memory)
         return np.asarray(memory)
     is_dlpack = hasattr(memory, "__dlpack__")
     try:

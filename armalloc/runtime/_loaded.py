@@ -1,9 +1,9 @@
 """A network that is planned for its backends, and ready to run."""
 
 import logging
-import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsIndex
@@ -13,20 +13,19 @@ from numpy.typing import NDArray
 from armalloc._checks import Uncopyable, checked_instance, checked_timeout
 from armalloc.errors import StateError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan
-from armalloc.runtime._execution.arguments import Request, named_ports
-from armalloc.runtime._execution.calls import Calls
-from armalloc.runtime._execution.engine import Engine
-from armalloc.runtime._execution.importer import Importer, KeptImports
-from armalloc.runtime._execution.mistakes import ResultCheck, with_checks
-from armalloc.runtime._execution.nesting import within_layer
-from armalloc.runtime._execution.network_memory import NetworkMemory
-from armalloc.runtime._execution.signature import read_requests
-from armalloc.runtime._execution.state import State
-from armalloc.runtime._execution.workspace import Workspace, run_in
+from armalloc.runtime._arguments import RequestReader, named_ports
+from armalloc.runtime._backends.base import Backend
+from armalloc.runtime._checks import Checks
+from armalloc.runtime._compile.copies import Target
+from armalloc.runtime._compile.program import Program
+from armalloc.runtime._context import Runner, StateBuffers
+from armalloc.runtime._imports import Imports
 from armalloc.runtime._managers import BaseMemoryManager
-from armalloc.runtime._network import Layer, Network
-from armalloc.runtime._program.lowering import Target, copy
-from armalloc.runtime._program.program import Program, Segment
+from armalloc.runtime._memory import NetworkMemory
+from armalloc.runtime._network import Kernel, Layer, Network
+from armalloc.runtime._ports import Port, ShapeCache
+from armalloc.runtime._state import State
+from armalloc.runtime._workers import Results, Workers, in_order
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -35,41 +34,27 @@ _logger = logging.getLogger("armalloc")
 
 
 class LoadedNetwork(Uncopyable):
-    """What `Runtime.load` returns. Any number of threads may call `run`."""
+    """What `Runtime.load` returns. Any number of threads may call `run`, `submit` and `map`."""
 
     def __init__(
-        self,
-        network: Network,
-        engine: Engine,
-        import_memory: bool,
-        debug: bool = False,
-        backends: Mapping[str, Engine] | None = None,
+        self, network: Network, named: Mapping[str, Backend], import_memory: bool, debug: bool
     ) -> None:
-        """`engine` runs the layers that name no backend, and `backends` has the others'."""
-        self._backends = dict(backends or {})
-        engines = _engines_by_side(engine, self._backends, debug)
-        self._engine = engines[max(engines)]
-        on_device = {None: engine.on_device} | {n: e.on_device for n, e in self._backends.items()}
-        program = Program(network, Target(on_device, self._engine.cut_alignment, not debug))
-        self._program, self._layer_count = program, len(network._layers)
-        self._layer_lock: Any = self._engine.layer_lock
-
-        ports, reader = read_requests(program, engines)
-        self._read_request = reader.read
+        """`named` has the backends by their ids, and first the one for layers that name none."""
+        self._backend_ids = list(named)
+        backends = _by_side(named, debug)
+        self._backend = backends[max(backends)]
+        self._program = program = Program(network, _target(named, backends, debug))
+        cache = _shape_cache(program)
         # Of an input's two ports, the device's comes last, and is the one to import ahead for.
-        self._inputs = {port.name: port for port in ports.inputs}
-        self._outputs = {port.name: port for port in ports.outputs}
-        importers = {side: Importer(each, import_memory) for side, each in engines.items()}
-        self._kept_inputs = KeptImports(self._inputs, "input", importers)
-        self._kept_outputs = KeptImports(self._outputs, "output", importers)
-
-        new_calls = _calls_maker(engines, debug)
-        self._workspaces = [
-            Workspace(program, importers, number, new_calls)
-            for number in range(self._engine.memory_manager.num_pools)
-        ]
-        self._memory = NetworkMemory(program, engines, self._workspaces)
-        self._lend: Callable[..., bool] = self._memory.lender._lend
+        self._inputs = {port.name: port for port in cache.largest.inputs}
+        self._outputs = {port.name: port for port in cache.largest.outputs}
+        self._imports = Imports(backends, import_memory)
+        self._memory = NetworkMemory(
+            program, backends, cache, self._imports, Checks(program, debug)
+        )
+        self._reader = RequestReader(cache, list(network._parameters))
+        self._runner = Runner(self._reader, self._memory, program.starts_with_state)
+        self._workers = Workers(self._runner, self.memory_manager.num_pools)
         self._closes_when_idle = False
         try:
             self._memory.place_constants()
@@ -78,15 +63,22 @@ class LoadedNetwork(Uncopyable):
             traceback.clear_frames(error.__traceback__)  # they hold views
             self._close_if_idle()
             raise
-        self._state_of_runs = self._state if program.initial_states else None
+        self._default_buffers = self._state._buffers if program.initial_states else None
 
     def __repr__(self) -> str:
-        layers = f"{self._layer_count:,} layer{'s' * (self._layer_count != 1)}"
-        what = f"{type(self).__name__} of {layers} on {' and '.join(self._backends)}"
+        layers = f"{self._program.layer_count:,} layer{'s' * (self._program.layer_count != 1)}"
+        what = f"{type(self).__name__} of {layers} on {' and '.join(self._backend_ids)}"
         if self._memory.closed:
             return f"<{what}, closed>"
-        count = len(self._workspaces)
+        count = self.memory_manager.num_pools
         return f"<{what}, with {count} pool{'s' * (count != 1)} of {self.pool_bytes:,} bytes>"
+
+    def report(self) -> str:
+        """The pool's buffers, and why each `inplace=True` that was declined was."""
+        trace = self.trace
+        columns = trace.ids, trace.size.tolist()
+        rows = [f"{size:>15,}  {name}" for name, size in zip(*columns, strict=True)]
+        return "\n".join([repr(self)[1:-1], *rows, *self._program.declined_inplace])
 
     @property
     def memory_manager(self) -> BaseMemoryManager:
@@ -103,7 +95,9 @@ class LoadedNetwork(Uncopyable):
         manager = self.memory_manager
         placements = manager.inter_layer_manager.lifetime_manager._placements(manager.allocator)
         placement = placements.get(manager.inter_layer_group._hold.lifetimes.number)
-        return plan(manager.inter_layer_group.trace) if placement is None else placement.plan
+        result = plan(manager.inter_layer_group.trace) if placement is None else placement.plan
+        vars(result)["notes"] = tuple(self._program.declined_inplace)  # for its picture
+        return result
 
     @property
     def pool_bytes(self) -> int:
@@ -114,7 +108,7 @@ class LoadedNetwork(Uncopyable):
     @property
     def bytes_copied(self) -> int:
         """The bytes that the runtime has copied, in all runs so far."""
-        return sum(workspace.bytes_copied for workspace in self._workspaces)
+        return self._runner.bytes_copied
 
     @property
     def state(self) -> State:
@@ -138,17 +132,40 @@ class LoadedNetwork(Uncopyable):
         `inputs` holds the parameters too. It waits at most `timeout` seconds for its turn on the
         state, and for a pool.
         """
-        state = self._state_of_runs if state is None else self._checked_state(state)
-        request = self._read_request(inputs, outputs, state)
+        buffers = self._default_buffers if state is None else self._buffers_of(state)
         try:
-            if self._layer_lock is not None and self._layer_lock._is_owned():
-                within_layer(partial(self._run, request), timeout, self._workspaces, state)
-            elif state is not None or not self._lend(run_in, request, timeout):
-                self._run(request, timeout)
+            return self._runner.run(inputs, outputs, timeout, buffers)
         finally:
             if self._closes_when_idle:
                 self._close_if_idle()
-        return request.results
+
+    def submit(
+        self,
+        inputs: Mapping[str, object],
+        outputs: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+        *,
+        state: State | None = None,
+    ) -> Future[Results]:
+        """Start `run` on another thread, and return a `concurrent.futures.Future` of its outputs.
+
+        Wrong arguments raise here. Leave the arrays alone until the future is done. Runs start in
+        the order of the calls, `num_pools` at a time, and `timeout` counts from this call.
+        """
+        seconds = checked_timeout(timeout)
+        buffers = self._default_buffers if state is None else self._buffers_of(state)
+        self._memory.require_open()
+        return self._workers.submit(self._reader.read(inputs, outputs, buffers), seconds)
+
+    def map(
+        self, frames: Iterable[Mapping[str, object]], *, state: State | None = None
+    ) -> Iterator[Results]:
+        """Run each dict of inputs in `frames`, and yield the outputs in the same order.
+
+        It keeps `num_pools` runs in flight, and takes one more frame than that. When the iterator
+        ends, fails or is dropped, runs that have not started are cancelled, and the rest awaited.
+        """
+        return in_order(partial(self.submit, state=state), iter(frames), self._workers)
 
     def empty(
         self, name: str, shape: SupportsIndex | Sequence[SupportsIndex] | None = None
@@ -160,33 +177,37 @@ class LoadedNetwork(Uncopyable):
         (port,) = named_ports(self._outputs | self._inputs, [name], "input or output")
         if name in self._outputs and self._outputs[name].info != port.info:
             raise TraceError(f"an input and an output that differ are both named {name!r}")
-        if self._engine.protected:
+        if self._backend.protected:
             raise StateError("protected mode refuses host access; pass protected DmaBufs")
-        return self._engine.empty((port if shape is None else port.resized(shape)).info)
+        return self._backend.empty((port if shape is None else port.resized(shape)).info)
 
     def import_inputs(self, inputs: Mapping[str, object]) -> list[str]:
         """Set up arrays for later runs, and keep them alive. Returns the names taken in place."""
-        return self._keep(self._kept_inputs, inputs)
+        return self._keep(self._inputs, "input", inputs)
 
     def import_outputs(self, outputs: Mapping[str, object]) -> list[str]:
         """As `import_inputs`."""
-        return self._keep(self._kept_outputs, outputs)
+        return self._keep(self._outputs, "output", outputs)
 
     def clear_imported_inputs(self, names: Iterable[str] | None = None) -> None:
         """Let go of every import under these names, or under all names."""
-        self._kept_inputs.clear(names)
+        self._imports.clear(self._inputs, "input", names)
 
     def clear_imported_outputs(self, names: Iterable[str] | None = None) -> None:
         """As `clear_imported_inputs`."""
-        self._kept_outputs.clear(names)
+        self._imports.clear(self._outputs, "output", names)
 
     def free_working_memory(self) -> None:
         """Give the pools back, until the next run. States stay. No run may be in progress."""
-        self._memory.free_pools()
+        self._free(None)
 
     def close(self) -> None:
-        """Give back all memory, and all imports. No run may be in progress."""
-        self._memory.close(self._let_imports_go)
+        """Wait for the submitted runs, and give back all memory and all imports.
+
+        No call of `run` may be in progress.
+        """
+        self._workers.join()
+        self._free(self._clear_imports)
 
     def __enter__(self) -> "Self":
         return self
@@ -202,79 +223,79 @@ class LoadedNetwork(Uncopyable):
             self.close()
             return
         self._closes_when_idle = self._memory.closed = True
-        self._lend = lambda *_: False  # so that new runs ask for pools, and are refused
+        self._workers.cancel_waiting()
+        self._workers.join()
         self._close_if_idle()
+
+    def _free(self, clear_imports: Any) -> None:
+        if not self._memory.free(clear_imports):
+            raise StateError("a run is in progress; wait for it before freeing memory")
 
     def _close_if_idle(self) -> None:
         """A failure is only logged, since it would replace the caller's exception or results."""
         try:
-            if self._memory.close_if_idle(self._let_imports_go):
+            if self._memory.free(self._clear_imports):
                 self._closes_when_idle = False
         except Exception as error:  # as text, since a log may keep a traceback, and so the memory
             _logger.error("closing a network failed: %s", str(error))
 
-    def _let_imports_go(self) -> None:
+    def _clear_imports(self) -> None:
         self.clear_imported_inputs()
         self.clear_imported_outputs()
 
-    def _checked_state(self, state: State) -> State | None:
-        """None if the network has no states, so that its runs need not take turns."""
+    def _buffers_of(self, state: State) -> StateBuffers | None:
+        """None if the network has no states, so that its runs need no order."""
         if checked_instance(state, State, "state")._program is not self._program:
             raise TraceError(
                 "this state belongs to another network, or to another load of it; "
                 "take one from this one's new_state()"
             )
-        return None if self._state_of_runs is None else state
+        return None if self._default_buffers is None else state._buffers
 
-    def _keep(self, kept: KeptImports, given: Mapping[str, object]) -> list[str]:
+    def _keep(self, ports: dict[str, Port], kind: str, given: Mapping[str, object]) -> list[str]:
         self._memory.require_open()
-        taken = kept.keep(given)
+        taken = self._imports.keep(ports, kind, given)
         if self._memory.closed:  # by another thread, which may have missed these
-            kept.clear(None)
+            self._imports.clear(ports, kind, None)
             self._memory.require_open()
         return taken
 
-    def _run(self, request: Request, timeout: float | None) -> None:
-        """The state comes before the pool, so that runs which wait for one state hold no pool."""
-        if (state := request.state) is None:
-            self._run_in_pool(request, timeout, None)
-        else:
-            start = None if timeout is None else time.monotonic()
-            state._turns.advance(state._memories, self._run_in_pool, request, timeout, start)
 
-    def _run_in_pool(self, request: Request, timeout: float | None, start: float | None) -> None:
-        if start is not None:
-            timeout = max(checked_timeout(timeout) - (time.monotonic() - start), 0)
-        while not self._lend(run_in, request, timeout):
-            self._memory.take_pools(timeout)
-
-
-def _engines_by_side(main: Engine, backends: dict[str, Engine], debug: bool) -> dict[bool, Engine]:
-    """The host's engine under False, and the device's under True."""
-    engines = {main.on_device: main}
-    for name, engine in backends.items():
-        if engines.setdefault(engine.on_device, engine) is not engine:
+def _by_side(named: Mapping[str, Backend], debug: bool) -> dict[bool, Backend]:
+    """The host's backend under False, and the device's under True. The load's own comes first."""
+    backends: dict[bool, Backend] = {}
+    for name, backend in named.items():
+        if backends.setdefault(backend.on_device, backend) is not backend:
             raise TraceError(
                 f"a network uses one backend on the host and one on a device, and {name!r} would "
-                f"be a second; its layers name {list(backends)}"
+                f"be a second; its layers name {list(named)}"
             )
-    if engines[max(engines)].protected and (debug or False in engines):
+    if backends[max(backends)].protected and (debug or False in backends):
         reason = "debug=True" if debug else "a layer on the host"
         raise StateError(f"protected memory refuses host access, which {reason} needs")
-    return engines
+    return backends
 
 
-def _calls_maker(engines: Mapping[bool, Engine], debug: bool) -> Callable[[Segment], Calls]:
-    check_result = ResultCheck()
+def _target(named: Mapping[str, Backend], backends: dict[bool, Backend], debug: bool) -> Target:
+    sides, device = tuple(backends), backends[max(backends)]
 
-    def function_of(layer: Layer, engine: Engine) -> Callable[..., object]:
-        if layer.function is copy:
-            return engine.copy_layer()
-        return with_checks(layer, engine) if debug else layer.function
+    def on_device(layer: Layer) -> bool:
+        if isinstance(layer.function, Kernel):
+            device.require_kernel(layer.name, layer.function.kernel)
+            return True
+        return sides[0] if layer.backend is None else named[layer.backend].on_device
 
-    def new_calls(segment: Segment) -> Calls:
-        engine = engines[segment.on_device]
-        calls = [(layer, function_of(layer, engine), operands) for layer, operands in segment.calls]
-        return Calls(calls, check_result)
+    return Target(on_device, sides, device.sub_buffer_alignment, allows_inplace=not debug)
 
-    return new_calls
+
+def _shape_cache(program: Program) -> ShapeCache:
+    inputs = [
+        Port(name, slot.value, False, slot.number, slot.on_device)
+        for name, slots in program.slots.inputs.items()
+        for slot in slots
+    ]
+    outputs = [
+        Port(name, program.outputs[name], True, slot.number, slot.on_device)
+        for name, slot in program.slots.outputs.items()
+    ]
+    return ShapeCache(inputs, outputs, program.shapes.sizes_for)

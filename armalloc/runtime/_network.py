@@ -4,17 +4,21 @@ import inspect
 import reprlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from armalloc._checks import checked_instance
 from armalloc._tensor_info import TensorInfo
-from armalloc.errors import TraceError
+from armalloc.errors import MemoryImportError, TraceError
+from armalloc.memory._foreign import require_unmasked
 from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
 from armalloc.memory._storage import array_over
 from armalloc.runtime._values import Parameter, Value
+
+if TYPE_CHECKING:
+    import pyopencl as cl
 
 # Takes the infos of a layer's tensor inputs, and returns an info or a list of them.
 InfoRule = Callable[..., TensorInfo | Sequence[TensorInfo]]
@@ -22,11 +26,18 @@ OneInfo = TensorInfo | Callable[..., TensorInfo]
 ManyInfos = Sequence[OneInfo] | Callable[..., Sequence[TensorInfo]]
 
 
+class Kernel(NamedTuple):
+    """Stands in a layer's place for its function, as `add_kernel` was given it."""
+
+    kernel: "cl.Kernel"
+    launch: Callable[..., Sequence[Any]]
+
+
 class Layer(NamedTuple):
     """Released pickles name this class, and give its first five fields."""
 
     name: str
-    function: Callable[..., object]
+    function: Any  # a callable, or a Kernel
     inputs: Sequence[Value | Parameter]
     outputs: list[Value]
     scratch: list[Value]
@@ -76,8 +87,9 @@ def frozen_copy(array: ArrayLike, what: str) -> tuple[TensorInfo, NDArray[Any]]:
             "such as np.zeros(info.shape, info.dtype)"
         )
     try:
+        require_unmasked(array)
         data = np.asarray(array)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, MemoryImportError) as error:
         raise TraceError(f"{what} must be an array: {error}") from None
     info = TensorInfo(data.shape, data.dtype)
     copy = array_over(new_host_bytes(info.nbytes, CACHE_LINE), info)
@@ -98,11 +110,14 @@ class Network:
         self._layers: list[Layer] = []
         self._outputs: dict[str, Value] = {}
         self._values: set[Value] = set()  # all but views
-        self._resizable: set[Value] = set()  # inputs, and the results whose shapes follow theirs
+        self._state_names: set[str] = set()
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         Network.__init__(self)  # for the fields that an earlier release did not have
         vars(self).update(fields)
+        self._state_names = {state.name for state in self._states}
+        for value in vars(self).pop("_resizable", ()):  # as release 0.2 stored them
+            value._let_vary()
 
     def __repr__(self) -> str:
         names: dict[str, Collection[str]] = {
@@ -124,7 +139,7 @@ class Network:
         self._inputs[name] = value
         self._values.add(value)
         if resizable:
-            self._resizable.add(value)
+            value._let_vary()
         return value
 
     def add_parameter(self, name: str) -> Parameter:
@@ -144,11 +159,12 @@ class Network:
     def add_state(self, name: str, initial: ArrayLike) -> Value:
         """A value that lasts from run to run. `set_state` says what it is in the next."""
         checked_instance(name, str, "a state's name")
-        if any(state.name == name for state in self._states):
+        if name in self._state_names:
             raise TraceError(f"there is already a state named {name!r}; pick another name")
         info, data = frozen_copy(initial, f"the initial value of state {name!r}")
         value = Value(name, info)
         self._states[value] = data
+        self._state_names.add(name)
         self._values.add(value)
         return value
 
@@ -216,6 +232,52 @@ class Network:
             raise TraceError(f"calling {who} would not run its body; pass a plain function")
         if backend is not None:
             checked_instance(backend, str, f"the backend of {who}")
+        return self._add(fn, inputs, outputs, scratch, name, inplace, backend)
+
+    def add_kernel(
+        self,
+        kernel: "cl.Kernel",
+        inputs: Sequence[Value | Parameter],
+        outputs: OneInfo | ManyInfos | None = None,
+        scratch: OneInfo | ManyInfos = (),
+        name: str | None = None,
+        *,
+        inplace: bool = False,
+        launch: Callable[..., Sequence[Any]] | None = None,
+    ) -> Any:
+        """Add a step that launches a `pyopencl.Kernel`, with no Python call in each run.
+
+        By default it has one work-item for each element of the first output, and its arguments
+        are the inputs, outputs and scratch, in order. Otherwise `launch(*inputs, *outputs,
+        *scratch)` returns the global size, the local size and the arguments. It gets tensors with
+        their `shape` and `dtype` in this run, and parameters as they were given, and it must
+        depend on nothing else. The rest is as in `add_layer`. `kernel` is left as it was.
+        """
+        import pyopencl as cl
+
+        checked_instance(kernel, cl.Kernel, "the kernel")
+        if name is None:
+            name = f"{kernel.function_name}#{len(self._layers)}"
+        who = f"kernel {checked_instance(name, str, 'the name of a kernel')!r}"
+        if launch is not None and not callable(launch):
+            raise TraceError(f"the launch of {who} must be callable, not {type(launch).__name__}")
+        read = self._checked_inputs(inputs, who)
+        function = Kernel(kernel, launch or partial(_one_item_each, len(read)))
+        check = None if launch else partial(_require_default_launch, who, kernel.num_args)
+        return self._add(function, read, outputs, scratch, name, inplace, None, check)
+
+    def _add(
+        self,
+        function: object,
+        inputs: object,
+        outputs: object,
+        scratch: object,
+        name: str,
+        inplace: bool,
+        backend: str | None,
+        check: Callable[[Layer], None] | None = None,
+    ) -> Value | list[Value]:
+        who = f"layer {name!r}"
         read = self._checked_inputs(inputs, who)
         tensors = [each for each in read if isinstance(each, Value)]
         if outputs is None and not tensors:
@@ -237,20 +299,24 @@ class Network:
         if inplace and not (tensors and written):
             raise TraceError(f"{who} needs a tensor input and an output to work in place")
 
-        varies = [value._root in self._resizable for value in tensors]
+        varies = [value._varies for value in tensors]
         if not any(varies[:1] if outputs is None else varies):
             output_rule = None
         if not any(varies):
             scratch_rule = None
-        self._layers.append(
-            Layer(name, fn, read, written, spare, output_rule, scratch_rule, bool(inplace), backend)
+        layer = Layer(
+            name, function, read, written, spare, output_rule, scratch_rule, bool(inplace), backend
         )
+        if check is not None:
+            check(layer)
+        self._layers.append(layer)
         self._values.update(written)
-        if output_rule:
-            self._resizable.update(written)
+        for value in written if output_rule else ():
+            value._let_vary()
         return written[0] if isinstance(described, TensorInfo) else list(written)
 
     def add_output(self, name: str, value: Value) -> None:
+        """Make `run` return `value` under `name`."""
         if checked_instance(name, str, "an output's name") in self._outputs:
             raise TraceError(f"there is already an output named {name!r}; pick another name")
         self._require_own(checked_instance(value, Value, f"output {name!r}"))
@@ -285,6 +351,21 @@ class Network:
             is_own = self._parameters.get(value.name) is value
         if not is_own:
             raise TraceError(f"{value.name!r} belongs to another network; add it to this one")
+
+
+def _one_item_each(first_output: int, *operands: Any) -> tuple[Any, ...]:
+    return (operands[first_output].size,), None, *operands
+
+
+def _require_default_launch(who: str, argument_count: int, layer: Layer) -> None:
+    count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
+    if not layer.outputs:
+        raise TraceError(f"{who} has no output to count its work-items by; pass launch=")
+    if count != argument_count:
+        raise TraceError(
+            f"{who} takes {argument_count} arguments, and has {count} inputs, outputs and scratch; "
+            "pass launch= to say what it gets"
+        )
 
 
 def _rule(infos: Any) -> InfoRule | None:

@@ -1,18 +1,99 @@
 """One runtime's backends, and their custom allocators."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from armalloc._checks import Uncopyable, checked_instance
 from armalloc.errors import StateError, TraceError
-from armalloc.memory._custom import ICustomAllocator
-from armalloc.runtime._backends.backends import Backend, CpuAcc, GpuAcc
+from armalloc.memory import HostAllocator, IAllocator
+from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator
+from armalloc.runtime._backends.base import Backend
+from armalloc.runtime._backends.host import HostBackend
+from armalloc.runtime._managers import MemoryAffinity, NeonMemoryManager
+from armalloc.runtime._mutex import Mutex
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-Factory = Callable[["cl.CommandQueue | None", "threading.RLock"], Backend]
+    from armalloc.opencl import ClAllocator
+
+
+class RegisteredBackend(ABC):
+    """A backend as the registry has it. Only `use_custom_memory_allocator` is public."""
+
+    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: Mutex) -> None:
+        self._custom_allocator: ICustomAllocator | None = None
+
+    def use_custom_memory_allocator(self, allocator: ICustomAllocator) -> None:
+        """Take all memory of networks loaded from now on from `allocator`."""
+        self._wrap(allocator)  # raises if it does not suit
+        self._custom_allocator = allocator
+
+    @abstractmethod
+    def _wrap(self, custom: ICustomAllocator) -> IAllocator: ...
+
+    @abstractmethod
+    def _for_load(
+        self, affinity: MemoryAffinity | None, num_pools: int, time_limit: float | None
+    ) -> Backend: ...
+
+
+class CpuAcc(RegisteredBackend):
+    """Layers are NumPy functions."""
+
+    def _wrap(self, custom: ICustomAllocator) -> IAllocator:
+        return CustomAllocatorWrapper(custom)
+
+    def _for_load(
+        self, affinity: MemoryAffinity | None, num_pools: int, time_limit: float | None
+    ) -> Backend:
+        custom = self._custom_allocator
+        allocator = HostAllocator() if custom is None else self._wrap(custom)
+        affinity = MemoryAffinity.OFFSET if affinity is None else affinity
+        return HostBackend(NeonMemoryManager(allocator, affinity, num_pools, time_limit))
+
+
+class GpuAcc(RegisteredBackend):
+    """Layers enqueue OpenCL work. It loads pyopencl only once it is given a queue, or used."""
+
+    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: Mutex) -> None:
+        super().__init__(queue, layer_lock)
+        self._layer_lock = layer_lock
+        self._queue_lock = threading.Lock()  # so that two first loads share one context
+        self._own_queue = None
+        if queue is not None:
+            from armalloc.opencl._driver.device import in_order_handle
+
+            self._own_queue = in_order_handle(queue)
+
+    @property
+    def _queue(self) -> "cl.CommandQueue":
+        from armalloc.opencl._driver.device import default_queue
+
+        with self._queue_lock:
+            if self._own_queue is None:
+                self._own_queue = default_queue()
+            return self._own_queue
+
+    def _wrap(self, custom: ICustomAllocator) -> "ClAllocator":
+        from armalloc.opencl import ClCustomAllocatorWrapper
+
+        return ClCustomAllocatorWrapper(custom, self._queue)
+
+    def _for_load(
+        self, affinity: MemoryAffinity | None, num_pools: int, time_limit: float | None
+    ) -> Backend:
+        from armalloc.opencl import ClAllocator
+        from armalloc.runtime._backends.opencl import ClBackend
+
+        custom = self._custom_allocator
+        allocator = ClAllocator(self._queue) if custom is None else self._wrap(custom)
+        return ClBackend(allocator, self._layer_lock, affinity, num_pools, time_limit)
+
+
+Factory = Callable[["cl.CommandQueue | None", Mutex], RegisteredBackend]
 
 
 class BackendRegistry(Uncopyable):
@@ -20,8 +101,8 @@ class BackendRegistry(Uncopyable):
 
     def __init__(self, queue: "cl.CommandQueue | None" = None) -> None:
         self._queue = queue
-        self._layer_lock = threading.RLock()  # one for all OpenCL backends, which may share Kernels
-        self._entries: dict[str, tuple[Factory, Backend]] = {}
+        self._layer_lock = Mutex("the layer lock")  # one for all, as their layers may share Kernels
+        self._entries: dict[str, tuple[Factory, RegisteredBackend]] = {}
         self.register("CpuAcc", CpuAcc)
         self.register("GpuAcc", GpuAcc)
 
@@ -44,7 +125,7 @@ class BackendRegistry(Uncopyable):
     def get_factory(self, backend_id: str) -> Factory:
         return self._entry(backend_id)[0]
 
-    def get_backend(self, backend_id: str) -> Backend:
+    def get_backend(self, backend_id: str) -> RegisteredBackend:
         return self._entry(backend_id)[1]
 
     def register_allocator(self, backend_id: str, allocator: ICustomAllocator) -> None:
@@ -66,7 +147,7 @@ class BackendRegistry(Uncopyable):
         found = {name: entry[1]._custom_allocator for name, entry in self._entries.copy().items()}
         return {name: allocator for name, allocator in found.items() if allocator is not None}
 
-    def _entry(self, backend_id: str) -> tuple[Factory, Backend]:
+    def _entry(self, backend_id: str) -> tuple[Factory, RegisteredBackend]:
         try:
             return self._entries[backend_id]
         except (KeyError, TypeError):

@@ -7,10 +7,10 @@ from armalloc._checks import Uncopyable, checked_instance
 from armalloc.errors import StateError, TraceError
 from armalloc.memory import MemorySource
 from armalloc.memory._custom import ICustomAllocator
-from armalloc.runtime._execution.engine import Engine
+from armalloc.runtime._backends.base import Backend
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import MemoryAffinity
-from armalloc.runtime._network import Network
+from armalloc.runtime._network import Kernel, Layer, Network
 from armalloc.runtime._registry import BackendRegistry
 
 if TYPE_CHECKING:
@@ -62,27 +62,33 @@ class Runtime(Uncopyable):
 
         `num_pools` runs can proceed at once. Without `import_memory`, every input and output is
         copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
-        `debug` is slow, and raises if a layer leaves an element of its output unwritten, reads
-        an output or scratch before writing it, changes an input, or keeps an argument.
+        The first run checks the layers, and so does the first with a smaller shape. `debug` is
+        slow: it checks every run, and more thoroughly.
         """
         checked_instance(network, Network, "network")
-        main = self._new_engine(backend, affinity, num_pools, time_limit)
-        engines = {backend: main}
-        for layer in network._layers:
-            if layer.backend is not None and layer.backend not in engines:
-                try:
-                    engine = self._new_engine(layer.backend, affinity, num_pools, time_limit)
-                except (TraceError, StateError) as error:
-                    raise type(error)(f"layer {layer.name!r}: {error}") from None
-                engines[layer.backend] = engine
-        return LoadedNetwork(network, main, import_memory, debug, engines)
+        options = affinity, num_pools, time_limit
+        backends = {backend: self._new_backend(backend, *options)}
 
-    def _new_engine(
-        self, backend: str, affinity: MemoryAffinity | None, num_pools: int, limit: float | None
-    ) -> Engine:
-        chosen = self.registry.get_backend(backend)
-        self._require_protection(backend)
-        return chosen._new_engine(affinity, num_pools, limit)
+        def add(name: str, layer: Layer) -> None:
+            try:
+                backends[name] = self._new_backend(name, *options)
+            except (TraceError, StateError) as error:
+                raise type(error)(f"layer {layer.name!r}: {error}") from None
+
+        for layer in network._layers:
+            if layer.backend is not None and layer.backend not in backends:
+                add(layer.backend, layer)
+        kernels = [layer for layer in network._layers if isinstance(layer.function, Kernel)]
+        if kernels and not any(each.on_device for each in backends.values()):
+            add("GpuAcc", kernels[0])
+        return LoadedNetwork(network, backends, import_memory, debug)
+
+    def _new_backend(
+        self, name: str, affinity: MemoryAffinity | None, num_pools: int, limit: float | None
+    ) -> Backend:
+        chosen = self.registry.get_backend(name)
+        self._require_protection(name)
+        return chosen._for_load(affinity, num_pools, limit)
 
     def _require_protection(self, backend_id: str) -> None:
         allocator = self.registry.get_allocators().get(backend_id)

@@ -1,7 +1,6 @@
 """What passes between a network's layers: values, views of them, and parameters."""
 
 import math
-import operator
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 
@@ -9,6 +8,9 @@ import numpy as np
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import TraceError
+from armalloc.runtime._lengths import Length, ShapeOf, as_length, evaluate, values_in
+
+_LONGEST_NAME = 200  # of a view; a chain of views would otherwise take quadratic memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +18,8 @@ class Value:
     """An input, a constant, a state or a layer's result, to be passed to later layers.
 
     `value[2:8]`, `value[3]` and `value.reshape(-1)` are views of the same bytes. Where shapes
-    change from run to run, `info` and `shape` are the largest.
+    change from run to run, `info` and `shape` are the largest, but a view that is made from
+    `shape`, such as `value[value.shape[0] // 2 :]`, follows each run.
     """
 
     name: str
@@ -24,10 +27,13 @@ class Value:
 
     __iter__ = None  # or indexing would make it look like a list of values
     _offset = 0  # in bytes from the start of its root, at the largest shapes
+    _varies = False  # whether its shape may change from run to run
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.info.shape
+        if not self._varies:
+            return self.info.shape
+        return tuple(Length(n, None, self, axis) for axis, n in enumerate(self.info.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -37,10 +43,10 @@ class Value:
         """A view of a part of the first axis."""
         try:
             if not isinstance(rows, slice):
-                index = operator.index(rows)
+                index = as_length(rows)
                 return _view(self, index, f"[{index}]")
             start, stop, step = (
-                None if end is None else operator.index(end)
+                None if end is None else as_length(end)
                 for end in (rows.start, rows.stop, rows.step)
             )
         except TypeError:
@@ -57,10 +63,13 @@ class Value:
         """A view with another shape. One length may be -1, and then follows a changing size."""
         given = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
         try:
-            lengths = tuple(map(operator.index, given))
+            lengths = tuple(map(as_length, given))
         except TypeError:
             raise TraceError(f"a shape of {self.name!r} must be integers, not {given!r}") from None
         return _view(self, lengths, f".reshape({', '.join(map(str, lengths))})")
+
+    def _let_vary(self) -> None:
+        vars(self)["_varies"] = True
 
     @property
     def _root(self) -> "Value":
@@ -81,24 +90,61 @@ class ValueView(Value):
     source: Value
     selection: Selection
     _offset: int = field(kw_only=True)
+    # These sum up the chain of sources, which may be thousands of views long.
+    _ends: tuple[Value, Value] = field(init=False)  # `_root` and `_whole`
+    _uses_lengths: bool = field(init=False)
+    offset_follows_shape: bool = field(init=False)  # if it varies, its first byte may move
+
+    def __post_init__(self) -> None:
+        source, selection = self.source, self.selection
+        start = selection.start or 0 if isinstance(selection, slice) else selection
+        moves = isinstance(start, int) and (
+            isinstance(start, Length) or start < 0 or (start > 0 and len(source.info.shape) > 1)
+        )
+        chained = isinstance(source, ValueView) and source
+        vars(self).update(
+            _ends=(source._root, source._whole if isinstance(selection, tuple) else self),
+            _uses_lengths=bool(self.followed or (chained and chained._uses_lengths)),
+            offset_follows_shape=bool(moves or (chained and chained.offset_follows_shape)),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = ("name", "info", "source", "selection", "_offset")
+        return {name: vars(self)[name] for name in stored}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()
 
     @property
     def _root(self) -> Value:
-        return self.source._root
+        return self._ends[0]
 
     @property
     def _whole(self) -> Value:
-        return self.source._whole if isinstance(self.selection, tuple) else self
+        return self._ends[1]
 
     @property
-    def offset_follows_shape(self) -> bool:
-        """Whether a root of another shape could move its first byte."""
-        if isinstance(self.source, ValueView) and self.source.offset_follows_shape:
-            return True
-        if isinstance(self.selection, tuple):
-            return False
-        start = self.selection if isinstance(self.selection, int) else self.selection.start or 0
-        return start < 0 or (start > 0 and len(self.source.shape) > 1)
+    def _varies(self) -> bool:  # type: ignore[override]
+        return self._uses_lengths or self._root._varies
+
+    @property
+    def followed(self) -> list[Value]:
+        """The values whose shapes its own selection is made from."""
+        selection: Any = self.selection
+        if isinstance(selection, slice):
+            selection = selection.start, selection.stop
+        numbers = selection if isinstance(selection, tuple) else [selection]
+        return [value for number in numbers for value in values_in(number)]
+
+    def selection_for(self, shape_of: ShapeOf) -> Selection:
+        """Its selection in one run."""
+        selection = self.selection
+        if isinstance(selection, slice):
+            return slice(evaluate(selection.start, shape_of), evaluate(selection.stop, shape_of))
+        if isinstance(selection, tuple):
+            return tuple(evaluate(length, shape_of) for length in selection)
+        return int(evaluate(selection, shape_of))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,5 +173,7 @@ def select(name: str, source: TensorInfo, selection: Selection) -> tuple[TensorI
 
 def _view(source: Value, selection: Selection, suffix: str) -> ValueView:
     name = source.name + suffix
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2]}...{suffix}"
     info, offset = select(name, source.info, selection)
-    return ValueView(name, info, source, selection, _offset=source._offset + offset)
+    return ValueView(name, info, source, selection, _offset=source._offset + int(offset))

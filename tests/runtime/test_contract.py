@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import armalloc as am
-from armalloc.runtime._backends.copy import copy_array
+from armalloc.runtime._backends.host_copy import copy_array
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
 from tests.support import interruptions, user_event
 
@@ -132,14 +132,15 @@ def test_the_next_run_is_right_wherever_ctrl_c_cut_the_last(load, import_memory,
         if hands_over := import_memory and isinstance(loaded.memory_manager, am.ClMemoryManager):
             monkeypatch.setattr("armalloc.opencl._driver.device.Device.is_host_cpu", False)
         x, y = loaded.empty("x"), loaded.empty("y")
-        loaded.import_outputs({"y": y})
+        hands_over &= loaded.import_outputs({"y": y}) == ["y"]
+        loaded.run({"x": x}, {"y": y})  # the checked run, which has a test of its own
         for step, _ in enumerate(interruptions(lambda: loaded.run({"x": x}, {"y": y}))):
             x[:] = step
             loaded.run({"x": x}, {"y": y}, timeout=0)
             assert (y == step).all()
             if hands_over:
-                kept = loaded._outputs["y"].imports.values()
-                assert all(found._with_owner for found in kept if hasattr(found, "_runs"))
+                (kept,) = loaded._outputs["y"].imports.values()
+                assert kept.is_with_owner == kept.needs_handover
 
 
 def test_no_thread_copies_on_after_ctrl_c(monkeypatch):

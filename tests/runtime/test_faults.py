@@ -3,7 +3,6 @@ import itertools
 import signal
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +10,7 @@ from functools import partial
 import pytest
 
 import armalloc as am
-from tests.runtime.conftest import DATA, Counting, chain, copy
+from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
 from tests.support import interruptions, new_memfd, user_event
 
 
@@ -70,19 +69,21 @@ def test_runs_against_freeing(load):
     assert not allocator.live
 
 
-def test_a_nested_run_does_not_wait_for_one_that_waits_for_it(queue):
-    def outer(*_):
-        others.append(threads.submit(inner.run, {"x": DATA}))
-        while not inner._workspaces[0].needs_layer_lock:
-            time.sleep(0.001)
-        inner.run({"x": DATA})
+def test_a_nested_run_lets_the_run_that_it_waits_for_go_on(queue):
+    def outer(queue, x, out):
+        others.append(threads.submit(inner.run, {"x": -DATA}))
+        assert has_the_pool.wait(20)
+        inner.run({"x": x}, {"y": out})
 
-    others, runtime = [], am.Runtime(queue=queue)
+    others, has_the_pool, runtime = [], threading.Event(), am.Runtime(queue=queue)
     runtime.registry.register("Twin", runtime.registry.get_factory("GpuAcc"))
-    inner = runtime.load(chain(), "Twin")
-    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="more pools"):
-        runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
-    assert (others[0].result()["y"] == DATA).all()
+    net = am.Network()
+    net.add_layer(has_the_pool.set, [], [], backend="CpuAcc")
+    net.add_output("y", net.add_layer(copy, [net.add_input("x", INFO)]))
+    inner = runtime.load(net, "Twin")
+    with ThreadPoolExecutor(1) as threads:
+        assert (runtime.load(chain(outer), "GpuAcc").run({"x": DATA})["y"] == DATA).all()
+    assert (others[0].result()["y"] == -DATA).all()
 
 
 def test_ctrl_c_while_kernels_run(queue):
@@ -112,6 +113,8 @@ def test_a_run_returns_only_once_its_last_command_has_ended(queue, last, delay):
     import pyopencl as cl
 
     def layer(queue, x, out):
+        events.clear()
+        copy(queue, x, out)
         if delay == "transfer":
             before = [cl.enqueue_copy(queue, on_host, large, is_blocking=False)]
         else:
@@ -137,8 +140,9 @@ def test_a_run_returns_only_once_its_last_command_has_ended(queue, last, delay):
     with am.Runtime(queue=queue).load(chain(layer), "GpuAcc") as loaded:
         x, y = {"x": loaded.empty("x")}, {"y": loaded.empty("y")}
         loaded.import_inputs(x), loaded.import_outputs(y)  # so that nothing else waits
-        loaded.run(x, y)
-        assert [event.command_execution_status for event in events] == [0, 0]
+        for _ in range(2):  # the first is checked, which waits too
+            loaded.run(x, y)
+            assert [event.command_execution_status for event in events] == [0, 0]
 
 
 def test_a_wait_for_one_interrupted_run_does_not_count_for_the_next(queue, monkeypatch):
@@ -161,7 +165,7 @@ def test_a_wait_for_one_interrupted_run_does_not_count_for_the_next(queue, monke
         interrupted_run()
         monkeypatch.setattr(opencl, "finish", overtaken)
         loaded.clear_imported_inputs()
-        assert loaded._engine.abandoned
+        assert loaded._backend.abandoned
 
 
 def test_the_registry():

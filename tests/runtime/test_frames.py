@@ -1,5 +1,6 @@
 """Dma-bufs with planes and padded rows."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -17,10 +18,6 @@ from tests.runtime.conftest import DATA, INFO, chain, copy
 
 PICTURE = (np.arange(4800) % 251).astype(np.uint8).reshape(48, 100)
 GREY = am.TensorInfo(PICTURE.shape, np.uint8)
-
-
-def warnings_in(caplog):
-    return [record.message for record in caplog.records if "misread" in record.message]
 
 
 def test_the_frames_are_of_the_kind_asked_for():
@@ -91,7 +88,7 @@ def test_planes_overlap_only_where_their_bytes_do(offset, copied):
 
 
 @pytest.mark.parametrize(
-    ("size", "options", "warned"),
+    ("size", "options", "refused"),
     [
         (4800, {}, False),
         (-(-4800 // PAGE_SIZE) * PAGE_SIZE, {}, False),
@@ -104,21 +101,35 @@ def test_planes_overlap_only_where_their_bytes_do(offset, copied):
     ],
 )
 @pytest.mark.parametrize("imports", [False, True])
-def test_bytes_to_spare_are_warned_of_once(load, size, options, warned, imports, caplog):
+def test_bytes_to_spare_are_refused(load, size, options, refused, imports):
+    refusal = pytest.raises(am.TraceError, match=r"input 'x': .* row_stride")
     with new_dma_buf(1 << 16) as frame, load(chain(info=GREY), import_memory=imports) as loaded:
-        for _ in range(2):
-            loaded.run({"x": am.DmaBuf(frame.fd, size, **options)})
-    assert ["input 'x'" in message for message in warnings_in(caplog)] == [True] * warned
+        frame.write(np.full(1 << 16, 7, np.uint8))
+        with refusal if refused else contextlib.nullcontext():
+            assert (loaded.run({"x": am.DmaBuf(frame.fd, size, **options)})["y"] == 7).all()
 
 
-def test_the_stride_of_a_batch_of_one_hides_no_padding(load, caplog):
-    batch = am.TensorInfo((1, 48, 100), np.uint8)
-    with new_dma_buf(1 << 16) as frame, load(chain(info=batch)) as loaded:
-        loaded.run({"x": am.DmaBuf(frame.fd, 48 * 128, row_stride=48 * 128)})
-    assert len(warnings_in(caplog)) == 1
+@pytest.mark.parametrize(
+    ("shape", "size", "options"),
+    [
+        ((1, 48, 100), 48 * 128, {"row_stride": 48 * 128}),  # the stride of a batch of one
+        ((512, 124), 512 * 128, {}),  # on some systems, as many pages as the dense rows take
+        ((32, 100), 32 * 128, {}),
+    ],
+)
+def test_padding_that_could_hide_is_refused(shape, size, options):
+    loaded = am.Runtime().load(chain(info=am.TensorInfo(shape, np.uint8)))
+    with new_dma_buf(1 << 16) as frame, pytest.raises(am.TraceError, match="row_stride"):
+        loaded.run({"x": am.DmaBuf(frame.fd, size, **options)})
 
 
-def test_a_handle_takes_a_plane_but_no_padding(caplog):
+def test_a_tensor_without_rows_may_have_bytes_to_spare():
+    with new_dma_buf(8192) as frame:
+        frame.write(DATA)
+        assert (am.Runtime().load(chain()).run({"x": am.DmaBuf(frame.fd, 5000)})["y"] == DATA).all()
+
+
+def test_a_handle_takes_a_plane_but_no_padding():
     handle = am.HostImportTensorHandle(GREY)
     with new_dma_buf(16384) as frame:
         frame.write(bytes(100) + PICTURE.tobytes())
@@ -127,9 +138,8 @@ def test_a_handle_takes_a_plane_but_no_padding(caplog):
             assert (array == PICTURE).all()
         with pytest.raises(am.MemoryImportError, match="padded to 128"):
             handle.import_memory(am.DmaBuf(frame.fd, 48 * 128, row_stride=128))
-        assert not warnings_in(caplog)
-        handle.import_memory(am.DmaBuf(frame.fd, 48 * 128))
-        assert len(warnings_in(caplog)) == 1
+        with pytest.raises(am.MemoryImportError, match="row_stride"):
+            handle.import_memory(am.DmaBuf(frame.fd, 48 * 128))
 
 
 @pytest.mark.parametrize(

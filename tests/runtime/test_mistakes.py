@@ -11,32 +11,12 @@ from tests.runtime.conftest import DATA, INFO, chain, copy
 
 
 @pytest.mark.parametrize(
-    "returns", [lambda x: x + 1, lambda x: x, lambda x: (x + 1, None), lambda x: np.float32(1)]
-)
-def test_a_layer_that_returns_its_result_is_named_once(load, returns):
-    with load(chain(lambda *arguments: returns(arguments[-2])), num_pools=2) as loaded:
-        with pytest.warns(RuntimeWarning, match="layer '<lambda>#0' returned an array") as caught:
-            for _ in range(3):
-                loaded.run({"x": DATA})
-        # A driver's compiler may warn too, of the kernel behind `x + 1`.
-        assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
-
-
-@pytest.mark.parametrize(
     "returns", [lambda out: out, lambda out: out[1:], lambda out: (1, out), lambda out: object()]
 )
 @pytest.mark.filterwarnings("error")
 def test_a_layer_may_return_its_output_or_anything_else(load, returns):
     with load(chain(lambda *a: (copy(*a), returns(a[-1]))[1])) as loaded:
         assert (loaded.run({"x": DATA})["y"] == DATA).all()
-
-
-def test_a_harmless_result_does_not_hide_a_later_mistake(load):
-    results = [lambda x: x + 1, lambda x: 1]
-    with load(chain(lambda *a: 1, lambda *a: results.pop()(a[-2]))) as loaded:
-        loaded.run({"x": DATA})
-        with pytest.warns(RuntimeWarning, match="layer '<lambda>#1' returned an array"):
-            loaded.run({"x": DATA})
 
 
 def describe(array):
@@ -59,6 +39,7 @@ def describe(array):
 def test_what_a_layer_does_to_an_array_object_reaches_no_one(load, spoil, kind, request):
     def layer(*arguments):
         seen.append([describe(array) for array in arguments[-6:]])
+        copy(*arguments[:-6], *arguments[-3:-1])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             for array in arguments[-6:]:

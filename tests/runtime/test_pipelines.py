@@ -57,11 +57,13 @@ def test_a_kernel_gets_the_array_that_pyopencl_would_make(queue, shape):
             assert vars(array) == vars(Array(queue, array.shape, array.dtype, data=array.data))
         assert [array.shape for array in arrays] == [shape, shape, ()]
         assert arrays[0].events is not arrays[2].events
+        copy(queue, *arrays[:2])
 
     with am.Runtime(queue=queue).load(
         resizable(layer, scratch=am.TensorInfo((), "c8")), "GpuAcc"
     ) as loaded:
-        assert loaded.run({"x": frame(*shape)})["y"].shape == shape
+        for _ in range(2):
+            assert loaded.run({"x": frame(*shape)})["y"].shape == shape
 
 
 def test_info_functions_run_once_for_a_shape_that_was_seen_lately():
@@ -141,7 +143,7 @@ def test_a_parameter_arrives_as_it_was_given_and_is_not_kept(load):
 
     seen, net = [], am.Network()
     inputs = [net.add_parameter("p"), net.add_input("x", INFO)]
-    net.add_output("y", net.add_layer(lambda *a: seen.append(id(a[-3])), inputs))
+    net.add_output("y", net.add_layer(lambda *a: (seen.append(id(a[-3])), copy(*a)), inputs))
     with load(net) as loaded:
         for given in (None, 0.5, DATA, Anything()):
             assert loaded.run({"x": DATA, "p": given})["y"].shape == INFO.shape
@@ -201,6 +203,7 @@ def test_the_picture_of_a_plan_names_the_layers_that_share_a_buffer(tmp_path):
 def test_an_in_place_layer_gets_other_memory_where_it_must(inputs_of, later):
     def layer(*arrays):
         assert not any(np.shares_memory(each, arrays[-1]) for each in arrays[:-1])
+        copy(arrays[0], arrays[-1])
 
     net = am.Network()
     x = net.add_input("x", INFO)

@@ -9,7 +9,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
-from tests.support import eventually, interruptions
+from tests.support import interruptions
 
 
 def increment(*arguments):
@@ -31,7 +31,7 @@ def test_states_are_apart_outside_the_pool_and_never_copied(load, inplace, no_co
     allocator = Counting()
     with load(counter(inplace=inplace), allocator) as loaded:
         other = loaded.new_state()
-        assert allocator.calls == (2 if inplace else 4)
+        assert allocator.calls == 4
         for state in (None, other, loaded.state, None):
             loaded.run({}, state=state)
             loaded.free_working_memory()
@@ -68,14 +68,16 @@ def test_a_delay_line_passes_its_memory_on(load):
         assert (loaded.state["c"][1], loaded.state["d"][1], loaded.bytes_copied) == (3, 2, 0)
 
 
-def test_a_failed_run_leaves_the_state_as_it_was(load):
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_failed_run_leaves_the_state_as_it_was(load, inplace):
     fuses = []
-    with load(counter(lambda *_: fuses.pop())) as loaded:
+    with load(counter(lambda *_: fuses.pop(), inplace)) as loaded:
         with pytest.raises(am.LayerError):
             loaded.run({})
         assert (loaded.state["total"] == DATA).all()
         fuses += [None] * 10_000
-        count = 0
+        loaded.run({})  # the checked run
+        count = 1
         for _ in interruptions(lambda: loaded.run({})):
             total = loaded.state["total"]
             assert total[0] in (count, count + 1) and (total == DATA + total[0]).all()
@@ -112,32 +114,20 @@ def test_a_layer_that_uses_its_own_runs_state(load, call):
         assert (loaded.state["total"] == DATA).all()
 
 
-def test_a_nested_run_does_not_wait_for_a_state_whose_run_waits_for_it(queue):
-    def outer(*_):
-        others.append(threads.submit(inner.run, {}))
-        assert eventually(lambda: any(each.needs_layer_lock for each in inner._workspaces))
-        inner.run({})
-
-    others, runtime = [], am.Runtime(queue=queue)
-    inner = runtime.load(counter(), "GpuAcc", num_pools=2)
-    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="more states"):
-        runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
-    assert (inner.state["total"] == DATA + 1).all()
-
-
-@pytest.mark.parametrize("call", [lambda state: state["total"], lambda state: state.reset()])
-def test_a_layer_does_not_wait_for_a_state_whose_run_waits_for_it(queue, call):
-    def outer(*_):
-        call(inner.state)  # while it is free
-        threads.submit(inner.run, {})
-        assert eventually(lambda: inner._workspaces[0].needs_layer_lock)
-        call(inner.state)
+@pytest.mark.parametrize(
+    ("call", "runs"),
+    [(lambda n: n.run({}), 2), (lambda n: n.state["total"], 1), (lambda n: n.state.reset(), 0)],
+)
+def test_a_layer_that_waits_for_a_state_lets_its_run_go_on(queue, call, runs):
+    def outer(*arguments):
+        inner.submit({})
+        call(inner)
+        copy(*arguments)
 
     runtime = am.Runtime(queue=queue)
-    inner = runtime.load(counter(), "GpuAcc")
-    with ThreadPoolExecutor(1) as threads, pytest.raises(am.LayerError, match="for ever"):
+    with runtime.load(counter(), "GpuAcc", num_pools=2) as inner:
         runtime.load(chain(outer), "GpuAcc").run({"x": DATA})
-    assert (inner.state["total"] == DATA + 1).all()
+        assert (inner.state["total"] == DATA + runs).all()
 
 
 def test_mistakes_with_states_say_what_to_do():

@@ -19,6 +19,13 @@ ctypedef int32_t (*EventCallbackCall)(
 ctypedef void* (*CreateCall)(
     void* context, uint64_t flags, size_t size, void* host_pointer, int32_t* status
 ) noexcept nogil
+ctypedef int32_t (*KernelArgCall)(
+    void* kernel, uint32_t index, size_t size, const void* value
+) noexcept nogil
+ctypedef int32_t (*LaunchCall)(
+    void* queue, void* kernel, uint32_t rank, const size_t* offset, const size_t* global_size,
+    const size_t* local_size, uint32_t count, void** wait_for, void** event
+) noexcept nogil
 ctypedef void* (*MapCall)(
     void* queue, void* mem, uint32_t blocking, uint64_t flags, size_t offset, size_t size,
     uint32_t count, void** wait_for, void** event, int32_t* status
@@ -41,6 +48,8 @@ cdef struct EntryPoints:
     EventCallbackCall clSetEventCallback
     MemCallbackCall clSetMemObjectDestructorCallback
     CreateCall clCreateBuffer
+    KernelArgCall clSetKernelArg
+    LaunchCall clEnqueueNDRangeKernel
     MapCall clEnqueueMapBuffer
     UnmapCall clEnqueueUnmapMemObject
 

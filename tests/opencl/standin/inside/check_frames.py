@@ -83,7 +83,7 @@ def test_a_handle_maps_its_own_plane(queue, kernels):
 def test_a_layer_may_read_an_arm_dma_buf_on_the_host(queue):
     seen, network = np.zeros_like(RAMP), am.Network()
     x = network.add_input("x", INFO)
-    network.add_output("y", network.add_layer(lambda q, x, y: x.get(q, seen), [x], INFO))
+    network.add_layer(lambda q, x: x.get(q, seen), [x], [])
     with am.Runtime(queue=queue).load(network, "GpuAcc") as loaded:
         loaded.run({"x": dma_buf(RAMP)})
     assert (seen == RAMP).all()

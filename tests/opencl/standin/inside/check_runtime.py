@@ -37,6 +37,7 @@ def test_runs_in_place(new_memory, ahead, queue, kernels, driver):
     with load(kernels.chain(), queue) as loaded:
         if ahead:
             assert loaded.import_inputs({"x": x}) + loaded.import_outputs({"y": y}) == ["x", "y"]
+        loaded.run({"x": x}, {"y": y})  # the checked run, which reads what layers write
         imports = driver["imports"]
         with driver.growing("bytes_moved", 0):
             for frame in range(3):

@@ -1,0 +1,52 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uintptr_t
+
+from armalloc.runtime._mutex cimport Ticket
+from armalloc.runtime._ports cimport Port, Shapes
+
+
+@cython.final
+cdef class Argument:
+    cdef readonly Port port
+    cdef readonly cnp.ndarray array
+    cdef readonly object adapter
+    cdef readonly bint is_temporary  # the runtime made the array, so a copy needs no warning
+    cdef readonly bint overlaps  # an output: anything else. An input: part of another input
+    cdef object result  # what `run` returns for it
+    cdef bint in_opencl  # it is a pyopencl Array
+    # It spans [low, high) of `space`; None is the host's address space.
+    cdef object space
+    cdef readonly uintptr_t low, high
+    cdef object made_key
+    # During a run: the import that it uses, or whether it goes through a staging buffer.
+    cdef object imported
+    cdef bint is_staged, needs_end
+
+    cdef int take(self, memory) except -1
+    cdef object make_key(self)
+    cdef bint is_as_expected(self) except -1
+    cdef void measure(self) noexcept
+
+
+@cython.final
+cdef class Request:
+    cdef Shapes shapes
+    cdef list arguments  # inputs first
+    cdef list parameters  # None if the network has none
+    cdef object state  # likewise; its buffers
+    cdef Ticket ticket  # its place among the runs on that state
+    cdef double deadline  # of its waits
+    cdef dict results  # once its layers have run
+
+
+@cython.final
+cdef class RequestReader:
+    cdef dict input_names, output_names
+    cdef list parameters
+    cdef object cache
+    cdef Py_ssize_t axis_count  # of all resizable inputs
+
+    cpdef Request read(self, inputs, outputs, state)
+    cdef int refuse_missing(self, dict given) except -1
+    cdef bytes key_of(self, dict given)

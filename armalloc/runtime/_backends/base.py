@@ -1,0 +1,141 @@
+"""What a loaded network needs from a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from armalloc._tensor_info import TensorInfo
+from armalloc.memory._allocators import region_from
+from armalloc.memory._host_bytes import PAGE_SIZE, new_host_bytes
+from armalloc.memory._storage import MappableView, array_over
+from armalloc.runtime._arguments import Argument
+from armalloc.runtime._calls import View
+from armalloc.runtime._managers import BaseMemoryManager
+from armalloc.runtime._mutex import Mutex
+
+Bytes = NDArray[np.uint8]
+Memory = Any  # of one slot: a contiguous NumPy array on the host, and a DeviceMemory on a device
+Queue = Any  # a pyopencl CommandQueue, or None in a network that has no device
+
+
+class Import:
+    """A caller's memory, ready for layers. Between runs the caller may use it freely."""
+
+    nbytes = 0
+    memory: Memory = None
+    needs_handover = False  # whether each run must call `begin` and `end`
+
+    def begin(self, queue: Queue) -> None:
+        """Take the memory from its owner, for one run."""
+
+    def end(self, queue: Queue, idle: bool, written: bool) -> None:
+        """Give it back. `idle` is false where Ctrl-C left the queue running.
+
+        It may be repeated, and may follow a `begin` that failed.
+        """
+
+    def keep(self) -> None:
+        """Prepare to outlive runs."""
+
+    def release_waiter(self) -> Callable[[], None]:
+        """A function that waits, once this import is dropped, until the driver has released it."""
+        return lambda: None
+
+
+class Backend(ABC):
+    """The host or a device, at work for one loaded network."""
+
+    on_device = False
+    protected = False
+    sub_buffer_alignment = 1  # of the offsets at which layers can be given a view
+    layer_lock: Mutex | None = None  # lets one thread at a time into a runtime's device layers
+
+    def __init__(self, memory_manager: BaseMemoryManager) -> None:
+        self.memory_manager = memory_manager
+        self.queues: list[Queue] = [None]  # for the pools, in turn
+        # Queues that Ctrl-C left running, each under a key for that one time.
+        self.abandoned: dict[object, Queue] = {}
+
+    def empty(self, info: TensorInfo) -> NDArray[Any]:
+        """An array that is sure to import."""
+        return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
+
+    def new_output(self, info: TensorInfo) -> NDArray[Any]:
+        return np.empty(info.shape, info.dtype)
+
+    def new_memory(self, info: TensorInfo) -> Memory:
+        """Memory outside the pools, from the backend's allocator."""
+        region = region_from(self.memory_manager.allocator, info.nbytes, info.dtype.alignment)
+        return self.memory_in(region._storage.view(0, info))
+
+    def new_constant(self, data: NDArray[Any]) -> Memory:
+        memory = self.new_memory(TensorInfo(data.shape, data.dtype))
+        self.fill(memory, data)
+        return memory
+
+    def require_kernel(self, name: str, kernel: Any) -> None:  # noqa: B027
+        """Raise if it cannot launch that kernel of `add_kernel`."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait for the kernels of interrupted runs, which may still use the caller's memory."""
+
+    def await_releases(self) -> None:  # noqa: B027
+        """Wait until memory that was dropped is back with its allocator."""
+
+    @abstractmethod
+    def memory_in(self, view: MappableView) -> Memory: ...
+
+    # Between runs.
+
+    @abstractmethod
+    def fill(self, memory: Memory, data: NDArray[Any]) -> None:
+        """Write contiguous `data`."""
+
+    @abstractmethod
+    def contents(self, memory: Memory, info: TensorInfo) -> NDArray[Any]:
+        """A copy."""
+
+    # For a run's arguments.
+
+    @abstractmethod
+    def new_import(self, argument: Argument) -> Import:
+        """Raise MemoryImportError if the argument has to be copied."""
+
+    @abstractmethod
+    def copy_in(self, argument: Argument, memory: Memory, queue: Queue) -> None: ...
+
+    @abstractmethod
+    def copy_out(self, memory: Memory, argument: Argument, queue: Queue) -> None: ...
+
+    # For ops and checks. `read` and `write` need an idle queue.
+
+    @abstractmethod
+    def copy(self, queue: Queue, source: Memory, part: View, target: Memory, to: View) -> None: ...
+
+    @abstractmethod
+    def copy_result(self, queue: Queue, source: Any, target: Any) -> None:
+        """Copy between two arrays of the kind that its layers get."""
+
+    @abstractmethod
+    def read(self, queue: Queue, memory: Memory, offset: int, size: int) -> Bytes:
+        """Those bytes, which need not be a copy."""
+
+    @abstractmethod
+    def write(self, queue: Queue, memory: Memory, offset: int, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def traceable(self, array: Any) -> tuple[Any, object]:
+        """An equal array, and an object that lives for as long as it, or a view of it, does."""
+
+
+def bytes_of(array: NDArray[Any]) -> Bytes:
+    """The bytes of a contiguous array, in place."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def array_in(memory: NDArray[Any], info: TensorInfo) -> NDArray[Any]:
+    """A tensor over the first bytes of a contiguous array."""
+    return bytes_of(memory)[: info.nbytes].view(info.dtype).reshape(info.shape)

@@ -1,0 +1,188 @@
+"""Launches a kernel of `add_kernel` from C, setting only the arguments that have changed."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport uint32_t, uintptr_t
+
+from armalloc.opencl._driver.entry_points cimport check, cl
+from armalloc.runtime._calls cimport Bound, View, view_of
+
+import math
+import operator
+
+import numpy as np
+import pyopencl
+from pyopencl.array import Array
+
+# While a parameter of these types is the same object, it has the same value.
+cdef tuple IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
+
+
+@cython.final
+cdef class KernelOperand:
+    """What `launch` gets for a tensor. Among the kernel's arguments, it stands for its buffer."""
+
+    cdef View view
+
+    def __repr__(self):
+        return f"<operand of {self.view.dtype}, of shape {self.view.shape}>"
+
+    @property
+    def shape(self):
+        return self.view.shape
+
+    @property
+    def dtype(self):
+        return self.view.dtype
+
+    @property
+    def ndim(self):
+        return len(self.view.shape)
+
+    @property
+    def size(self):
+        return math.prod(self.view.shape)
+
+    @property
+    def nbytes(self):
+        return self.view.info.nbytes
+
+
+@cython.final
+cdef class OwnKernel:
+    """One pool's kernel object for one op. That op's launches, one for each shape, share it."""
+
+    cdef object kernel
+    cdef void* handle
+    cdef Py_ssize_t argument_count
+    cdef object owner  # the token of the launch whose arguments are set
+
+    def __cinit__(self, original):
+        self.kernel = pyopencl.Kernel(original.program, original.function_name)
+        self.handle, self.argument_count = <void*><uintptr_t>self.kernel.int_ptr, original.num_args
+
+    cdef int set_buffer(self, uint32_t index, buffer) except -1:
+        cdef void* mem = NULL if buffer is None else <void*><uintptr_t>buffer.int_ptr
+        return check(cl.clSetKernelArg(self.handle, index, sizeof(mem), &mem), "clSetKernelArg")
+
+
+@cython.final
+cdef class KernelLaunch(Bound):
+    cdef OwnKernel own
+    cdef object launch, token
+    cdef list memories
+    cdef list operands  # what `launch` gets; parameters as they were at its last call
+    cdef list parameters  # the position and slot of each
+    cdef bint all_immutable  # those parameters
+    cdef list arguments  # what `launch` returned; None if it must be called again
+    cdef list moving  # the index and view of each argument whose memory may change
+    cdef void* queue
+    cdef uint32_t rank  # 0 where there is no work-item
+    cdef size_t global_size[3]
+    cdef size_t local_size[3]
+    cdef bint has_local_size
+
+    def __cinit__(self, op, context, sizes):
+        cdef View view
+        cdef KernelOperand operand
+        if op not in context.kernels:
+            context.kernels[op] = OwnKernel(op.layer.function.kernel)
+        self.own, self.launch = context.kernels[op], op.layer.function.launch
+        self.memories, self.queue = context.memories, <void*><uintptr_t>context.queue.int_ptr
+        self.token, self.operands, self.parameters = object(), [], []
+        for each in op.operands:
+            view, operand = view_of(each, sizes), None
+            if view.info is None:
+                self.parameters.append((len(self.operands), view.slot))
+            else:
+                operand = KernelOperand.__new__(KernelOperand)
+                operand.view = view
+            self.operands.append(operand)
+
+    cdef int run(self) except -1:
+        cdef View view
+        try:
+            if self.arguments is None or (self.parameters and self.parameters_differ()):
+                self.ask_launch()
+            if self.rank:
+                if self.own.owner is not self.token:
+                    self.set_arguments()
+                # In every run, since a new buffer may have the handle of one that is gone.
+                for index, view in self.moving:
+                    self.own.set_buffer(index, self.memories[view.slot].buffer_of(view))
+                self.enqueue()
+        finally:
+            if not self.all_immutable:  # they may change, and must not outlive the run
+                self.arguments = None
+                for position, _ in self.parameters:
+                    self.operands[position] = None
+        return PyErr_CheckSignals()
+
+    cdef inline int enqueue(self) except -1:
+        cdef size_t* local_size = &self.local_size[0] if self.has_local_size else NULL
+        status = cl.clEnqueueNDRangeKernel(
+            self.queue, self.own.handle, self.rank, NULL, self.global_size, local_size,
+            0, NULL, NULL,
+        )
+        return check(status, "clEnqueueNDRangeKernel") if status else 0
+
+    cdef bint parameters_differ(self) except -1:
+        for position, slot in self.parameters:
+            if self.operands[position] is not self.memories[slot]:
+                return True
+        return False
+
+    cdef int ask_launch(self) except -1:
+        self.arguments = self.own.owner = None
+        self.all_immutable = True
+        for position, slot in self.parameters:
+            self.operands[position] = self.memories[slot]
+            self.all_immutable &= isinstance(self.memories[slot], IMMUTABLE)
+        answer = self.launch(*self.operands)
+        if not isinstance(answer, (tuple, list)) or len(answer) != 2 + self.own.argument_count:
+            raise TypeError(
+                "launch must return the global size, the local size and the kernel's "
+                f"{self.own.argument_count} arguments, not {answer!r}"
+            )
+        global_size, local_size, *arguments = answer
+        self.rank = read_size(global_size, "global", self.global_size)
+        self.has_local_size = local_size is not None
+        if self.has_local_size and read_size(local_size, "local", self.local_size) != self.rank:
+            raise ValueError(f"the local size {local_size} does not fit the global {global_size}")
+        if 0 in [self.global_size[axis] for axis in range(self.rank)]:
+            self.rank = 0
+        self.moving = [
+            (index, (<KernelOperand>each).view)
+            for index, each in enumerate(arguments)
+            if type(each) is KernelOperand and not (<KernelOperand>each).view.is_fixed
+        ]
+        self.arguments = arguments
+        return 0
+
+    cdef int set_arguments(self) except -1:
+        cdef View view
+        self.own.owner = None
+        for index, each in enumerate(self.arguments):
+            if type(each) is KernelOperand:
+                view = (<KernelOperand>each).view
+                if view.is_fixed:
+                    self.own.set_buffer(index, self.memories[view.slot].buffer_of(view))
+            elif type(each) in (bool, int, float, complex):
+                raise TypeError(
+                    f"the kernel's argument {index} is a Python {type(each).__name__}, which has "
+                    f"no fixed size; give it the kernel's type, as in np.float32({each!r})"
+                )
+            else:
+                self.own.kernel.set_arg(index, each.data if isinstance(each, Array) else each)
+        self.own.owner = self.token
+        return 0
+
+
+cdef int read_size(size, str kind, size_t* lengths) except -1:
+    """Fill `lengths`, and return how many there are. A scalar's shape is one work-item."""
+    given = [operator.index(each) for each in (size if np.iterable(size) else [size])] or [1]
+    if len(given) > 3 or min(given) < 0:
+        raise ValueError(f"the {kind} size must be one to three lengths, not {size!r}")
+    for axis, length in enumerate(given):
+        lengths[axis] = length
+    return len(given)

@@ -1,0 +1,32 @@
+cimport cython
+
+from armalloc.runtime._mutex cimport Mutex
+
+
+@cython.final
+cdef class View:
+    cdef readonly Py_ssize_t slot, offset
+    cdef readonly object info
+    cdef readonly Py_ssize_t capacity  # its bytes at the largest shapes
+    cdef tuple shape
+    cdef object dtype
+    cdef bint writable
+    cdef bint is_fixed  # its slot has the same memory in every run
+
+    cpdef object array(self, memory, device_arrays)
+
+
+cdef class Bound:
+    cdef object op
+    cdef bint needs_layer_lock
+
+    cdef int run(self) except -1
+
+
+@cython.final
+cdef class Sequence(Bound):
+    cdef list steps  # of Bound
+    cdef Mutex layer_lock
+
+
+cpdef View view_of(operand, sizes)

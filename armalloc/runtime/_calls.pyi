@@ -1,0 +1,33 @@
+from collections.abc import Iterable
+from typing import Any, final
+
+from typing_extensions import disjoint_base
+
+@final
+class View:
+    @property
+    def slot(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def info(self) -> Any: ...
+    @property
+    def capacity(self) -> int: ...
+    def array(self, memory: Any, device_arrays: Any) -> Any: ...
+
+def view_of(operand: Any, sizes: Any) -> View: ...
+
+@disjoint_base
+class Bound:
+    def __call__(self, *args: Any, **kwargs: Any) -> None: ...
+
+@final
+class PythonCall(Bound): ...
+
+@final
+class LayerCall(Bound):
+    def __new__(cls, op: Any, context: Any, sizes: Any) -> LayerCall: ...
+
+@final
+class Sequence(Bound):
+    def __new__(cls, ops: Iterable[Any], context: Any, sizes: Any) -> Sequence: ...

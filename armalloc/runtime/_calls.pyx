@@ -1,0 +1,206 @@
+"""Bound ops, and the loop that runs them with next to no work for each but the call."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport Py_INCREF, PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.math cimport INFINITY
+
+from armalloc.memory._intact cimport array_is_intact
+from armalloc.runtime._mutex cimport Ticket
+
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+
+cdef extern from "numpy/arrayobject.h":
+    enum: NPY_MAXDIMS
+    void* NDARRAY "&PyArray_Type"
+    object PyArray_NewFromDescr(
+        void* kind, void* dtype, int rank, cnp.npy_intp* shape, void* strides, void* data,
+        int flags, void* prototype,
+    )
+
+cnp.import_array()
+
+
+@cython.final
+cdef class View:
+    """Where an operand lies within its slot, at the shapes of one run. A parameter has no info."""
+
+    cpdef object array(self, memory, device_arrays):
+        """What a layer gets for it, when its slot holds `memory`. Each call makes a new array."""
+        if self.info is None:
+            return memory
+        if device_arrays is not None:
+            return device_arrays(memory.buffer_of(self), self.info)
+        cdef cnp.npy_intp lengths[NPY_MAXDIMS]
+        cdef int axis, flags = cnp.NPY_ARRAY_WRITEABLE if self.writable else 0
+        for axis in range(len(self.shape)):
+            lengths[axis] = self.shape[axis]
+        cdef char* data = cnp.PyArray_BYTES(<cnp.ndarray?>memory) + self.offset
+        Py_INCREF(self.dtype)
+        array = PyArray_NewFromDescr(
+            NDARRAY, <void*>self.dtype, len(self.shape), lengths, NULL, data, flags, NULL
+        )
+        cnp.set_array_base(<cnp.ndarray>array, memory)
+        return array
+
+
+cpdef View view_of(operand, sizes):
+    cdef View view = View.__new__(View)
+    value, view.slot, view.writable, view.is_fixed = <tuple>operand
+    if value is not None:
+        largest = value.info
+        view.info = info = (<dict>sizes.infos).get(value, largest)
+        view.offset = (<dict>sizes.offsets).get(value, value._offset)
+        view.shape, view.dtype, view.capacity = info.shape, info.dtype, largest.nbytes
+    return view
+
+
+cdef class Bound:
+    """An op that is bound to one context's memory, at one run's shapes."""
+
+    def __call__(self):
+        self.run()
+
+    cdef int run(self) except -1:
+        raise NotImplementedError
+
+
+@cython.final
+cdef class PythonCall(Bound):
+    """Adapts an op that binds to a plain callable."""
+
+    cdef object function
+
+    def __cinit__(self, function):
+        self.function = function
+
+    cdef int run(self) except -1:
+        self.function()
+        return 0
+
+
+@cython.final
+cdef class LayerCall(Bound):
+    """Calls a Python layer. No other layer gets the same array objects.
+
+    Arrays over fixed slots are made once. The others are made for each call and dropped after it,
+    so that nothing here keeps a caller's memory.
+    """
+
+    cdef object function
+    cdef list arguments  # the queue on a device, and then an array for each of `views`
+    cdef list views
+    cdef Py_ssize_t first_output  # in `arguments`; -1 if there is none
+    cdef bint all_fixed
+    cdef bint hears_signals  # a function that is written in Python looks for Ctrl-C itself
+    cdef object ignored_type  # of a result that proved to be of no account
+    cdef object context, device_arrays
+    cdef list memories
+
+    def __cinit__(self, op, context, sizes):
+        cdef View view
+        self.op, self.function, self.context = op, op.function, context
+        self.memories, self.arguments, self.views = context.memories, [], []
+        self.hears_signals = type(self.function).__name__ == "function"
+        if op.on_device:
+            self.needs_layer_lock, self.device_arrays = True, context.device_arrays
+            self.arguments.append(context.queue)
+        self.first_output = len(self.arguments) + len(op.layer.inputs) if op.layer.outputs else -1
+        self.all_fixed = True
+        cdef bint renews = op.habits.changes_arrays
+        for operand in <list>op.operands:
+            view = view_of(operand, sizes)
+            view.is_fixed &= not renews
+            self.all_fixed &= view.is_fixed
+            self.views.append(view)
+            self.arguments.append(self.new_array(view) if view.is_fixed else None)
+
+    cdef inline object new_array(self, View view):
+        return view.array(self.memories[view.slot], self.device_arrays)
+
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
+    cdef int run(self) except -1:
+        cdef Py_ssize_t index
+        cdef PyObject* view
+        if not self.needs_layer_lock:  # on the host, an earlier call may have set an array's shape
+            for index in range(len(self.views)):
+                view = PyList_GET_ITEM(self.views, index)
+                if (<View>view).is_fixed and not array_is_intact(
+                    <object>PyList_GET_ITEM(self.arguments, index),
+                    (<View>view).shape, (<View>view).dtype, (<View>view).writable,
+                ):
+                    self.arguments[index] = self.new_array(<View>view)
+        if self.all_fixed:
+            return self.call()
+        try:
+            self.set_moving_arguments(True)
+            return self.call()
+        finally:
+            self.set_moving_arguments(False)
+
+    cdef int set_moving_arguments(self, bint make) except -1:
+        cdef View view
+        cdef Py_ssize_t index = len(self.arguments) - len(self.views)
+        for view in self.views:
+            if not view.is_fixed:
+                self.arguments[index] = self.new_array(view) if make else None
+            index += 1
+        return 0
+
+    cdef inline int call(self) except -1:
+        cdef PyObject** arguments = PySequence_Fast_ITEMS(self.arguments)
+        result = PyObject_Vectorcall(self.function, arguments, len(self.arguments), NULL)
+        if (
+            result is not None
+            and (self.first_output < 0 or <PyObject*>result != arguments[self.first_output])
+            and type(result) is not self.ignored_type
+            and not self.op.take_result(result, self.arguments, self.context)
+        ):
+            self.ignored_type = type(result)
+        return 0 if self.hears_signals else PyErr_CheckSignals()
+
+
+@cython.final
+cdef class Sequence(Bound):
+    """Binds a list of ops, to run them in order. One thread at a time may run it."""
+
+    def __cinit__(self, ops, context, sizes):
+        cdef Bound step
+        self.layer_lock, self.steps = context.layer_lock, []
+        for op in ops:
+            bound = op.bind(context, sizes)
+            step = bound if isinstance(bound, Bound) else PythonCall(bound)
+            step.op = op
+            self.steps.append(step)
+
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
+    cdef int run(self) except -1:
+        """Neighbouring steps that need the layer lock share one acquisition of it."""
+        cdef Py_ssize_t index = 0
+        cdef PyObject* step
+        cdef Ticket ticket = None
+        try:
+            for index in range(len(self.steps)):
+                step = PyList_GET_ITEM(self.steps, index)
+                if (<Bound>step).needs_layer_lock:
+                    if ticket is None:
+                        ticket = self.layer_lock.enqueue(True, True)
+                        self.layer_lock.wait(ticket, INFINITY, False)
+                elif ticket is not None:
+                    self.layer_lock.leave(ticket)
+                    ticket = None
+                (<Bound>step).run()
+        except Exception as error:
+            (<Bound>self.steps[index]).op.explain(error)
+            raise
+        finally:
+            if ticket is not None:
+                self.layer_lock.leave(ticket)
+        return 0

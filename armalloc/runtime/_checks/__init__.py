@@ -1,0 +1,83 @@
+"""Finds the mistakes of layers: in a load's first runs, and in every run with `debug=True`."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from armalloc.runtime._checks.call import CheckedCall
+from armalloc.runtime._checks.debug import check_thoroughly
+from armalloc.runtime._checks.first_run import check_once
+from armalloc.runtime._compile.program import Program
+from armalloc.runtime._compile.slots import Kind
+from armalloc.runtime._ops import BoundOp, Compute, Context, Copy, Op, Sizes
+from armalloc.runtime._results import Mistake
+from armalloc.runtime._values import Value
+
+
+class Checks:
+    """Decides which runs are checked. A run that fails does not count, so a mistake keeps raising.
+
+    They are those of the first two shapes, and the first in which each resizable input is smaller.
+    """
+
+    def __init__(self, program: Program, debug: bool) -> None:
+        self._debug, self._slots = debug, program.slots
+        inputs = (slots[0].value for slots in program.slots.inputs.values())
+        self._never_smaller = {value for value in inputs if value is not None and value._varies}
+        self._passed: set[tuple[tuple[int, ...], ...]] = set()
+
+    def are_due(self, sizes: Sizes) -> bool:
+        is_new = len(self._passed) < 2 and sizes.input_shapes not in self._passed
+        return self._debug or is_new or bool(self._newly_smaller(sizes))
+
+    def note_passed(self, sizes: Sizes) -> None:
+        if not self._debug:
+            self._passed.add(sizes.input_shapes)
+            self._never_smaller = self._never_smaller - self._newly_smaller(sizes)
+
+    def wrap(self, ops: list[Op]) -> list[Op]:
+        """The same ops, with checks around the user's code."""
+        check = check_thoroughly if self._debug else check_once
+        last_reader: dict[Value, Op] = {}
+        for op in ops:
+            if isinstance(op, Compute):
+                last_reader.update({value._root: op for value in op.layer.tensor_inputs})
+            elif isinstance(op, Copy) and op.source.value is not None:
+                last_reader[op.source.value._root] = op
+
+        def checked(op: Compute) -> Op:
+            spent, constants, layer = set(), set(), op.layer
+            for position, value in enumerate([*layer.inputs, *layer.outputs]):
+                if isinstance(value, Value):
+                    kind = self._slots.of(value, op.on_device).kind
+                    if kind is Kind.POOL and last_reader.get(value._root, op) is op:
+                        spent.add(position)
+                    elif kind is Kind.CONSTANT:
+                        constants.add(position)
+            return _Checked(op, check, spent, constants)
+
+        return [checked(op) if isinstance(op, Compute) else op for op in ops]
+
+    def _newly_smaller(self, sizes: Sizes) -> set[Value]:
+        return {value for value in self._never_smaller if sizes.info(value) != value.info}
+
+
+@dataclass(eq=False)
+class _Checked(Op):
+    op: Compute
+    check: Callable[[CheckedCall], None]
+    spent: set[int]
+    constants: set[int]
+
+    def bind(self, context: Context, sizes: Sizes) -> BoundOp:
+        def run() -> None:
+            try:
+                self.check(CheckedCall(self.op, context, sizes, self.spent, self.constants))
+            except Mistake as mistake:
+                traceback.clear_frames(mistake.__traceback__)  # they hold the caller's memory
+                raise
+
+        return run
+
+    def explain(self, error: Exception) -> None:
+        self.op.explain(error)

@@ -1,0 +1,111 @@
+"""One layer or kernel in a checked run: its operands' bytes, and a call that is watched."""
+
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+
+from armalloc.runtime._backends.base import Backend, Bytes
+from armalloc.runtime._calls import view_of
+from armalloc.runtime._ops import CallLayer, Compute, Context, Sizes
+from armalloc.runtime._results import Mistake, as_outputs, require_ran
+
+_ARRAY_FIELDS = ("base_data", "offset", "queue", "shape", "dtype", "strides", "size", "nbytes")
+
+
+class CheckedCall:
+    """Operands are known by their position among the layer's inputs, outputs and scratch."""
+
+    def __init__(
+        self, op: Compute, context: Context, sizes: Sizes, spent: set[int], constants: set[int]
+    ) -> None:
+        """`spent` are the inputs and outputs that nothing reads after this call."""
+        self.op, self.context, self._sizes = op, context, sizes
+        self.spent, self._constants = spent, constants
+        self.backend: Backend = context.backends[op.on_device]
+        self.views = [view_of(operand, sizes) for operand in op.operands]
+        first = len(op.layer.inputs)
+        self.inputs = [at for at in range(first) if self.views[at].info is not None]
+        self.outputs = range(first, first + len(op.layer.outputs))
+        self.written = range(first, len(self.views))  # the outputs and the scratch
+
+    def name(self, at: int) -> str:
+        value = self.op.operands[at].value
+        assert value is not None
+        return value.name
+
+    def wait(self) -> None:
+        """Call it before `read` and `write`, and again after `call`."""
+        if self.op.on_device:
+            self.context.wait()
+
+    def read(self, at: int, start: int = 0, size: int | None = None) -> Bytes:
+        view, context = self.views[at], self.context
+        size = view.info.nbytes if size is None else size
+        memory = context.memories[view.slot]
+        return self.backend.read(context.queue, memory, view.offset + start, size)
+
+    def write(self, at: int, data: Bytes, start: int = 0) -> None:
+        view, context = self.views[at], self.context
+        self.backend.write(context.queue, context.memories[view.slot], view.offset + start, data)
+
+    def snapshot(self, positions: list[int]) -> dict[int, Bytes]:
+        return {
+            at: self.read(at) if self.op.on_device else self.read(at).copy() for at in positions
+        }
+
+    def require_unchanged(self, snapshot: dict[int, Bytes]) -> None:
+        """Restore the inputs that differ from `snapshot`, so that the mistake loses nothing."""
+        changed = [at for at, data in snapshot.items() if not np.array_equal(self.read(at), data)]
+        for at in changed if self.op.on_device else ():
+            self.write(at, snapshot[at])
+        if changed:
+            raise Mistake(
+                f"changed its input {self.name(changed[0])!r}; write to an output or to scratch"
+            )
+
+    def call(self, is_unwritten: Any = None) -> None:
+        """Call it once, and raise if it keeps an argument.
+
+        If it returns arrays that fit its outputs, and `is_unwritten()`, they are copied there.
+        """
+        op, context = self.op, self.context
+        if not isinstance(op, CallLayer):
+            op.bind(context, self._sizes)()
+            return
+        traces = self._call_layer(op, is_unwritten)
+        if any(trace() is not None for trace in traces.values()):
+            gc.collect()  # a cycle of garbage may be all that holds it
+        for at, trace in traces.items():
+            if trace() is not None:
+                raise Mistake(
+                    f"kept its argument {self.name(at)!r}, or a view of it, whose memory "
+                    "later layers and runs reuse; keep a copy, or use add_state()"
+                )
+
+    def _call_layer(self, op: CallLayer, is_unwritten: Any) -> dict[int, "weakref.ref[Any]"]:
+        context, traces = self.context, {}
+        maker = context.device_arrays if op.on_device else None
+        arrays = [view.array(context.memories[view.slot], maker) for view in self.views]
+        for at in {*self.inputs, *self.written} - self._constants:
+            arrays[at], trace = self.backend.traceable(arrays[at])
+            traces[at] = weakref.ref(trace)
+        if op.on_device:
+            arguments, before = [context.queue, *arrays], self._fields_of(arrays)
+            result = context.layer_lock.call(None, op.function, *arguments)
+            op.habits.changes_arrays |= self._fields_of(arrays) != before
+        else:
+            arguments, result = arrays, op.function(*arrays)
+        require_ran(result)
+        if result is not None and as_outputs(result, op.outputs_among(arguments)) is not None:
+            if is_unwritten is not None and is_unwritten():
+                op.note_returned_outputs()
+                op.take_result(result, arguments, context)
+            elif op.habits.returns_outputs is None:
+                op.habits.returns_outputs = False
+        return dict(sorted(traces.items()))
+
+    def _fields_of(self, arrays: list[Any]) -> list[Any]:
+        tensors = (arrays[at] for at in (*self.inputs, *self.written))
+        return [getattr(array, name, None) for array in tensors for name in _ARRAY_FIELDS]

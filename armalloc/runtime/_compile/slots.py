@@ -1,0 +1,142 @@
+"""Gives each value a storage slot: the bytes that it lives in, with its views and its aliases."""
+
+import enum
+from dataclasses import dataclass
+
+from armalloc._tensor_info import TensorInfo
+from armalloc.runtime._compile.copies import Schedule, Target
+from armalloc.runtime._compile.lifetimes import inplace_obstacle, pool_buffers
+from armalloc.runtime._network import Layer, Network
+from armalloc.runtime._values import Parameter, Value
+
+
+class Kind(enum.Enum):
+    # A context fills these two once.
+    POOL = "an intermediate"
+    CONSTANT = "a constant"
+    # Each run fills the rest.
+    INPUT = "an input of the network"
+    OUTPUT = "an output of the network"
+    PARAMETER = "a parameter"
+    STATE = "a state"
+    SPARE = "a state's next value"
+    TEMPORARY = "a copy or a host mapping"  # by an op of its own
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    kind: Kind
+    value: Value | None  # the first that lives in it, which gives it its size
+    on_device: bool
+
+    @property
+    def info(self) -> TensorInfo:
+        assert self.value is not None
+        return self.value.info
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.kind in (Kind.POOL, Kind.CONSTANT)
+
+
+class Slots:
+    """Inputs and constants are only read, so they have a slot on each side that reads them.
+
+    Any other value has one. If that is on the device, host layers reach it through a mapping.
+    """
+
+    def __init__(self, network: Network, schedule: Schedule, target: Target) -> None:
+        self.all: list[Slot] = []
+        self._by_side: dict[tuple[Value, bool], Slot] = {}
+        self._target = target
+        self._used = used = {
+            (value._root, on_device)
+            for layer, on_device in schedule.layers
+            for value in (*layer.tensor_inputs, *layer.outputs)
+        }
+        results = [v._whole for v in (*schedule.outputs.values(), *schedule.next_values.values())]
+        external = {*network._inputs.values(), *network._constants, *network._states, *results}
+        layers = [layer for layer, _ in schedule.layers]
+        buffers = pool_buffers(layers, external, target.allows_inplace)
+        self.trace = buffers.trace
+        self.pool = [self.add(Kind.POOL, owner, max(target.sides)) for owner in buffers.owners]
+        for value, row in buffers.row_of.items():
+            self._assign(value, self.pool[row])
+
+        self.inputs = {name: self._read_only(Kind.INPUT, v) for name, v in network._inputs.items()}
+        self.constants = {
+            slot: data
+            for value, data in network._constants.items()
+            for slot in self._read_only(Kind.CONSTANT, value)
+        }
+        self.parameters: dict[Parameter, Slot] = {
+            each: self.add(Kind.PARAMETER, None, False) for each in network._parameters.values()
+        }
+        self.outputs = {
+            name: self._own(Kind.OUTPUT, value._whole, (value._whole, True) in used)
+            for name, value in schedule.outputs.items()
+        }
+        self._add_states({state: value._whole for state, value in schedule.next_values.items()})
+
+    def add(self, kind: Kind, value: Value | None, on_device: bool) -> Slot:
+        self.all.append(Slot(len(self.all), kind, value, on_device))
+        return self.all[-1]
+
+    def of(self, value: Value, on_device: bool) -> Slot:
+        """Where a layer on that side finds `value`."""
+        return self._by_side[value._root, on_device]
+
+    def why_not_inplace(self, layer: Layer, on_device: bool) -> str | None:
+        """For a layer with `inplace=True`: why its output has other memory, or None."""
+        source, target = (self.of(v, on_device) for v in (layer.tensor_inputs[0], layer.outputs[0]))
+        if source is target:
+            return None
+        if not self._target.allows_inplace:
+            return "debug=True gives every layer separate memory"
+        if source.kind is not Kind.POOL:
+            return f"its input is {source.kind.value}"
+        if target.kind is not Kind.POOL:
+            return f"its output is {target.kind.value}"
+        return inplace_obstacle(layer) or "a later layer reads its input"
+
+    def _assign(self, value: Value, slot: Slot) -> Slot:
+        self._by_side[value, False] = self._by_side[value, True] = slot
+        return slot
+
+    def _own(self, kind: Kind, value: Value, on_device: bool) -> Slot:
+        return self._assign(value, self.add(kind, value, on_device))
+
+    def _read_only(self, kind: Kind, value: Value) -> list[Slot]:
+        sides = [side for side in (False, True) if (value, side) in self._used]
+        slots = [self.add(kind, value, side) for side in sides or self._target.sides[:1]]
+        self._by_side.update({(value, slot.on_device): slot for slot in slots})
+        return slots
+
+    def _add_states(self, sources: dict[Value, Value]) -> None:
+        """`sources` has each state's next value: a result, or a state that hands its buffer on.
+
+        Number the buffers of `states + spares`. After a run, buffer `rotation[i]` takes place `i`.
+        """
+        heirs = {source: state for state, source in sources.items() if source in sources}
+        index = {state: position for position, state in enumerate(sources)}
+        on_device: dict[Value, bool] = {}
+        self.rotation = [index.get(source, -1) for source in sources.values()]
+        self.spares: list[Slot] = []
+        # Delay lines first, each from its newest state. What is left then are cycles.
+        for first in sorted(sources, key=lambda state: sources[state] in sources):
+            if first in on_device:
+                continue
+            line = [first]
+            while (heir := heirs.get(line[-1], first)) is not first:
+                line.append(heir)
+            # Buffers move along the line, so all are on the device if a kernel needs one.
+            side = all(self._target.sides) or any(
+                (value, True) in self._used for value in (sources[first], *line)
+            )
+            on_device.update(dict.fromkeys(line, side))
+            if sources[first] not in sources:
+                self.rotation[index[first]] = len(self.rotation)
+                self.rotation.append(index[line[-1]])
+                self.spares.append(self._own(Kind.SPARE, sources[first], side))
+        self.states = [self._own(Kind.STATE, state, on_device[state]) for state in sources]

@@ -1,1 +1,0 @@
-"""Runs a program: its arguments, its memory and the calls of its layers."""

@@ -1,0 +1,13 @@
+from collections.abc import Callable
+from typing import Any, TypeVar, final
+
+_T = TypeVar("_T")
+
+@final
+class Ticket: ...
+
+@final
+class Mutex:
+    def __new__(cls, what: str) -> Mutex: ...
+    def call(self, timeout: float | None, function: Callable[..., _T], *arguments: Any) -> _T: ...
+    def call_released(self, function: Callable[..., _T], *arguments: Any) -> _T: ...

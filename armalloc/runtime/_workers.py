@@ -1,0 +1,165 @@
+"""Runs in flight: the threads behind `submit`, and the iterator of `map`."""
+
+import concurrent.futures
+import contextvars
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from armalloc.errors import StateError
+from armalloc.memory._storage import address_of
+from armalloc.runtime._arguments import Request
+from armalloc.runtime._context import Runner
+
+Results = dict[str, Any]
+# A signal that comes just before a wait begins does not end that wait, so waits are this short.
+_SIGNAL_SECONDS = 0.05
+_SAMPLES = 64  # of an input's elements, to notice that its array is being reused
+
+
+class _Job(NamedTuple):
+    future: Future[Results]
+    request: Request
+    deadline: float
+    variables: contextvars.Context  # the caller's, such as np.errstate
+
+
+class Workers:
+    """At most `count` threads take jobs in order. A thread ends as soon as it finds none."""
+
+    def __init__(self, runner: Runner, count: int) -> None:
+        self._runner, self.count = runner, count
+        self._lock = threading.RLock()  # guards the three fields below
+        self._jobs: deque[_Job] = deque()
+        self._threads: list[threading.Thread] = []  # all that may be alive
+        # The threads that will look for another job, each with its last one.
+        self._running: dict[threading.Thread, Future[Results]] = {}
+
+    def submit(self, request: Request, timeout: float) -> Future[Results]:
+        job = _Job(Future(), request, time.monotonic() + timeout, contextvars.copy_context())
+        try:
+            with self._lock:  # so that jobs and their turns on a state have one order
+                self._jobs.append(job)
+                self._runner.enqueue(request)
+                if self._count_running() < self.count:
+                    thread = threading.Thread(target=self._work, name="armalloc-run")
+                    self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                    thread.start()
+        except BaseException:
+            if job.future.cancel():
+                self._runner.withdraw(request)
+            raise
+        return job.future
+
+    def cancel_waiting(self) -> None:
+        with self._lock:
+            jobs, self._jobs = self._jobs, deque()
+        for job in reversed(jobs):  # the newest first, so that no run follows a cancelled one
+            job.future.cancel()
+            self._runner.withdraw(job.request)
+
+    def join(self) -> None:
+        """Wait for all jobs and threads. On one of those threads it does nothing."""
+        while threads := [thread for thread in self._threads if thread.is_alive()]:
+            if threading.current_thread() in threads:
+                return
+            self._runner.without_layer_lock(threads[0].join, _SIGNAL_SECONDS)
+
+    def join_if_idle(self, futures: list[Future[Results]]) -> None:
+        """Wait for `futures`, and for the threads too unless they have other work."""
+        for future in futures:
+            self.wait(future)
+        with self._lock:
+            others = [*self._running.values(), *(job.future for job in self._jobs)]
+        if all(future.done() for future in others):
+            self.join()
+
+    def wait(self, future: Future[Results]) -> None:
+        while not future.done():
+            self._runner.without_layer_lock(concurrent.futures.wait, [future], _SIGNAL_SECONDS)
+
+    def _count_running(self) -> int:
+        return sum(thread.is_alive() for thread in self._running)  # a fork ends threads
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        thread = threading.current_thread()
+        with self._lock:
+            self._running.pop(thread, None)
+            if not self._jobs or self._count_running() >= self.count:
+                return False
+            future, request, deadline, variables = self._jobs.popleft()
+            self._running[thread] = future
+        if not future.set_running_or_notify_cancel():
+            self._runner.withdraw(request)
+            return True
+        timeout = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+        try:
+            results = variables.run(self._runner.execute, request, timeout)
+        except BaseException as error:
+            del request
+            future.set_exception(error)
+            del future  # the traceback has this frame, which would close a cycle
+        else:
+            del request  # first: the caller may free its memory as soon as the future is done
+            future.set_result(results)
+        return True
+
+
+def in_order(
+    submit: Callable[[Any], Future[Results]], frames: Iterator[Any], workers: Workers
+) -> Iterator[Results]:
+    """Submit `frames`, one more than can run, and yield their results."""
+    pending: deque[tuple[Future[Results], dict[Any, bytes]]] = deque()
+
+    def oldest() -> Results:
+        workers.wait(pending[0][0])
+        return pending.popleft()[0].result()
+
+    try:
+        while True:
+            in_use = [samples for future, samples in pending if not future.done()]
+            try:
+                samples = _samples_of(frame := next(frames))
+                if is_sound := _are_unchanged(samples, in_use):
+                    pending.append((submit(frame), samples))
+            except Exception as error:  # the frames before it come first
+                while pending:
+                    yield oldest()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if not is_sound:
+                raise StateError(
+                    "an input was overwritten while an earlier run was reading it; give map() a "
+                    f"new array for each frame, or a ring of at least {workers.count + 1}"
+                )
+            del frame
+            while pending and (len(pending) > workers.count or pending[0][0].done()):
+                yield oldest()
+    finally:
+        for future, _ in reversed(pending):  # the newest first: no run follows a cancelled one
+            future.cancel()
+        workers.join_if_idle([future for future, _ in pending])
+
+
+def _samples_of(frame: Any) -> dict[Any, bytes]:
+    """A few elements of each NumPy array, by its name and place."""
+    return {
+        (name, address_of(array), array.shape): array.flat[:: array.size // _SAMPLES + 1].tobytes()
+        for name, array in (frame.items() if isinstance(frame, Mapping) else ())
+        if isinstance(array, np.ndarray)
+    }
+
+
+def _are_unchanged(samples: dict[Any, bytes], in_use: list[dict[Any, bytes]]) -> bool:
+    return all(each.get(key, data) == data for key, data in samples.items() for each in in_use)
