@@ -1,7 +1,7 @@
-"""A video denoiser on OpenCL, with one step in NumPy. Frames change size, and come from a ring."""
+"""A video denoiser on OpenCL, with one step in NumPy. Frames change size, and two are in flight."""
 
-import statistics
 import time
+from collections import deque
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +12,8 @@ import armalloc as am
 
 LARGEST = am.TensorInfo((720, 1280), np.uint8)
 SHAPES = [(720, 1280)] * 8 + [(540, 960)] * 8 + [(600, 800)] * 8
-RING = 3
+POOLS = 2
+RING = POOLS + 1
 SOURCE = """
 #define PIXEL const int i = get_global_id(0); if (i >= count) return
 
@@ -40,17 +41,18 @@ context = cl.create_some_context(interactive=False)
 kernels = {k.function_name: k for k in cl.Program(context, SOURCE).build().all_kernels()}
 
 
-def launch(name, queue, count, *arguments):
-    kernels[name](queue, (count + -count % 64,), (64,), np.int32(count), *arguments)
+def over(count, *arguments):
+    """A launch: the global size, the local size and the kernel's arguments."""
+    return (count + -count % 64,), (64,), np.int32(count), *arguments
 
 
-def smooth(queue, frame, out):
-    launch("smooth", queue, frame.size, frame.data, out.data)
+def each_pixel(source, out):
+    return over(out.size, source, out)
 
 
-def blend(queue, average, plane, strength, next_average, out):
-    arrays = (array.data for array in (average, plane, next_average, out))
-    launch("blend", queue, average.size, np.int32(plane.size), np.float32(strength), *arrays)
+def blending(plane, average, strength, out, next_average):
+    numbers = np.int32(plane.size), np.float32(strength)
+    return over(average.size, *numbers, average, plane, next_average, out)
 
 
 def stretch(plane, out):
@@ -60,8 +62,8 @@ def stretch(plane, out):
     out *= 255 / max(bright - dark, 1)
 
 
-def to_bytes(queue, plane, out):
-    launch("to_bytes", queue, plane.size, plane.data, out.data)
+def typed(dtype):
+    return lambda x: am.TensorInfo(x.shape, dtype)
 
 
 def denoiser():
@@ -70,35 +72,43 @@ def denoiser():
     strength = net.add_parameter("strength")
     average = net.add_state("average", np.zeros(LARGEST.shape, np.float32))
 
-    plane = net.add_layer(smooth, [frame], lambda x: am.TensorInfo(x.shape, np.float32))
-    next_average, plane = net.add_layer(
-        blend, [average, plane, strength], lambda average, plane: [average, plane], inplace=True
+    plane = net.add_kernel(kernels["smooth"], [frame], typed(np.float32), launch=each_pixel)
+    plane, next_average = net.add_kernel(
+        kernels["blend"],
+        [plane, average, strength],
+        lambda plane, average: [plane, average],
+        inplace=True,
+        launch=blending,
     )
     net.set_state(average, next_average)
     plane = net.add_layer(stretch, [plane], inplace=True, backend="CpuAcc")
-    clean = net.add_layer(to_bytes, [plane], lambda x: am.TensorInfo(x.shape, np.uint8))
+    clean = net.add_kernel(kernels["to_bytes"], [plane], typed(np.uint8), launch=each_pixel)
     net.add_output("clean", clean)
     return net
 
 
 class PlainDenoiser:
-    """The same layers without armalloc: an Array for each step, and copies to and from the host."""
+    """The same steps without armalloc: an Array for each step, and copies to and from the host."""
 
     def __init__(self, queue):
         self.queue, self.pool = queue, MemoryPool(ImmediateAllocator(queue))
         self.average = cla.zeros(queue, LARGEST.shape, np.float32, allocator=self.pool)
         self.bytes_copied = 0
 
+    def launch(self, name, launch):
+        arguments = (each.data if isinstance(each, cla.Array) else each for each in launch)
+        kernels[name](self.queue, *arguments)
+
     def run(self, frame, strength):
         queue, pool = self.queue, self.pool
         plane, blended = (cla.empty(queue, frame.shape, np.float32, allocator=pool) for _ in "ab")
-        smooth(queue, cla.to_device(queue, frame, pool), plane)
-        blend(queue, self.average, plane, strength, self.average, blended)
+        self.launch("smooth", each_pixel(cla.to_device(queue, frame, pool), plane))
+        self.launch("blend", blending(plane, self.average, strength, blended, self.average))
         on_host = blended.get()
         stretch(on_host, on_host)
         plane.set(on_host)
         clean = cla.empty(queue, frame.shape, np.uint8, allocator=pool)
-        to_bytes(queue, plane, clean)
+        self.launch("to_bytes", each_pixel(plane, clean))
         self.bytes_copied += 2 * (frame.nbytes + on_host.nbytes)
         return clean.get()
 
@@ -108,41 +118,55 @@ def start_of(buffer, shape):
     return buffer.reshape(-1)[: shape[0] * shape[1]].reshape(shape)
 
 
-def capture(frame, random):
-    ramp = np.linspace(60, 180, frame.shape[1], dtype=np.uint8)
-    np.add(ramp, random.integers(0, 30, frame.shape, np.uint8), out=frame)
+def film():
+    """Each frame, with the strength of its blend: none where the size changes."""
+    random = np.random.default_rng(0)
+    for number, shape in enumerate(SHAPES):
+        ramp = np.linspace(60, 180, shape[1], dtype=np.uint8)
+        is_new_size = number == 0 or shape != SHAPES[number - 1]
+        yield ramp + random.integers(0, 30, shape, np.uint8), 0 if is_new_size else 0.8
+
+
+def denoise(loaded, ring, frames):
+    """Yield the clean frames. A pair of buffers is used again only after its run has ended."""
+    in_flight = deque()
+    for number, (picture, strength) in enumerate(frames):
+        if len(in_flight) == len(ring):
+            yield in_flight.popleft().result()["clean"]
+        frame, clean = (start_of(buffer, picture.shape) for buffer in ring[number % len(ring)])
+        frame[...] = picture  # as a camera would
+        in_flight.append(loaded.submit({"frame": frame, "strength": strength}, {"clean": clean}))
+    while in_flight:
+        yield in_flight.popleft().result()["clean"]
+
+
+def milliseconds_each(results):
+    start = time.perf_counter()
+    count = sum(1 for _ in results)
+    return 1e3 * (time.perf_counter() - start) / count
 
 
 def main():
-    queue, random = cl.CommandQueue(context), np.random.default_rng(0)
-    plain, seconds, plain_seconds = PlainDenoiser(queue), [], []
-    with am.Runtime(queue=queue).load(denoiser(), "GpuAcc") as loaded:
-        ring, screen = [loaded.empty("frame") for _ in range(RING)], loaded.empty("clean")
-        for buffer in ring:
-            loaded.import_inputs({"frame": buffer})
-        loaded.import_outputs({"clean": screen})
+    queue, frames = cl.CommandQueue(context), list(film())
+    plain = PlainDenoiser(queue)
+    with am.Runtime(queue=queue).load(denoiser(), "GpuAcc", num_pools=POOLS) as loaded:
+        ring = [(loaded.empty("frame"), loaded.empty("clean")) for _ in range(RING)]
+        for frame, clean in ring:
+            loaded.import_inputs({"frame": frame})
+            loaded.import_outputs({"clean": clean})
 
-        for number, shape in enumerate(SHAPES):
-            frame, clean = start_of(ring[number % RING], shape), start_of(screen, shape)
-            capture(frame, random)
-            is_new_size = number == 0 or shape != SHAPES[number - 1]
-            strength = 0 if is_new_size else 0.8
-
-            start = time.perf_counter()
-            loaded.run({"frame": frame, "strength": strength}, {"clean": clean})
-            seconds.append(time.perf_counter() - start)
-            expected = plain.run(frame, strength)
-            plain_seconds.append(time.perf_counter() - start - seconds[-1])
-            assert np.array_equal(clean, expected)
-
-        held = loaded.pool_bytes + loaded.state["average"].nbytes
+        for clean, frame in zip(denoise(loaded, ring, frames), frames, strict=True):
+            assert np.array_equal(clean, plain.run(*frame))
         print(f"{len(SHAPES)} frames of {len(set(SHAPES))} sizes, the same both ways")
+
+        held = POOLS * loaded.pool_bytes + 2 * loaded.state["average"].nbytes
+        rows = [
+            ("armalloc", held, loaded.bytes_copied, denoise(loaded, ring, frames)),
+            ("plain", plain.pool.managed_bytes, plain.bytes_copied, (plain.run(*f) for f in frames)),
+        ]
         print(f"{'':<10}{'bytes held':>12}{'bytes copied':>15}{'ms a frame':>12}")
-        for name, size, copied, times in (
-            ("armalloc", held, loaded.bytes_copied, seconds),
-            ("plain", plain.pool.managed_bytes, plain.bytes_copied, plain_seconds),
-        ):
-            print(f"{name:<10}{size:>12,}{copied:>15,}{1e3 * statistics.median(times):>12.2f}")
+        for name, size, copied, results in rows:
+            print(f"{name:<10}{size:>12,}{copied:>15,}{milliseconds_each(results):>12.2f}")
 
 
 if __name__ == "__main__":

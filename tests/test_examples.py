@@ -36,5 +36,5 @@ def test_with_a_device(context):
 def test_the_denoiser_holds_and_copies_less_than_the_plain_way(context):
     rows = [line.replace(",", "").split() for line in output_of("denoiser").splitlines()[-2:]]
     (held, copied), (plain_held, plain_copied) = (map(int, row[1:3]) for row in rows)
-    assert held == 3 * 4 * 720 * 1280 < plain_held
+    assert held == 4 * 4 * 720 * 1280 < plain_held
     assert copied == 0 if context.devices[0].host_unified_memory else copied <= plain_copied

@@ -44,15 +44,15 @@ class Mixer:
     def __init__(self, context):
         import pyopencl as cl
 
-        self._kernel = cl.Kernel(cl.Program(context, _SOURCE).build(), "blend")
-        self._kernel.set_scalar_arg_dtypes(
+        self.kernel = cl.Kernel(cl.Program(context, _SOURCE).build(), "blend")
+        self.kernel.set_scalar_arg_dtypes(
             [None, np.int32, None, np.int32, np.int32, np.int32, None]
         )
 
     def __call__(self, queue, a, b, amount, backwards, out):
         if out.size:
             arguments = a.data, a.size, b.data, b.size, amount, backwards, out.data
-            self._kernel(queue, (out.size,), (1,), *arguments)
+            self.kernel(queue, (out.size,), (1,), *arguments)
 
 
 def int32(shape):
@@ -196,6 +196,14 @@ class RandomNetwork:
         add = partial(
             self.network.add_layer, layer, [a, self._amount, b], inplace=inplace, backend=side
         )
+        if on_device and not has_twin and rng.random() < 0.5:
+
+            def launch(a, amount, b, out):
+                numbers = (np.int32(n) for n in (b.size, amount, not inplace))
+                return out.size, 1, a, np.int32(a.size), b, *numbers, out
+
+            inputs, kernel = [a, self._amount, b], self._mixer.kernel
+            add = partial(self.network.add_kernel, kernel, inputs, inplace=inplace, launch=launch)
         if has_twin:
             value, twin = add(lambda *infos: [rule(*infos), int32(5)], lambda a, b: b)
             self._define(twin, twin_result)
@@ -218,12 +226,13 @@ def _on_host(array):
 
 
 def check_random_network(seed, queue=None, mixer=None, allocators=None):
-    """Run it several times, with every kind of argument and on two states."""
+    """Run it several times, with every kind of argument and on two states, and then in flight."""
     rng = random.Random(seed)
     backend = "CpuAcc" if mixer is None or rng.random() < 0.15 else "GpuAcc"
     case = RandomNetwork(seed, mixer, backend, host_layers=rng.random() < 0.7)
     options = {
         "import_memory": rng.random() < 0.8,
+        "num_pools": rng.randint(1, 3),
         "debug": rng.random() < 0.1,
         "affinity": rng.choice([None, None, am.MemoryAffinity.BUFFER]),
     }
@@ -264,3 +273,14 @@ def check_random_network(seed, queue=None, mixer=None, allocators=None):
             if rng.random() < 0.1:
                 stream[0].reset()
                 stream[1] = case.initial
+
+        frames = []
+        for _ in range(4):
+            inputs, stream = case.inputs(), rng.choice(streams)
+            expected, stream[1] = case.expected(inputs, stream[1])
+            given = {n: rng.choice(places[1:])(n, a) for n, a in inputs.items() if n != "amount"}
+            frames.append((inputs | given, stream[0], expected))
+        in_flight = [(loaded.submit(x, state=state), expected) for x, state, expected in frames]
+        for found, wanted in [*((future.result(), each) for future, each in in_flight), *streams]:
+            for name in found:
+                np.testing.assert_array_equal(found[name], wanted[name], name, strict=True)

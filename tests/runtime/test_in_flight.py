@@ -1,0 +1,182 @@
+"""Frames in flight: `submit` and `map`."""
+
+import asyncio
+import itertools
+import mmap
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
+from tests.support import eventually, interruptions
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name == "armalloc-run"]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    assert not workers()
+
+
+def frames(count=None):
+    return ({"x": DATA + k} for k in itertools.islice(itertools.count(), count))
+
+
+def history(before=copy):
+    """The state is 3 * itself + a frame, so it tells the order of the frames."""
+    net = am.Network()
+    made, total = net.add_layer(before, [net.add_input("x", INFO)]), net.add_state("total", 0 * DATA)
+    result = net.add_layer(lambda a, b, out: np.add(3 * a % 1009, b, out), [total, made])
+    net.set_state(total, result)
+    net.add_output("y", result)
+    return net
+
+
+def totals(numbers):
+    return list(itertools.accumulate(numbers, lambda total, k: 3 * total % 1009 + k))
+
+
+def test_futures_give_results_and_errors(load):
+    async def main():
+        return await asyncio.gather(*(asyncio.wrap_future(loaded.submit(f)) for f in frames(5)))
+
+    with load(chain(), num_pools=2) as loaded:
+        assert [out["y"][0] for out in asyncio.run(main())] == list(range(5))
+        with pytest.raises(am.TraceError, match="missing"):
+            loaded.submit({})
+        with mmap.mmap(-1, INFO.nbytes) as x:
+            assert not loaded.submit({"x": x}).result()["y"].any()
+        last = [loaded.submit(frame) for frame in frames(5)]
+    assert [future.result(0)["y"][0] for future in last] == list(range(5))
+    with pytest.raises(am.StateError, match="closed"):
+        loaded.submit({"x": DATA})
+    with load(chain(lambda *_: 1 / 0)) as loaded:
+        assert isinstance(loaded.submit({"x": DATA}).exception(), am.LayerError)
+
+
+def test_layers_before_the_state_overlap_and_the_state_keeps_its_order():
+    def slow(x, out):
+        meeting.wait()
+        time.sleep(0.002 * (3 - x[0] % 4))  # later frames come first
+        copy(x, out)
+
+    meeting = threading.Barrier(4, timeout=20)
+    with am.Runtime().load(history(slow), num_pools=4) as loaded:
+        assert [out["y"][0] for out in loaded.map(frames(12))] == totals(range(12))
+
+
+def test_a_layer_that_makes_the_next_value_does_not_wait_for_the_state():
+    meeting, net = threading.Barrier(3, timeout=20), am.Network()
+    made = net.add_layer(lambda *a: (meeting.wait(), copy(*a)), [net.add_input("x", INFO)])
+    last = net.add_state("last", DATA - 5)
+    net.set_state(last, made)
+    net.add_output("y", net.add_layer(np.subtract, [made, last]))
+    with am.Runtime().load(net, num_pools=3) as loaded:
+        assert [out["y"][0] for out in loaded.map(frames(9))] == [5] + [1] * 8
+
+
+@pytest.mark.parametrize("num_pools", [1, 3])
+def test_runs_and_submits_advance_a_state_in_the_order_of_the_calls(num_pools):
+    with am.Runtime().load(history(), num_pools=num_pools) as loaded:
+        for k, frame in enumerate(frames(200)):
+            (loaded.submit if k % 7 else loaded.run)(frame)
+        assert loaded.state["total"][0] == totals(range(200))[-1]
+
+
+def test_a_run_that_fails_is_cancelled_or_times_out_gives_up_its_turn():
+    def layer(x, out):
+        assert gate.wait(20) and x[0] != 1
+        copy(x, out)
+
+    gate = threading.Event()
+    with am.Runtime().load(history(layer)) as loaded:
+        futures = [loaded.submit(frame) for frame in frames(5)]
+        assert futures[3].cancel()
+        with pytest.raises(am.PoolTimeoutError):
+            loaded.run({"x": DATA}, timeout=0.01)
+        gate.set()
+        assert futures[4].result()["y"][0] == totals([0, 2, 4])[-1]
+        assert isinstance(futures[1].exception(), am.LayerError) and loaded.state.runs == 3
+
+
+def test_map_takes_one_frame_more_than_it_has_pools():
+    def counted():
+        for frame in frames(20):
+            taken.append(frame)
+            yield frame
+
+    taken = []
+    with am.Runtime().load(chain(lambda *a: (time.sleep(0.002), copy(*a))), num_pools=3) as loaded:
+        for k, out in enumerate(loaded.map(counted())):
+            assert out["y"][0] == k and len(taken) <= k + 4
+
+
+@pytest.mark.parametrize("culprit", ["layer", "iterable", "frame"])
+def test_map_gives_the_results_before_a_failure(culprit):
+    def source():
+        yield from frames(3)
+        yield {"layer": lambda: {"x": -DATA}, "frame": dict}[culprit]()
+
+    def layer(x, out):
+        assert x[1] > 0
+        copy(x, out)
+
+    seen, error = [], {"layer": am.LayerError, "iterable": KeyError, "frame": am.TraceError}
+    with am.Runtime().load(chain(layer), num_pools=2) as loaded, pytest.raises(error[culprit]):
+        for out in loaded.map(source()):
+            seen.append(out["y"][0])
+    assert seen == [0, 1, 2]
+
+
+def test_map_refuses_one_array_that_is_refilled_for_each_frame():
+    def camera():
+        for k in range(5):
+            x[:] = k
+            yield {"x": x}
+
+    x = DATA.copy()
+    with am.Runtime().load(chain(lambda *a: (time.sleep(0.2), copy(*a)))) as loaded:
+        with pytest.raises(am.StateError, match="ring of at least 2"):
+            list(loaded.map(camera()))
+
+
+def test_an_abandoned_iterator_leaves_nothing_behind(load, no_collector):
+    allocator = Counting()
+    loaded = load(chain(), allocator, num_pools=3)
+    for _ in loaded.map(frames()):
+        break
+    assert not workers()
+    loaded.free_working_memory()
+    assert not allocator.live
+
+
+@pytest.mark.parametrize("how", ["map", "submit"])
+def test_ctrl_c_cancels_the_runs_that_have_not_started(how, no_collector):
+    def layer(x, out):
+        started.append(x[0])
+        time.sleep(0.05)
+        if x[0] == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+        copy(x, out)
+
+    started, allocator = [], Counting()
+    runtime = am.Runtime({"CpuAcc": allocator})
+    with pytest.raises(KeyboardInterrupt), runtime.load(history(layer), num_pools=2) as loaded:
+        if how == "map":
+            list(loaded.map(frames()))
+        [future.result() for future in [loaded.submit(frame) for frame in frames(50)]]
+    assert len(started) < 10 and not workers() and eventually(lambda: not allocator.live)
+
+
+def test_the_state_goes_on_wherever_ctrl_c_cut_a_submit():
+    with am.Runtime().load(history()) as loaded:
+        for _ in interruptions(lambda: list(loaded.map(frames(1)))):
+            loaded.run({"x": DATA}, timeout=20)

@@ -1,0 +1,129 @@
+"""Kernels that are bound once, with `add_kernel`."""
+
+import numpy as np
+import pytest
+
+import armalloc as am
+from tests.runtime.conftest import DATA, INFO
+
+SOURCE = """
+__kernel void twice(__global const int *x, __global int *out) {
+    out[get_global_id(0)] = 2 * x[get_global_id(0)];
+}
+__kernel void scale(__global const int *x, int factor, __global int *out) {
+    const int i = get_global_id(1) * get_global_size(0) + get_global_id(0);
+    out[i] = factor * x[i];
+}
+__kernel void mirror(__global const int *x, __local int *part, __global int *out) {
+    part[get_local_id(0)] = x[get_global_id(0)];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    out[get_global_id(0)] = part[get_local_size(0) - 1 - get_local_id(0)];
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def kernels(queue):
+    from armalloc.opencl._driver.device import build_quietly
+
+    return {k.function_name: k for k in build_quietly(queue.context, SOURCE).all_kernels()}
+
+
+def one_kernel(kernel, parameters=(), info=INFO, **options):
+    net = am.Network()
+    inputs = [net.add_input("x", info, resizable=True), *map(net.add_parameter, parameters)]
+    net.add_output("y", net.add_kernel(kernel, inputs, **options))
+    return net
+
+
+@pytest.mark.parametrize("backend", ["CpuAcc", "GpuAcc"])
+def test_a_chain_of_kernels_leaves_the_users_kernel_as_it_was(queue, kernels, backend):
+    import pyopencl as cl
+    import pyopencl.array as cla
+
+    twice, mine, result = kernels["twice"], cla.to_device(queue, -DATA), cla.empty(queue, 256, "i4")
+    twice.set_args(mine.data, result.data)
+    net = am.Network()
+    value = net.add_input("x", INFO)
+    for _ in range(4):
+        value = net.add_kernel(twice, [value], inplace=True)
+    net.add_output("y", value)
+    with am.Runtime(queue=queue).load(net, backend, num_pools=2) as loaded:
+        frames = [{"x": cla.to_device(queue, DATA + k) if k % 2 else DATA + k} for k in range(8)]
+        for k, out in enumerate(loaded.map(frames)):
+            assert (out["y"] == 16 * (DATA + k)).all()
+        assert loaded.pool_bytes == INFO.nbytes
+    cl.enqueue_nd_range_kernel(queue, twice, (256,), None)
+    assert (result.get() == -2 * DATA).all()
+
+
+def test_launch_is_asked_again_only_for_a_new_shape_or_parameter(queue, kernels):
+    def launch(x, factor, out):
+        asked.append((out.shape, int(np.sum(factor))))
+        return out.shape[::-1], (1, 1), x, np.int32(np.sum(factor)), out
+
+    net = one_kernel(kernels["scale"], ["factor"], am.TensorInfo((8, 32), "i4"), launch=launch)
+    asked, mutable = [], [1]
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+
+        def run(rows, factor):
+            x = DATA.reshape(8, 32)[:rows]
+            assert np.array_equal(loaded.run({"x": x, "factor": factor})["y"], np.sum(factor) * x)
+
+        for rows in (8, 2, 8, 2):  # the checked runs, and then those that bind
+            run(rows, 3)
+        asked.clear()
+        for rows, factor in ((8, 3), (2, 3), (8, 3), (8, 5), (8, 5), (2, 3), (0, 3), (8, mutable)):
+            run(rows, factor)
+        mutable.append(1)
+        run(8, mutable)
+    assert asked == [((8, 32), 5), ((0, 32), 3), ((8, 32), 1), ((8, 32), 2)]
+
+
+def test_local_memory_and_a_parameter_by_default(queue, kernels):
+    import pyopencl as cl
+
+    def launch(x, out):
+        return x.size, 4, x, cl.LocalMemory(16), out
+
+    runtime = am.Runtime(queue=queue)
+    with runtime.load(one_kernel(kernels["mirror"], launch=launch), "GpuAcc") as loaded:
+        assert (loaded.run({"x": DATA})["y"] == DATA.reshape(-1, 4)[:, ::-1].ravel()).all()
+    with runtime.load(one_kernel(kernels["scale"], ["factor"]), "GpuAcc") as loaded:
+        with pytest.raises(am.LayerError, match=r"argument 1 is a Python int.* np\."):
+            loaded.run({"x": DATA, "factor": 3})
+        assert (loaded.run({"x": DATA, "factor": np.int32(3)})["y"] == 3 * DATA).all()
+
+
+@pytest.mark.parametrize(
+    ("launch", "reason"),
+    [
+        (lambda x, out: (x, out), "must return the global size"),
+        (lambda x, out: ((1, 1, 1, 1), None, x, out), "one to three lengths"),
+        (lambda x, out: ((256,), (1, 1), x, out), "does not fit"),
+        (lambda x, out: (256, 1 << 30, x, out), "clEnqueueNDRangeKernel"),
+        (lambda x, out: (255, 1, x, out), "left 1 of the 256"),
+        (lambda x, out: (256, 1, out, x), "changed its input"),
+        (lambda x, out: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_wrong_launch_names_its_kernel(queue, kernels, launch, reason):
+    loaded = am.Runtime(queue=queue).load(one_kernel(kernels["twice"], launch=launch), "GpuAcc")
+    with pytest.raises(am.LayerError, match=f"'twice#0' .*{reason}"):
+        loaded.run({"x": DATA})
+
+
+def test_what_cannot_be_launched_is_refused_early(queue, kernels):
+    import pyopencl as cl
+
+    for kernel, options, reason in (
+        (np.sin, {}, "must be of type Kernel"),
+        (kernels["scale"], {}, "takes 3 arguments, and has 2"),
+        (kernels["twice"], {"outputs": []}, "no output"),
+        (kernels["twice"], {"launch": 1}, "must be callable"),
+    ):
+        with pytest.raises(am.TraceError, match=reason):
+            one_kernel(kernel, **options)
+    other = cl.Context([queue.device])
+    with pytest.raises(am.TraceError, match="another OpenCL context"):
+        am.Runtime(queue=cl.CommandQueue(other)).load(one_kernel(kernels["twice"]), "GpuAcc")
