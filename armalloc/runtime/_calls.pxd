@@ -16,6 +16,11 @@ cdef class View:
     cpdef object array(self, memory, device_arrays)
 
 
+cdef class RunQueue:
+    cdef void* enter(self) noexcept
+    cdef void leave(self, void* outer) noexcept
+
+
 cdef class Bound:
     cdef object op
     cdef bint needs_layer_lock
@@ -27,6 +32,7 @@ cdef class Bound:
 cdef class Sequence(Bound):
     cdef list steps  # of Bound
     cdef Mutex layer_lock
+    cdef RunQueue run_queue
 
 
 cpdef View view_of(operand, sizes)

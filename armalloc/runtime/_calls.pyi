@@ -18,6 +18,9 @@ class View:
 def view_of(operand: Any, sizes: Any) -> View: ...
 
 @disjoint_base
+class RunQueue: ...
+
+@disjoint_base
 class Bound:
     def __call__(self, *args: Any, **kwargs: Any) -> None: ...
 

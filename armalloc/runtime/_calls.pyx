@@ -60,6 +60,19 @@ cpdef View view_of(operand, sizes):
     return view
 
 
+cdef class RunQueue:
+    """Between `enter` and `leave`, this thread's commands on other queues take turns with a run's.
+
+    So a layer may use a queue of its own. This base class serves networks that have no device.
+    """
+
+    cdef void* enter(self) noexcept:
+        return NULL
+
+    cdef void leave(self, void* outer) noexcept:
+        pass
+
+
 cdef class Bound:
     """An op that is bound to one context's memory, at one run's shapes."""
 
@@ -173,6 +186,7 @@ cdef class Sequence(Bound):
     def __cinit__(self, ops, context, sizes):
         cdef Bound step
         self.layer_lock, self.steps = context.layer_lock, []
+        self.run_queue = <RunQueue?>context.run_queue
         for op in ops:
             bound = op.bind(context, sizes)
             step = bound if isinstance(bound, Bound) else PythonCall(bound)
@@ -186,6 +200,7 @@ cdef class Sequence(Bound):
         cdef Py_ssize_t index = 0
         cdef PyObject* step
         cdef Ticket ticket = None
+        cdef void* outer = self.run_queue.enter()
         try:
             for index in range(len(self.steps)):
                 step = PyList_GET_ITEM(self.steps, index)
@@ -201,6 +216,7 @@ cdef class Sequence(Bound):
             (<Bound>self.steps[index]).op.explain(error)
             raise
         finally:
+            self.run_queue.leave(outer)
             if ticket is not None:
                 self.layer_lock.leave(ticket)
         return 0

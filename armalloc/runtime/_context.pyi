@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, final
 
 from armalloc.runtime._arguments import Request, RequestReader
+from armalloc.runtime._calls import RunQueue
 from armalloc.runtime._mutex import Mutex
 
 _T = TypeVar("_T")
@@ -36,6 +37,8 @@ class Context:
     def device_arrays(self) -> Any: ...
     @property
     def layer_lock(self) -> Mutex | None: ...
+    @property
+    def run_queue(self) -> RunQueue: ...
     @property
     def backends(self) -> dict[bool, Any]: ...
     @property

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from armalloc._pool cimport PlannedPool
 from armalloc.runtime._arguments cimport Argument, Request, RequestReader
-from armalloc.runtime._calls cimport Sequence
+from armalloc.runtime._calls cimport RunQueue, Sequence
 from armalloc.runtime._mutex cimport Mutex, deadline_after, seconds_until
 from armalloc.runtime._ports cimport Port, Shapes
 
@@ -41,6 +41,7 @@ cdef class Context:
     cdef readonly list memories  # by slot. Only pool and constant slots are filled between runs
     cdef readonly object queue, device_arrays  # None without a device
     cdef readonly Mutex layer_lock  # likewise
+    cdef readonly RunQueue run_queue
     cdef readonly dict backends  # by whether it is the device's
     cdef readonly dict kernels  # by op: this pool's own kernel object
     cdef readonly list mapped  # the device memory that host layers have mapped
@@ -61,6 +62,7 @@ cdef class Context:
         self.backend = backend = backends[max(backends)]
         self.layer_lock, self.abandoned = backend.layer_lock, backend.abandoned
         self.uses_arguments_directly = imports.enabled and not backend.protected
+        self.run_queue = RunQueue() if queue is None else backend.run_queue(queue)
         if queue is not None:
             self.finish, self.device_arrays = backend.finish, backend.array_maker(queue)
         slots = program.slots
@@ -214,8 +216,7 @@ cdef class Context:
         if port.on_device:
             if not (argument.in_opencl and argument.adapter.use_on(self.queue)):
                 return False
-            buffer = argument.adapter.array.base_data
-            self.memories[port.slot] = self.backend.memory_of_buffer(buffer, self.queue)
+            self.memories[port.slot] = self.run_queue.borrow(argument.adapter.array.base_data)
         elif argument.array is not None and cnp.PyArray_ISCARRAY_RO(argument.array):
             self.memories[port.slot] = argument.array
         else:

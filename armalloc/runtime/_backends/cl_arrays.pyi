@@ -6,7 +6,7 @@ from pyopencl.array import Array
 from typing_extensions import disjoint_base
 
 from armalloc._tensor_info import TensorInfo
-from armalloc.runtime._calls import View
+from armalloc.runtime._calls import RunQueue, View
 
 @disjoint_base
 class DeviceMemory:
@@ -21,6 +21,11 @@ class DeviceMemory:
     def whole_view(self) -> Any: ...
     def map(self, queue: cl.CommandQueue) -> NDArray[Any]: ...
     def unmap(self, queue: cl.CommandQueue) -> None: ...
+
+@final
+class ClRunQueue(RunQueue):
+    def __new__(cls, queue: cl.CommandQueue) -> ClRunQueue: ...
+    def borrow(self, buffer: Any, /) -> DeviceMemory: ...
 
 @final
 class ArrayMaker:

@@ -1,13 +1,17 @@
 """The buffers and pyopencl Arrays that kernels and layers get."""
 
 cimport cython
+from libc.stdint cimport uintptr_t
 
-from armalloc.runtime._calls cimport View
+from armalloc.opencl._driver.tracking cimport swap_run_queue
+from armalloc.runtime._calls cimport RunQueue, View
 
 import numpy as np
 from pyopencl.array import Array
 
 from armalloc._tensor_info import TensorInfo
+from armalloc.opencl._driver.interception import is_intercepted
+from armalloc.opencl._driver.tracking import mark, quirks_of
 from armalloc.opencl._memory.imports import import_buffer
 
 
@@ -59,6 +63,29 @@ cdef class DeviceMemory:
 
     def unmap(self, queue):
         """It may be repeated, also after it has failed."""
+
+
+@cython.final
+cdef class ClRunQueue(RunQueue):
+    cdef object queue
+    cdef void* handle
+    cdef object quirks  # of its driver; None if that is not intercepted
+
+    def __cinit__(self, queue):
+        self.queue, self.handle = queue, <void*><uintptr_t>queue.int_ptr
+        self.quirks = quirks_of(queue.context) if is_intercepted(queue.context) else None
+
+    def borrow(self, buffer, /):
+        """The memory of a caller's buffer. Commands on it take turns too, as those on ours do."""
+        if buffer is not None and self.quirks is not None:
+            mark(buffer, self.quirks)
+        return DeviceMemory(buffer, self.queue)
+
+    cdef void* enter(self) noexcept:
+        return swap_run_queue(self.handle)
+
+    cdef void leave(self, void* outer) noexcept:
+        swap_run_queue(outer)
 
 
 @cython.final

@@ -21,7 +21,7 @@ from armalloc.opencl._memory.storages import ClView
 from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 from armalloc.runtime._arguments import Argument
 from armalloc.runtime._backends.base import Backend, Bytes, Import, Queue, array_in, bytes_of
-from armalloc.runtime._backends.cl_arrays import ArrayMaker, DeviceMemory
+from armalloc.runtime._backends.cl_arrays import ArrayMaker, ClRunQueue, DeviceMemory
 from armalloc.runtime._backends.cl_kernels import KernelLaunch
 from armalloc.runtime._backends.cl_memory import ClImport, ViewMemory
 from armalloc.runtime._backends.host import memory_of, on_host
@@ -48,7 +48,7 @@ class _Trace:
 class ClBackend(Backend):
     on_device = True
     array_maker = ArrayMaker
-    memory_of_buffer = DeviceMemory
+    run_queue = ClRunQueue
     bind_kernel = KernelLaunch
 
     def __init__(
