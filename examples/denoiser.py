@@ -160,9 +160,10 @@ def main():
         print(f"{len(SHAPES)} frames of {len(set(SHAPES))} sizes, the same both ways")
 
         held = POOLS * loaded.pool_bytes + 2 * loaded.state["average"].nbytes
+        plainly = (plain.run(*frame) for frame in frames)
         rows = [
             ("armalloc", held, loaded.bytes_copied, denoise(loaded, ring, frames)),
-            ("plain", plain.pool.managed_bytes, plain.bytes_copied, (plain.run(*f) for f in frames)),
+            ("plain", plain.pool.managed_bytes, plain.bytes_copied, plainly),
         ]
         print(f"{'':<10}{'bytes held':>12}{'bytes copied':>15}{'ms a frame':>12}")
         for name, size, copied, results in rows:

@@ -77,7 +77,9 @@ def test_no_data_is_taken_for_a_marker(dtype, shape):
 
 @pytest.mark.parametrize("dtype", ["f4", "i4", "u8"])
 def test_adding_to_an_unwritten_output_raises(dtype):
-    loaded = am.Runtime().load(chain(lambda x, out: out.__iadd__(x), info=am.TensorInfo(256, dtype)))
+    loaded = am.Runtime().load(
+        chain(lambda x, out: out.__iadd__(x), info=am.TensorInfo(256, dtype))
+    )
     with pytest.raises(am.LayerError, match=r"unwritten|held before"):
         loaded.run({"x": DATA.astype(dtype) + 1})
 
@@ -96,7 +98,9 @@ def test_each_run_calls_a_layer_once_and_only_the_first_shapes_are_checked():
         out[...] = x
 
     marked, net, y = [], am.Network(), np.zeros(8, "f4")
-    net.add_output("y", net.add_layer(layer, [net.add_input("x", am.TensorInfo(8, "f4"), resizable=True)]))
+    net.add_output(
+        "y", net.add_layer(layer, [net.add_input("x", am.TensorInfo(8, "f4"), resizable=True)])
+    )
     with am.Runtime().load(net) as loaded:
         for size in (8, 8, 4, 4, 2, 8):
             loaded.run({"x": np.ones(size, "f4")}, {"y": y[:size]})

@@ -32,7 +32,8 @@ def frames(count=None):
 def history(before=copy):
     """The state is 3 * itself + a frame, so it tells the order of the frames."""
     net = am.Network()
-    made, total = net.add_layer(before, [net.add_input("x", INFO)]), net.add_state("total", 0 * DATA)
+    made = net.add_layer(before, [net.add_input("x", INFO)])
+    total = net.add_state("total", 0 * DATA)
     result = net.add_layer(lambda a, b, out: np.add(3 * a % 1009, b, out), [total, made])
     net.set_state(total, result)
     net.add_output("y", result)
@@ -142,9 +143,9 @@ def test_map_refuses_one_array_that_is_refilled_for_each_frame():
             yield {"x": x}
 
     x = DATA.copy()
-    with am.Runtime().load(chain(lambda *a: (time.sleep(0.2), copy(*a)))) as loaded:
-        with pytest.raises(am.StateError, match="ring of at least 2"):
-            list(loaded.map(camera()))
+    loaded = am.Runtime().load(chain(lambda *a: (time.sleep(0.2), copy(*a))))
+    with pytest.raises(am.StateError, match="ring of at least 2"):
+        list(loaded.map(camera()))
 
 
 def test_an_abandoned_iterator_leaves_nothing_behind(load, no_collector):
