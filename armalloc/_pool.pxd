@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport Py_REFCNT
 from libc.stdint cimport int64_t, uint64_t
 
 from armalloc.memory._view cimport View
@@ -18,7 +19,9 @@ cdef class ViewEntry:
     cdef object dtype
     cdef object cl_array
     cdef tuple cl_fields  # what `cl_array` was made with
+    cdef void* used_before  # the entry that was first used before this one, in this turn
 
+    cdef bint renew(self) except -1
     cdef bint is_intact(self) except -1
 
 
@@ -27,6 +30,7 @@ cdef class ViewTable:
     cdef int64_t version  # of the lifetimes that were planned
     cdef uint64_t turn  # counts the times that a group has acquired this table's pool
     cdef list entries  # by tensor; None until first used
+    cdef void* last_used  # the head of a list of the entries that this turn has used
     cdef tuple lives
     cdef tuple regions
     cdef object placement
@@ -34,6 +38,7 @@ cdef class ViewTable:
     cdef View view(self, Py_ssize_t index, manager)
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1
     cdef list renew_views(self)
+    cdef list end_turn(self)
 
 
 cdef class PlannedPool:
@@ -95,6 +100,30 @@ cdef inline void push_free(PoolManager manager, void* pool) noexcept:
     (<PlannedPool>pool).holder = NOBODY
     (<PlannedPool>pool).next_free = manager.top_free
     manager.top_free = pool
+
+
+cdef inline bint is_array_kept(void* entry) noexcept:
+    """Whether more than the view's `array` and `host` refer to its NumPy array."""
+    cdef void* array = <void*>(<ViewEntry>entry).view.array
+    return array != <void*>None and Py_REFCNT(<object>array) > 2
+
+
+cdef inline bint is_cl_array_kept(void* entry) noexcept:
+    """Whether more than the entry, the view's `cl_array` and its cache refer to that Array."""
+    cdef void* array = <void*>(<ViewEntry>entry).cl_array
+    return array != <void*>None and Py_REFCNT(<object>array) > 3
+
+
+cdef inline bint end_turn_quickly(void* table) noexcept:
+    """Forget which entries were used, up to one whose arrays the program has kept.
+
+    Each step here was paid for by the first use of a tensor in this turn.
+    """
+    cdef void* entry = (<ViewTable>table).last_used
+    while entry != NULL and not is_array_kept(entry) and not is_cl_array_kept(entry):
+        entry = (<ViewEntry>entry).used_before
+    (<ViewTable>table).last_used = entry
+    return entry == NULL
 
 
 cdef inline void mark_block(void* pool) noexcept:

@@ -44,12 +44,18 @@ cdef unsigned fork_count() noexcept:
 
 @cython.final
 cdef class ViewEntry:
+    cdef bint renew(self) except -1:
+        self.cl_array = None
+        return self.view.renew()
+
     cdef bint is_intact(self) except -1:
         """Whether earlier holders left the view's array objects as they found them."""
         host = self.view.host
         if host is not None and not array_is_intact(host, self.shape, self.dtype, True):
             return False
-        return self.cl_array is None or cl_array_is_intact(self.cl_array, self.cl_fields)
+        if self.cl_array is None:
+            return True
+        return bool(vars(self.cl_array)) and cl_array_is_intact(self.cl_array, self.cl_fields)
 
 
 @cython.final
@@ -64,19 +70,34 @@ cdef class ViewTable:
         self.entries = [None] * len(lives)
 
     cdef View view(self, Py_ssize_t index, manager):
-        cdef ViewEntry entry = <ViewEntry>self.entries[index]
-        if entry is not None and (entry.checked_turn == self.turn or entry.is_intact()):
-            entry.checked_turn = self.turn
-            return entry.view
-        cdef ViewEntry fresh = ViewEntry.__new__(ViewEntry)
-        info = self.lives[index].info
-        region = self.regions[self.placement.region_of[index]]
-        fresh.view = region._view(self.placement.offsets[index], info)
-        fresh.shape, fresh.dtype, fresh.checked_turn = info.shape, info.dtype, self.turn
-        with cython.critical_section(manager):  # in which `checked_view` borrows the old entry
-            if self.entries[index] is entry:  # else another thread was first
-                self.entries[index] = fresh
-            return (<ViewEntry>self.entries[index]).view
+        cdef ViewEntry found, entry = <ViewEntry>self.entries[index]
+        if entry is not None and entry.checked_turn != self.turn and not entry.is_intact():
+            entry.renew()
+        if entry is None:
+            entry = ViewEntry.__new__(ViewEntry)
+            info = self.lives[index].info
+            region = self.regions[self.placement.region_of[index]]
+            entry.view = region._view(self.placement.offsets[index], info)
+            entry.shape, entry.dtype = info.shape, info.dtype
+        with cython.critical_section(manager):
+            if self.entries[index] is None:  # else another thread may have been first
+                self.entries[index] = entry
+            found = <ViewEntry>self.entries[index]
+            if found.checked_turn != self.turn:
+                found.checked_turn, found.used_before = self.turn, self.last_used
+                self.last_used = <void*>found
+        return found.view
+
+    cdef list end_turn(self):
+        """Return the arrays of this turn that the program has kept."""
+        cdef list kept = []
+        while not end_turn_quickly(<void*>self):
+            if is_array_kept(self.last_used):
+                kept.append((<ViewEntry>self.last_used).view.array)
+            if is_cl_array_kept(self.last_used):
+                kept.append((<ViewEntry>self.last_used).cl_array)
+            self.last_used = (<ViewEntry>self.last_used).used_before
+        return kept
 
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1:
         cdef ViewEntry entry = self.entries[index]
@@ -89,7 +110,7 @@ cdef class ViewTable:
         return [
             self.placement.plan.trace.ids[index]
             for index, entry in enumerate(self.entries)
-            if entry is not None and (<ViewEntry>entry).view.renew()
+            if entry is not None and (<ViewEntry>entry).renew()
         ]
 
 

@@ -8,6 +8,7 @@ from armalloc._pool cimport (
     PoolManager,
     ViewEntry,
     ViewTable,
+    end_turn_quickly,
     mark_block,
     pop_free,
     push_free,
@@ -29,9 +30,9 @@ cdef enum HoldState:
     LEAVING
 
 
-# Hidden from the collector, which therefore never clears `pools` while a hold borrows from it.
+# The collector finalizes a hold, which gives its pool back, before it clears anything.
 @cython.final
-@cython.no_gc
+@cython.no_gc_clear
 cdef class PoolHold:
     cdef readonly object lifetime_manager
     cdef PoolManager pools
@@ -45,9 +46,13 @@ cdef class PoolHold:
     cdef void* pool
     cdef void* table
     cdef Py_ssize_t open_maps
+    cdef list mapped  # the arrays that this turn's maps gave, or None
+    cdef Py_ssize_t prune_at
 
     cdef int acquire_slowly(self, timeout, bint as_block) except -1
     cdef int release_slowly(self) except -1
+    cdef int note_mapped(self, array) except -1
+    cdef int expire_arrays(self) except -1
     cdef int leave(self) except -1
     cdef ViewTable held_table(self)
     cdef object pool_queue(self)
@@ -100,10 +105,12 @@ cdef inline bint release_quickly(PoolHold hold, PoolManager pools) noexcept:
     with cython.critical_section(pools):
         is_plain = hold.state == HELD and hold.pool != NULL and not (
             hold.open_maps
+            or hold.mapped is not None
             or hold.debug
             or hold.by_overrides
             or PyList_GET_SIZE(<object><void*>pools.waiters)
         )
+        is_plain = is_plain and end_turn_quickly(hold.table)
         if is_plain:
             push_free(pools, hold.pool)
             hold.pool = hold.table = NULL

@@ -1,12 +1,22 @@
 """A group's hold on a pool. Tensors refer to the hold, not the group, so there is no cycle."""
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport Py_REFCNT
 
 from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable, mark_block
+from armalloc.memory._expired cimport expire
 
 import warnings
 
+from numpy import ndarray
+
+from armalloc._planned.expired import EXPIRED_DTYPE, expire_cl_array
 from armalloc.errors import StateError
+
+
+# Module globals are gone at exit.
+cdef object array_type = ndarray, expired_dtype = EXPIRED_DTYPE, expire_on_device = expire_cl_array
 
 
 cdef class Versioned:
@@ -20,7 +30,7 @@ cdef void count_holds(Versioned lifetimes, Py_ssize_t change) noexcept:
 
 
 @cython.final
-@cython.no_gc
+@cython.no_gc_clear
 cdef class PoolHold:
     def __cinit__(
         self, lifetime_manager, Versioned lifetimes not None, PoolManager pools not None, queue,
@@ -39,7 +49,10 @@ cdef class PoolHold:
 
     def __del__(self):
         if self.pool != NULL:
-            self.leave()
+            try:
+                self.expire_arrays()
+            finally:
+                self.leave()
 
     @property
     def lifetimes(self):
@@ -119,15 +132,44 @@ cdef class PoolHold:
                 return 0
             self.state = LEAVING
         try:
+            self.expire_arrays()
             kept = (<ViewTable>self.table).renew_views() if self.debug and self.table else None
         finally:
             self.leave()
         if kept:
             warnings.warn(
-                f"views of {', '.join(map(repr, kept))} outlive the group's release, and will "
-                "show the next holder's data; copy what you need, and drop them before the release",
+                f"views of {', '.join(map(repr, kept))} outlive the group's release, and any "
+                "slice of them will show the next holder's data; copy what you need",
                 RuntimeWarning,
             )
+        return 0
+
+    cdef int note_mapped(self, array) except -1:
+        cdef list earlier
+        cdef Py_ssize_t index
+        with cython.critical_section(self.pools):
+            if self.mapped is None:
+                self.mapped, self.prune_at = [], 0
+            if len(self.mapped) >= self.prune_at:  # since a long turn may map without end
+                earlier, self.mapped = self.mapped, []
+                for index in range(len(earlier)):
+                    if Py_REFCNT(<object>PyList_GET_ITEM(earlier, index)) > 1:
+                        self.mapped.append(earlier[index])
+                self.prune_at = 2 * len(self.mapped) + 8
+            self.mapped.append(array)
+        return 0
+
+    cdef int expire_arrays(self) except -1:
+        """The next holder's data must not show through an array that the program has kept."""
+        kept, self.mapped = self.mapped or [], None
+        if self.table != NULL:
+            kept += (<ViewTable>self.table).end_turn()
+        for array in kept:
+            if type(array) is array_type:
+                expire(array, expired_dtype)
+        for array in kept:  # last, since Ctrl-C may strike in Python code
+            if type(array) is not array_type:
+                expire_on_device(array)
         return 0
 
     cdef int leave(self) except -1:

@@ -4,6 +4,7 @@ cimport cython
 
 from armalloc._planned.pool_hold cimport PoolHold, checked_view
 from armalloc._pool cimport ViewTable
+from armalloc.memory._expired cimport make_read_only
 from armalloc.memory._view cimport View
 
 from armalloc._checks import checked_alignment, checked_instance
@@ -62,7 +63,7 @@ cdef class Tensor:
 
     @property
     def array(self):
-        """The NumPy view of a tensor in host memory."""
+        """The NumPy view of a tensor in host memory. In a group, it ends at the release."""
         cdef View view = self.view()
         with cython.critical_section(view):
             array = view.array
@@ -96,14 +97,14 @@ cdef class Tensor:
     def mapped(self, mode="rw"):
         """A context that waits for the queue, and gives a NumPy array of the tensor.
 
-        Where mapping copies, "r" spares the copy back, and "w", for a block that writes every
-        element, spares a tensor above 1 MiB the copy to the host.
+        With "r" the array is read-only, and so is any after the block. "w" and "rw" keep what is
+        not written. "discard" is for a block that writes every element: where mapping copies, it
+        spares the copy to the host.
         """
-        if mode not in ("r", "w", "rw"):
-            raise TraceError(f"mode must be 'r', 'w' or 'rw', not {mode!r}")
+        if mode not in ("r", "w", "rw", "discard"):
+            raise TraceError(f"mode must be 'r', 'w', 'rw' or 'discard', not {mode!r}")
         self.view()
-        # What was not copied cannot be mapped for reading meanwhile, and a small copy is cheap.
-        return MappedTensor(self, "r" in mode or self._info.nbytes <= 1 << 20, "w" in mode)
+        return MappedTensor(self, mode != "discard", mode != "r")
 
     def allocate(self):
         """In a group, END the tensor's life, as Compute Library does. Otherwise take memory."""
@@ -240,7 +241,7 @@ cdef class MappedTensor:
 
     cdef Tensor tensor
     cdef bint read, write
-    cdef list opened  # (hold, view, queue) for each time it was entered
+    cdef list opened  # (hold, view, queue, array) for each time it was entered
 
     def __cinit__(self, Tensor tensor not None, bint read, bint write):
         self.tensor, self.read, self.write, self.opened = tensor, read, write, []
@@ -250,17 +251,22 @@ cdef class MappedTensor:
         count_maps(hold, 1)
         try:
             view, queue = self.tensor.view(), self.tensor.queue()
-            array = view.map(queue, self.read, self.write)
+            array = view.map(queue, self.read, self.write).view()
         except BaseException:
             count_maps(hold, -1)
             raise
-        self.opened.append((hold, view, queue))
+        self.opened.append((hold, view, queue, array))
+        if not self.write:
+            make_read_only(array)
+        if hold is not None:
+            hold.note_mapped(array)
         return array
 
     def __exit__(self, *_):
         if not self.opened:
             raise StateError(f"{self.tensor!r} is not mapped")
-        hold, view, queue = self.opened.pop()
+        hold, view, queue, array = self.opened.pop()
+        make_read_only(array)
         try:
             view.unmap(queue)
         finally:

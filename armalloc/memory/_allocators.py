@@ -72,10 +72,10 @@ class Region(Uncopyable):
 
     def map(self, queue: "cl.CommandQueue | None" = None) -> NDArray[np.uint8]:
         """Wait for `queue`, and return the bytes. No kernel may use them until `unmap`."""
-        return self._whole.map(queue)
+        return self._whole.map_temporary(queue)
 
     def unmap(self, queue: "cl.CommandQueue | None" = None) -> None:
-        """End one `map`. After the last, kernels see what the host wrote."""
+        """End one `map`. After the last, kernels see the writes, and the array is read-only."""
         self._whole.unmap(queue)
 
     def _view(self, offset: int, info: TensorInfo) -> MappableView:

@@ -76,7 +76,7 @@ class MappableView(View, ABC):
         """Before `memory` replaces this imported view: if it is the same, make it current."""
 
     def renew(self) -> bool:
-        """Replace the NumPy array, and tell whether someone else still holds the old one."""
+        """Replace its array objects, and tell whether someone else still holds the NumPy one."""
         if self.host is None:
             return False
         old = weakref.ref(self.host)

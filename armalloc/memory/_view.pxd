@@ -5,7 +5,8 @@ cdef class View:
     cdef public object cl_array
     cdef public object queue  # the queue that `cl_array` is bound to
 
-    cdef object lock  # guards the three fields below
+    cdef object lock  # guards the four fields below
     cdef public object host  # what `map` returns
+    cdef object temporary  # what `map_temporary` returns
     cdef readonly Py_ssize_t maps
     cdef bint written

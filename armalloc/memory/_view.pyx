@@ -5,6 +5,8 @@ Ctrl-C strikes only in Python code, so here it cannot come between a map and its
 
 cimport cython
 
+from armalloc.memory._expired cimport make_read_only
+
 from threading import RLock
 
 from armalloc.errors import StateError
@@ -36,12 +38,23 @@ cdef class View:
             self.written |= write
             return self.host
 
+    def map_temporary(self, queue):
+        """As `map`, for a user: a write after the last unmap could be lost, so it is refused."""
+        with self.lock:
+            host = self.map(queue)
+            if self.temporary is None:
+                self.temporary = host.view()
+            return self.temporary
+
     def unmap(self, queue):
         with self.lock:
             if not self.maps:
                 raise StateError("this memory is not mapped; call unmap() once for each map()")
             self.maps -= 1
             if not self.maps:
+                if self.temporary is not None:
+                    make_read_only(self.temporary)
+                    self.temporary = None
                 try:
                     self._close(queue, self.written)
                 except KeyboardInterrupt:

@@ -1,29 +1,23 @@
 """The core of a pool whose arrays are born in a driver's memory.
 
-A forked child finds such memory absent, or still shared with its parent, and cannot call the
-driver. So each fork puts a private copy in its place, and the child goes on with ordinary pages.
+A forked child gets a private copy of that memory, and goes on with ordinary pages.
 """
 
 cimport cython
-from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, strlen
-from posix.unistd cimport write
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uint64_t
 
 from armalloc._dropin.block cimport HeapRegion, round_up
 from armalloc._dropin.region_core cimport RegionCore
+from armalloc._native.fork_copies cimport ForkCopy, count_forks
 from armalloc._native.pages cimport (
     HUGE_FROM,
     advise_huge_pages,
     discard_pages,
     map_addresses,
-    map_over,
     page_size,
-    replace_pages,
     unmap_pages,
 )
-from armalloc._native.spinlock cimport lock, unlock
 
 from contextvars import Context
 
@@ -32,24 +26,6 @@ from armalloc.errors import ArmallocError
 
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*call)(void*) except -1, void* argument)
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef void (*ForkHandler)() noexcept nogil
-    int pthread_atfork(ForkHandler before, ForkHandler in_parent, ForkHandler in_child)
-
-# The whole pages that a driver has lent to a region. A region of ordinary pages has none.
-cdef struct Loan:
-    HeapRegion* region
-    size_t size
-    PyObject* owner  # a reference, which keeps them; NULL in a child, which must never drop it
-    void* copy  # during a fork
-    Loan* previous
-    Loan* next
-
-cdef Loan loans  # the head of a ring of this process's own
-loans.previous = loans.next = &loans
-cdef int loans_lock = 0
-cdef unsigned forks = 0  # between the first process and this one
 
 
 @cython.final
@@ -74,7 +50,7 @@ cdef class SharedCore(RegionCore):
         borrow,
         complain,
     ):
-        self.borrow, self.complain, self.forks, self.huge = borrow, complain, forks, huge
+        self.borrow, self.complain, self.forks, self.huge = borrow, complain, count_forks(), huge
         self.setup(limit, max_idle, debug)
         self.make_heap(alignment)
 
@@ -89,9 +65,9 @@ cdef class SharedCore(RegionCore):
     cdef void find_pages(self, HeapRegion* region, size_t size) noexcept:
         """Python runs in an empty context, so that any arrays that it makes come from no pool."""
         refusal = interruption = None
-        while self.forks == forks and region.address == NULL and refusal is None:
+        while self.forks == count_forks() and region.address == NULL and refusal is None:
             try:
-                take_loan(region, size, Context().run(self.borrow, size))
+                back_with(region, size, Context().run(self.borrow, size))
             except (ArmallocError, MemoryError) as error:
                 refusal = reason_of(error)
             except BaseException as error:
@@ -115,18 +91,13 @@ cdef class SharedCore(RegionCore):
             Py_AddPendingCall(raise_later, <void*>interruption)
 
     cdef void close_region(self, HeapRegion* region) noexcept nogil:
-        cdef Loan* loan = <Loan*>region.handle
-        if loan == NULL:
+        if region.handle == NULL:
             unmap_pages(region.address, round_up(region.size, page_size()))
-        elif loan.owner == NULL:  # the driver's books still have these addresses
-            discard_pages(region.address, loan.size)
-        else:
-            lock(&loans_lock)
-            loan.previous.next, loan.next.previous = loan.next, loan.previous
-            unlock(&loans_lock)
-            with gil:
-                Py_DECREF(<object>loan.owner)
-        free(loan)
+            return
+        with gil:
+            if (<ForkCopy>region.handle).is_inherited():  # the driver still lists these addresses
+                discard_pages(region.address, round_up(region.size, page_size()))
+            Py_DECREF(<object>region.handle)
 
 
 cdef str reason_of(error):
@@ -139,64 +110,10 @@ cdef int raise_later(void* reference) except -1:
     raise error
 
 
-cdef int take_loan(HeapRegion* region, size_t size, object owner) except -1:
-    cdef uintptr_t address = owner.address
-    cdef Loan* loan = <Loan*>calloc(1, sizeof(Loan))
-    if loan == NULL:
-        raise MemoryError
-    Py_INCREF(owner)
-    loan.region, loan.size, loan.owner = region, size, <PyObject*>owner
-    region.address, region.handle = <char*>address, loan
-    lock(&loans_lock)
-    loan.previous, loan.next = &loans, loans.next
-    loans.next.previous = loan
-    loans.next = loan
-    unlock(&loans_lock)
+cdef int back_with(HeapRegion* region, size_t size, object owner) except -1:
+    """A region of a driver's pages has a ForkCopy as its handle, and any other has none."""
+    cdef ForkCopy pages = ForkCopy(owner.address, size, owner)
+    pages.range.users = &region.users
+    Py_INCREF(pages)
+    region.address, region.handle = pages.range.address, <void*>pages
     return 0
-
-
-# These are the C library's hooks, since other threads may run between Python's and the fork.
-
-cdef void copy_loans() noexcept nogil:
-    lock(&loans_lock)
-    cdef Loan* loan = loans.next
-    while loan != &loans:
-        loan.copy = map_addresses(loan.size, 0, True)
-        if loan.copy != NULL and loan.region.users:
-            memcpy(loan.copy, loan.region.address, loan.size)
-        loan = loan.next
-
-
-cdef void drop_copies() noexcept nogil:
-    cdef Loan* loan = loans.next
-    while loan != &loans:
-        if loan.copy != NULL:
-            unmap_pages(loan.copy, loan.size)
-        loan = loan.next
-    unlock(&loans_lock)
-
-
-cdef void adopt_copies() noexcept nogil:
-    global forks
-    cdef Loan* loan = loans.next
-    cdef const char* warning = NULL
-    cdef void* address
-    while loan != &loans:
-        loan.owner, address = NULL, loan.region.address
-        if loan.copy == NULL or not replace_pages(loan.copy, address, loan.size):
-            # A crash is better than wrong contents, or than a write to the parent's arrays.
-            if not map_over(address, loan.size, not loan.region.users) or loan.region.users:
-                warning = (
-                    "armalloc: there was no memory to copy the arrays of a pool with shared_with "
-                    "for this forked process, which will crash if it uses them or that pool\n"
-                )
-        loan = loan.next
-    loans.previous = loans.next = &loans
-    forks += 1
-    unlock(&loans_lock)
-    if warning != NULL and write(2, warning, strlen(warning)) < 0:
-        pass  # there is nowhere else to say it
-
-
-if pthread_atfork(copy_loans, drop_copies, adopt_copies):
-    raise MemoryError

@@ -351,7 +351,8 @@ def test_the_prototypes_are_khronos_s():
         INTERCEPTED(CHECK)
         ONLY_CALLED(CHECK)
         _Static_assert(sizeof(ImageDescription) == sizeof(cl_image_desc), "its size");
-        _Static_assert(offsetof(ImageDescription, mem_object) == offsetof(cl_image_desc, buffer), "");
+        _Static_assert(offsetof(ImageDescription, mem_object) == offsetof(cl_image_desc, buffer),
+                       "its parent");
     """
     done = subprocess.run(compiler, input=headers + checks, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr

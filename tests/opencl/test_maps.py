@@ -89,9 +89,9 @@ def test_reading_within_a_map_for_writing_never_gives_garbage(allocator, queue, 
     outer = tensor_over(region, size, allocator)
     inner = outer if is_same else tensor_over(region, 100, allocator)
     cl.enqueue_fill_buffer(queue, region.buffer, np.uint8(5), 0, size)
-    with outer.mapped("w") as array:
-        if allocator.placement == "device" and size > 1 << 20:
-            with pytest.raises(am.StateError, match="'rw'"), inner.mapped("r"):
+    with outer.mapped("discard") as array:
+        if allocator.placement == "device":
+            with pytest.raises(am.StateError, match="'discard'"), inner.mapped("r"):
                 pass
         else:
             with inner.mapped("r") as seen:
@@ -111,7 +111,7 @@ def test_the_tensors_of_a_pool_map_into_no_more_memory_than_the_pool(allocator):
     with group:
         for tensor in group.tensors:
             with tensor.mapped() as array:
-                arrays.append(array)
+                arrays.append(array[:])
     assert max(address(a) + a.nbytes for a in arrays) - min(map(address, arrays)) <= 8192
 
 

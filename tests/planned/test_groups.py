@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -132,10 +133,10 @@ def test_views_are_made_once_for_each_pool():
     _, group, tensor = populated(allocator, num_pools=2)
     twin = group.clone()
     with group, twin:
-        mine, theirs = tensor.array, twin[tensor].array
-        assert not np.shares_memory(mine, theirs)
+        mine = weakref.ref(tensor.array)
+        assert not np.shares_memory(mine(), twin[tensor].array)
     with group:
-        assert tensor.array is mine
+        assert tensor.array is mine()
     assert allocator.calls == 2
 
 

@@ -1,5 +1,7 @@
 """What one group or holder does leaves no mark on another."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -40,9 +42,9 @@ def test_a_holder_keeps_its_own_change_and_an_untouched_array_is_kept():
         tensor.array.shape = (16,)
         assert tensor.array.shape == (16,)
     with group:
-        fresh = tensor.array
+        fresh = weakref.ref(tensor.array)
     with group:
-        assert tensor.array is fresh and fresh.shape == (4, 4)
+        assert tensor.array is fresh() and fresh().shape == (4, 4)
 
 
 @pytest.mark.parametrize("change", CL_CHANGES)
@@ -53,10 +55,10 @@ def test_the_next_holder_gets_an_unchanged_cl_array(queue, change):
     with group:
         CL_CHANGES[change](tensor.cl_array)
     with group:
-        array = tensor.cl_array
-    assert (array.shape, array.dtype, array.strides) == ((4, 4), np.float32, (16, 4))
+        array = weakref.ref(tensor.cl_array)
+        assert (array().shape, array().dtype, array().strides) == ((4, 4), np.float32, (16, 4))
     with group:
-        assert tensor.cl_array is array and array.queue == queue
+        assert tensor.cl_array is array() and array().queue == queue
 
 
 @pytest.mark.parametrize("kept", ["nothing", "clone", "tensor"])

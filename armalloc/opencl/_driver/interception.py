@@ -4,7 +4,6 @@ import functools
 import logging
 from typing import Protocol
 
-import numpy as np
 import pyopencl as cl
 
 from armalloc.memory._weak_values import WeakValues
@@ -96,7 +95,7 @@ def _probe(context: cl.Context) -> bool:
         region = cl.Buffer(context, READ_WRITE, 256)
         tracker = tracking.Tracker(region, 0, context)
         part = region.get_sub_region(0, 128)
-        cl.enqueue_fill_buffer(filling, part, np.uint8(0), 0, part.size)
+        cl.enqueue_fill_buffer(filling, part, b"0", 0, part.size)
         filling.finish()
         device.copy_by_kernel(launching, (part, 0), (part, 64), 64)
         launching.finish()

@@ -8,6 +8,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from armalloc._checks import checked_instance, round_up
+from armalloc._native.fork_copies import ForkCopy
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError
 from armalloc.memory._host_bytes import PAGE_SIZE, HostBytes, new_host_bytes
@@ -40,8 +41,11 @@ def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
     if storage is None or not storage.zero_copy:
         return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
     if isinstance(storage, MappedStorage) and storage.needs_handover:
-        return array_over(HeldStretch(storage).host_bytes(info.nbytes), info)
-    return array_over(DriverStretch(storage).host_bytes(info.nbytes), info)
+        stretch: Stretch = HeldStretch(storage)
+    else:
+        stretch = DriverStretch(storage)
+    keeper = ForkCopy(stretch.address, info.nbytes, stretch)
+    return array_over(HostBytes(stretch.address, info.nbytes, keeper), info)
 
 
 def new_result_array(device: Device, info: TensorInfo) -> NDArray[Any]:

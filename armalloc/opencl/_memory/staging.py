@@ -75,8 +75,8 @@ class Staging:
     def require_fetched(self, start: int, end: int) -> None:
         if not all(window.is_fetched for window in self._overlapping(start, end)):
             raise StateError(
-                "this memory cannot be mapped for reading while it is mapped with 'w', which "
-                "did not copy it from the device; end that block first, or give it 'rw'"
+                "this memory cannot be mapped for reading while it is mapped with 'discard', "
+                "which did not copy it from the device; end that block first, or give it 'w'"
             )
 
     def leave(

@@ -223,6 +223,11 @@ class ClView(MappableView):
         self.queue, self.cl_array = queue, array
         return array
 
+    def renew(self) -> bool:
+        self._arrays.clear()
+        self.cl_array = None
+        return super().renew()
+
     def dismiss(self) -> Callable[[], None]:
         if self.info.nbytes and not self.maps:
             self._await_other_queues(self.storage.queue)

@@ -104,6 +104,7 @@ static int slot_of(const Region *region, cl_command_queue handle) {
 }
 
 static void cool_down(Region *region) {
+    __atomic_store_n(&region->lone_user, 0, __ATOMIC_SEQ_CST);
     region->cooldown = (uint64_t)FIRST_COOLDOWN << region->waits;
     region->waits += region->waits < 32;
 }
@@ -122,6 +123,7 @@ static cl_int inherit_slot(Region *region, Queue *queue) {
         if (references == 1 && !status && region->queues[slot] == old &&
             slot_of(region, queue_handle(queue)) < 0) {
             region->queues[slot] = share(queue);
+            cool_down(region);
             old->references--;
         }
         unlock();
@@ -372,18 +374,24 @@ int take_recent_queues(void *mem, Queue **found) {
 
 int end_use(Buffer *block, long holders_at_rest, bool may_reuse_at_once, Queue **found) {
     Region *region = block->region;
+    /* With no other holder, no command can name the block, so its record is this thread's. */
+    if (__atomic_load_n(&block->holders, __ATOMIC_ACQUIRE) != holders_at_rest) return -1;
+    Slots users = block->users | __atomic_load_n(&region->outside_blocks, __ATOMIC_RELAXED);
+    block->users = 0;
+    /* A queue that catches up clears `lone_user` first, so its marker covers this block. */
+    if (!users || (may_reuse_at_once &&
+                   users == __atomic_load_n(&region->lone_user, __ATOMIC_SEQ_CST)))
+        return 0;
     int count = 0;
     lock();
-    if (block->holders != holders_at_rest) return unlock(), -1;
-    Slots users = block->users | region->outside_blocks;
-    block->users = 0;
-    bool is_one_queue = users && !(users & (users - 1));
+    bool is_one_queue = !(users & (users - 1));
     if (may_reuse_at_once && is_one_queue && !region->cooldown &&
         region->queues[__builtin_ctz(users)]->is_in_order &&
         (!region->backlog || region->caught_up & users)) {
         region->backlog = region->caught_up = users;
         region->reuses++;
-    } else if (users) {
+        __atomic_store_n(&region->lone_user, users, __ATOMIC_SEQ_CST);
+    } else {
         region->cooldown -= region->cooldown > 0;
         count = list_queues(region, users, found);
     }

@@ -35,6 +35,7 @@ typedef struct {
     Slots outside_blocks; /* they used it by a handle that is no block's, so any block may be hit */
     Slots backlog;        /* the queue that may have work on blocks that were reused at once */
     Slots caught_up;      /* those that are ordered after that work */
+    Slots lone_user;      /* `backlog`, while more of its blocks may be reused with no lock */
     uint64_t reuses;      /* counts the blocks that were reused at once */
     uint64_t cooldown;    /* frees to go before that is done again */
     unsigned waits;       /* counts the queues that had to catch up */

@@ -130,6 +130,24 @@ def status_of_child(work):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+@in_modes("adreno")
+@pytest.mark.parametrize("how", ["absent", "shared"])
+def test_a_forked_child_gets_a_copy_of_a_network_s_empty_array(queue, how):
+    net = am.Network()
+    net.add_output("y", net.add_input("x", am.TensorInfo(MIB, np.uint8)))
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        array = loaded.empty("x")
+        mark_pages(array, how)
+        array[:] = 1
+
+        def overwrite():
+            assert (array == 1).all()
+            array[:] = 2
+
+        assert status_of_child(overwrite) == 0
+        assert (array == 1).all()
+
+
 @in_modes("adreno")  # whose pages the stand-in maps itself, so that they may be tampered with
 @pytest.mark.parametrize("how", ["absent", "shared"])
 def test_a_forked_child_gets_a_copy_and_leaves_the_driver_alone(queue, driver, how):
