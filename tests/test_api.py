@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -63,12 +64,14 @@ def test_a_numpy_pool_loads_neither_planner_nor_runtime():
     assert loaded == "[]\n"
 
 
-def test_each_name_is_what_type_checkers_take_it_for():
-    (block,) = (node for node in ast.parse(inspect.getsource(am)).body if isinstance(node, ast.If))
-    homes = {alias.name: line.module for line in block.body for alias in line.names}
-    assert sorted(homes) == am.__all__
-    for name, home in homes.items():
-        assert getattr(am, name) is getattr(importlib.import_module(home), name)
+def test_type_checkers_see_the_same_names():
+    listed = ast.parse(Path(am.__file__).with_suffix(".pyi").read_text()).body[-1].value
+    assert ast.literal_eval(listed) == am.__all__
+
+
+def test_the_subpackages_need_no_import_of_their_own():
+    source = "import armalloc as am; print(am.numpy.Pool.__name__, am.opencl.Pool.__name__)"
+    assert run_python(source) == "Pool Pool\n"
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
