@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from armalloc._checks import checked_instance
 from armalloc._tensor_info import TensorInfo
+from armalloc._tiles.geometry import Reach, checked_reaches
+from armalloc._tiles.reductions import combiner
 from armalloc.errors import MemoryImportError, TraceError
 from armalloc.memory._foreign import require_unmasked
 from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 InfoRule = Callable[..., TensorInfo | Sequence[TensorInfo]]
 OneInfo = TensorInfo | Callable[..., TensorInfo]
 ManyInfos = Sequence[OneInfo] | Callable[..., Sequence[TensorInfo]]
+Halo = int | Sequence[int | None]
+Reduce = Callable[[Any, Any], Any] | Sequence[Callable[[Any, Any], Any]]
 
 
 class Kernel(NamedTuple):
@@ -45,6 +49,21 @@ class Layer(NamedTuple):
     scratch_rule: InfoRule | None = None
     inplace: bool = False
     backend: str | None = None
+    reaches: tuple[Reach | None, ...] = ()  # by leading axis; empty if it has no halo
+    reduce: Any = None  # as it was given
+    whole: tuple[Value, ...] = ()  # those of its inputs that are never cut
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether it surely works on each element alone, and broadcasts as NumPy does."""
+        function = self.function
+        return (
+            isinstance(function, np.ufunc)
+            and function.signature is None
+            and (function.nin, function.nout) == (len(self.inputs), len(self.outputs))
+            and not self.scratch
+            and self.reduce is None
+        )
 
     @property
     def tensor_inputs(self) -> list[Value]:
@@ -190,6 +209,10 @@ class Network:
         *,
         inplace: bool = False,
         backend: str | None = None,
+        halo: Halo | None = None,
+        reduce: Reduce | None = None,
+        whole: Sequence[Value] = (),
+        multiple: int | Sequence[int] = 1,
     ) -> Value: ...
 
     @overload
@@ -203,6 +226,10 @@ class Network:
         *,
         inplace: bool = False,
         backend: str | None = None,
+        halo: Halo | None = None,
+        reduce: Reduce | None = None,
+        whole: Sequence[Value] = (),
+        multiple: int | Sequence[int] = 1,
     ) -> list[Value]: ...
 
     def add_layer(
@@ -215,6 +242,10 @@ class Network:
         *,
         inplace: bool = False,
         backend: str | None = None,
+        halo: Halo | None = None,
+        reduce: Reduce | None = None,
+        whole: Sequence[Value] = (),
+        multiple: int | Sequence[int] = 1,
     ) -> Value | list[Value]:
         """Add a step that is called as `fn(*inputs, *outputs, *scratch)`, on GpuAcc with the
         queue first. Returns a value for one info, and a list of values for a list of infos.
@@ -222,6 +253,9 @@ class Network:
         `outputs` and `scratch` may be functions of the infos of the tensor inputs. Without
         `outputs` there is one, like the first tensor input. `inplace` promises that `fn` is right
         even if its first output is that input's memory. `backend` overrides that of the load.
+
+        With a `halo`, the layer may run tile by tile. `halo`, `multiple` and `reduce` are as in
+        `map_tiles`, and `whole` lists the inputs that are not cut. A ufunc needs no halo.
         """
         if name is None:
             name = f"{getattr(fn, '__name__', 'layer')}#{len(self._layers)}"
@@ -232,7 +266,10 @@ class Network:
             raise TraceError(f"calling {who} would not run its body; pass a plain function")
         if backend is not None:
             checked_instance(backend, str, f"the backend of {who}")
-        return self._add(fn, inputs, outputs, scratch, name, inplace, backend)
+        layer = Layer(name, fn, self._checked_inputs(inputs, who), [], [], backend=backend)
+        return self._add(
+            _with_halo(layer, halo, reduce, whole, multiple), outputs, scratch, inplace
+        )
 
     def add_kernel(
         self,
@@ -244,6 +281,10 @@ class Network:
         *,
         inplace: bool = False,
         launch: Callable[..., Sequence[Any]] | None = None,
+        halo: Halo | None = None,
+        reduce: Reduce | None = None,
+        whole: Sequence[Value] = (),
+        multiple: int | Sequence[int] = 1,
     ) -> Any:
         """Add a step that launches a `pyopencl.Kernel`, with no Python call in each run.
 
@@ -264,22 +305,20 @@ class Network:
         read = self._checked_inputs(inputs, who)
         function = Kernel(kernel, launch or partial(_one_item_each, len(read)))
         check = None if launch else partial(_require_default_launch, who, kernel.num_args)
-        return self._add(function, read, outputs, scratch, name, inplace, None, check)
+        layer = _with_halo(Layer(name, function, read, [], []), halo, reduce, whole, multiple)
+        return self._add(layer, outputs, scratch, inplace, check)
 
     def _add(
         self,
-        function: object,
-        inputs: object,
+        layer: Layer,
         outputs: object,
         scratch: object,
-        name: str,
         inplace: bool,
-        backend: str | None,
         check: Callable[[Layer], None] | None = None,
     ) -> Value | list[Value]:
+        """Give `layer` its outputs and scratch, and append it."""
+        name, tensors = layer.name, layer.tensor_inputs
         who = f"layer {name!r}"
-        read = self._checked_inputs(inputs, who)
-        tensors = [each for each in read if isinstance(each, Value)]
         if outputs is None and not tensors:
             raise TraceError(f"{who} has no tensor input for its output to be like; give an info")
 
@@ -302,11 +341,19 @@ class Network:
         varies = [value._varies for value in tensors]
         if not any(varies[:1] if outputs is None else varies):
             output_rule = None
-        if not any(varies):
+        if not any(varies) and not layer.reaches:  # a tile's scratch follows its shape too
             scratch_rule = None
-        layer = Layer(
-            name, function, read, written, spare, output_rule, scratch_rule, bool(inplace), backend
+        layer = layer._replace(
+            outputs=written,
+            scratch=spare,
+            output_rule=output_rule,
+            scratch_rule=scratch_rule,
+            inplace=bool(inplace),
         )
+        if isinstance(layer.reduce, tuple | list) and len(layer.reduce) != len(written):
+            raise TraceError(
+                f"{who}: reduce has {len(layer.reduce)} functions, for {len(written)} outputs"
+            )
         if check is not None:
             check(layer)
         self._layers.append(layer)
@@ -351,6 +398,29 @@ class Network:
             is_own = self._parameters.get(value.name) is value
         if not is_own:
             raise TraceError(f"{value.name!r} belongs to another network; add it to this one")
+
+
+def _with_halo(layer: Layer, halo: Any, reduce: Any, whole: Any, multiple: Any) -> Layer:
+    try:
+        kept = [whole] if isinstance(whole, Value | Parameter) else whole
+        kept = checked_instance(kept, Sequence, "whole")
+        if halo is None:
+            if reduce is None and not kept and type(multiple) is int and multiple == 1:
+                return layer
+            if not isinstance(layer.function, np.ufunc) or layer.function.signature:
+                raise TraceError("reduce, whole and multiple need a halo, such as halo=0")
+            halo = 0
+        reaches = tuple(checked_reaches(halo, multiple))
+        if reduce is not None:
+            combiner(reduce)
+            if any(reach and reach.halo for reach in reaches):
+                raise TraceError("reduce needs a halo of 0, or the halos would be counted twice")
+        if not set(map(id, kept)) <= set(map(id, layer.inputs)):
+            raise TraceError("whole must list only what is among its inputs")
+    except TraceError as error:
+        raise TraceError(f"layer {layer.name!r}: {error}") from None
+    values = tuple(each for each in kept if isinstance(each, Value))
+    return layer._replace(reaches=reaches, reduce=reduce, whole=values)
 
 
 def _one_item_each(first_output: int, *operands: Any) -> tuple[Any, ...]:
