@@ -165,7 +165,8 @@ class LoadedNetwork(Uncopyable):
         It keeps `num_pools` runs in flight, and takes one more frame than that. When the iterator
         ends, fails or is dropped, runs that have not started are cancelled, and the rest awaited.
         """
-        return in_order(partial(self.submit, state=state), iter(frames), self._workers)
+        submit = partial(self.submit, state=state)
+        return in_order(submit, iter(frames), self._inputs, self._workers)
 
     def empty(
         self, name: str, shape: SupportsIndex | Sequence[SupportsIndex] | None = None

@@ -5,8 +5,9 @@ import contextvars
 import math
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
 
 Results = dict[str, Any]
+# A few elements of each array, by its name and place. The array is kept, so no other gets its place.
+_Samples = dict[tuple[Any, ...], tuple[bytes, object]]
 # A signal that comes just before a wait begins does not end that wait, so waits are this short.
 _SIGNAL_SECONDS = 0.05
 _SAMPLES = 64  # of an input's elements, to notice that its array is being reused
@@ -116,10 +119,15 @@ class Workers:
 
 
 def in_order(
-    submit: Callable[[Any], Future[Results]], frames: Iterator[Any], workers: Workers
+    submit: Callable[[Any], Future[Results]],
+    frames: Iterator[Any],
+    input_names: Collection[str],
+    workers: Workers,
 ) -> Iterator[Results]:
     """Submit `frames`, one more than can run, and yield their results."""
-    pending: deque[tuple[Future[Results], dict[Any, bytes]]] = deque()
+    pending: deque[tuple[Future[Results], _Samples]] = deque()
+    # The garbage collector clears this before it closes the iterator. A plain drop does not.
+    uncollected = weakref.ref(pending, id)
 
     def oldest() -> Results:
         workers.wait(pending[0][0])
@@ -129,7 +137,7 @@ def in_order(
         while True:
             in_use = [samples for future, samples in pending if not future.done()]
             try:
-                samples = _samples_of(frame := next(frames))
+                samples = _samples_of(frame := next(frames), input_names)
                 if is_sound := _are_unchanged(samples, in_use):
                     pending.append((submit(frame), samples))
             except Exception as error:  # the frames before it come first
@@ -143,23 +151,25 @@ def in_order(
                     "an input was overwritten while an earlier run was reading it; give map() a "
                     f"new array for each frame, or a ring of at least {workers.count + 1}"
                 )
-            del frame
+            del frame, samples, in_use
             while pending and (len(pending) > workers.count or pending[0][0].done()):
                 yield oldest()
     finally:
         for future, _ in reversed(pending):  # the newest first: no run follows a cancelled one
             future.cancel()
-        workers.join_if_idle([future for future, _ in pending])
+        # The collector may have interrupted one of those very runs, so it must not wait for them.
+        if uncollected() is not None:
+            workers.join_if_idle([future for future, _ in pending])
 
 
-def _samples_of(frame: Any) -> dict[Any, bytes]:
-    """A few elements of each NumPy array, by its name and place."""
-    return {
-        (name, address_of(array), array.shape): array.flat[:: array.size // _SAMPLES + 1].tobytes()
-        for name, array in (frame.items() if isinstance(frame, Mapping) else ())
-        if isinstance(array, np.ndarray)
-    }
+def _samples_of(frame: Any, names: Collection[str]) -> _Samples:
+    samples: _Samples = {}
+    for name, array in frame.items() if isinstance(frame, Mapping) else ():
+        if name in names and isinstance(array, np.ndarray):
+            elements = array.flat[:: array.size // _SAMPLES + 1].tobytes()
+            samples[name, address_of(array), array.shape] = elements, array
+    return samples
 
 
-def _are_unchanged(samples: dict[Any, bytes], in_use: list[dict[Any, bytes]]) -> bool:
-    return all(each.get(key, data) == data for key, data in samples.items() for each in in_use)
+def _are_unchanged(samples: _Samples, in_use: list[_Samples]) -> bool:
+    return all(each[key][0] == samples[key][0] for each in in_use for key in each.keys() & samples)

@@ -1,6 +1,7 @@
 """Frames in flight: `submit` and `map`."""
 
 import asyncio
+import gc
 import itertools
 import mmap
 import signal
@@ -146,6 +147,39 @@ def test_map_refuses_one_array_that_is_refilled_for_each_frame():
     loaded = am.Runtime().load(chain(lambda *a: (time.sleep(0.2), copy(*a))))
     with pytest.raises(am.StateError, match="ring of at least 2"):
         list(loaded.map(camera()))
+
+
+def test_map_takes_neither_a_new_array_at_an_old_address_nor_a_parameter_for_a_refill():
+    def layer(x, seen, out):
+        time.sleep(0.002)
+        seen += 1
+        copy(x, out)
+
+    def slow_source():
+        for k in range(6):
+            time.sleep(0.01)  # the last run ends meanwhile, and drops its input
+            yield {"x": np.full_like(DATA, k), "seen": seen}
+
+    net, seen = am.Network(), np.zeros(1)
+    net.add_output("y", net.add_layer(layer, [net.add_input("x", INFO), net.add_parameter("seen")]))
+    with am.Runtime().load(net) as loaded:
+        assert [out["y"][0] for out in loaded.map(slow_source())] == list(range(6))
+
+
+def test_an_iterator_may_be_collected_within_one_of_its_own_runs(no_collector):
+    def layer(x, out):
+        if x[0] == 1:
+            assert dropped.wait(20)
+            gc.collect()
+        copy(x, out)
+
+    dropped = threading.Event()
+    with am.Runtime().load(chain(layer), num_pools=2) as loaded:
+        cycle = [loaded.map([{"x": DATA}, {"x": DATA + 1}, {"x": DATA + 2}])]
+        cycle.append(cycle)
+        assert next(cycle[0])["y"][0] == 0
+        del cycle
+        dropped.set()
 
 
 def test_an_abandoned_iterator_leaves_nothing_behind(load, no_collector):
