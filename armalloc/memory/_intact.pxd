@@ -4,6 +4,7 @@
 from cpython.long cimport PyLong_AsSsize_t
 from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stdint cimport uint64_t, uintptr_t
 
 
 # Only accessors of fields, which work without NumPy's import_array().
@@ -18,6 +19,21 @@ cdef extern from "numpy/ndarraytypes.h":
         NPY_ARRAY_C_CONTIGUOUS
         NPY_ARRAY_OWNDATA
         NPY_ARRAY_WRITEABLE
+
+
+cdef inline uint64_t mix(uint64_t digest, uint64_t word) noexcept:
+    return (digest ^ word) * 0x9E3779B97F4A7C15ULL
+
+
+cdef inline uint64_t array_digest(PyObject* array, uint64_t digest) noexcept:
+    """Add a NumPy array's type, flags and shape to `digest`. Keep its first dtype alive."""
+    cdef PyArrayObject* fields = <PyArrayObject*>array
+    cdef int axis, rank = PyArray_NDIM(fields)
+    digest = mix(digest, <uintptr_t>PyArray_DESCR(fields))
+    digest = mix(digest, <uint64_t>PyArray_FLAGS(fields) << 8 | rank)
+    for axis in range(rank - 1):  # a view keeps its size, so the last length follows
+        digest = mix(digest, PyArray_DIM(fields, axis))
+    return digest
 
 
 cdef inline bint array_is_intact(array, tuple shape, dtype, bint writable) noexcept:

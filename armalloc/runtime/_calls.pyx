@@ -7,13 +7,17 @@ from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
 
-from armalloc.memory._intact cimport array_is_intact
+from armalloc.memory._intact cimport array_digest
 from armalloc.runtime._mutex cimport Ticket
 
 
 cdef extern from "Python.h":
-    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+    ctypedef object (*vectorcallfunc)(object, PyObject* const*, size_t, PyObject*)
+    object PyObject_Vectorcall(object, PyObject* const*, size_t, PyObject*)
+    vectorcallfunc PyVectorcall_Function(object function)
+    bint PyFunction_Check(object function)
 
 cdef extern from "numpy/arrayobject.h":
     enum: NPY_MAXDIMS
@@ -106,7 +110,11 @@ cdef class LayerCall(Bound):
     """
 
     cdef object function
+    cdef vectorcallfunc vectorcall
     cdef list arguments  # the queue on a device, and then an array for each of `views`
+    cdef PyObject** items  # of that list, whose length never changes
+    cdef Py_ssize_t count
+    cdef uint64_t digest  # of the fixed arrays as they were made, on the host
     cdef list views
     cdef Py_ssize_t first_output  # in `arguments`; -1 if there is none
     cdef bint all_fixed
@@ -119,7 +127,10 @@ cdef class LayerCall(Bound):
         cdef View view
         self.op, self.function, self.context = op, op.function, context
         self.memories, self.arguments, self.views = context.memories, [], []
-        self.hears_signals = type(self.function).__name__ == "function"
+        self.hears_signals = PyFunction_Check(self.function)
+        self.vectorcall = PyObject_Vectorcall
+        if self.hears_signals:
+            self.vectorcall = PyVectorcall_Function(self.function)
         if op.on_device:
             self.needs_layer_lock, self.device_arrays = True, context.device_arrays
             self.arguments.append(context.queue)
@@ -131,24 +142,36 @@ cdef class LayerCall(Bound):
             view.is_fixed &= not renews
             self.all_fixed &= view.is_fixed
             self.views.append(view)
-            self.arguments.append(self.new_array(view) if view.is_fixed else None)
+            self.arguments.append(None)
+        self.items, self.count = PySequence_Fast_ITEMS(self.arguments), len(self.arguments)
+        self.make_fixed_arguments()
+
+    cdef int make_fixed_arguments(self) except -1:
+        cdef View view
+        cdef Py_ssize_t index = len(self.arguments) - len(self.views)
+        for view in self.views:
+            if view.is_fixed:
+                self.arguments[index] = self.new_array(view)
+            index += 1
+        if not self.needs_layer_lock:
+            self.digest = self.current_digest()
+        return 0
 
     cdef inline object new_array(self, View view):
         return view.array(self.memories[view.slot], self.device_arrays)
 
-    @cython.boundscheck(False)
-    @cython.wraparound(False)
-    cdef int run(self) except -1:
+    cdef inline uint64_t current_digest(self) noexcept:
         cdef Py_ssize_t index
-        cdef PyObject* view
-        if not self.needs_layer_lock:  # on the host, an earlier call may have set an array's shape
-            for index in range(len(self.views)):
-                view = PyList_GET_ITEM(self.views, index)
-                if (<View>view).is_fixed and not array_is_intact(
-                    <object>PyList_GET_ITEM(self.arguments, index),
-                    (<View>view).shape, (<View>view).dtype, (<View>view).writable,
-                ):
-                    self.arguments[index] = self.new_array(<View>view)
+        cdef uint64_t digest = 0
+        for index in range(self.count):
+            if self.items[index] != <PyObject*>None:
+                digest = array_digest(self.items[index], digest)
+        return digest
+
+    cdef int run(self) except -1:
+        # On the host, an earlier call may have set an array's shape, type or flags.
+        if not self.needs_layer_lock and self.current_digest() != self.digest:
+            self.make_fixed_arguments()
         if self.all_fixed:
             return self.call()
         try:
@@ -167,11 +190,10 @@ cdef class LayerCall(Bound):
         return 0
 
     cdef inline int call(self) except -1:
-        cdef PyObject** arguments = PySequence_Fast_ITEMS(self.arguments)
-        result = PyObject_Vectorcall(self.function, arguments, len(self.arguments), NULL)
+        result = self.vectorcall(self.function, self.items, self.count, NULL)
         if (
             result is not None
-            and (self.first_output < 0 or <PyObject*>result != arguments[self.first_output])
+            and (self.first_output < 0 or <PyObject*>result != self.items[self.first_output])
             and type(result) is not self.ignored_type
             and not self.op.take_result(result, self.arguments, self.context)
         ):

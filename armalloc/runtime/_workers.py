@@ -19,7 +19,7 @@ from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
 
 Results = dict[str, Any]
-# A few elements of each array, by its name and place. The array is kept, so no other gets its place.
+# A few elements of each array, by name and place. The array is kept, so no other gets its place.
 _Samples = dict[tuple[Any, ...], tuple[bytes, object]]
 # A signal that comes just before a wait begins does not end that wait, so waits are this short.
 _SIGNAL_SECONDS = 0.05
