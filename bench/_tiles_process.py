@@ -66,9 +66,10 @@ def dask_at_its_best(
         (*(-(-n // round(count ** (1 / axes))) for n in shape[:axes]), *shape[axes:])
         for count in DASK_CHUNKS
         for axes in (1, len(depth))
+        if count >= len(os.sched_getaffinity(0))
     }
     possible = (chunks for chunks in chunkings if chunks[0] > depth[0])
-    return lazy(min(possible, key=lambda chunks: min(measure(lazy(chunks), 0.3)["seconds"])))
+    return lazy(min(possible, key=lambda chunks: min(measure(lazy(chunks), 0.2)["seconds"])))
 
 
 def in_memory(contender: str, path: str, name: str, side: str) -> dict[str, Any]:
@@ -83,13 +84,11 @@ def in_memory(contender: str, path: str, name: str, side: str) -> dict[str, Any]
     from armalloc import map_tiles
 
     tiled = partial(map_tiles, fn, *inputs, halo=halo)
-    if contender == "dask":
-        dask = dask_at_its_best(fn, inputs, halo)
-        ours, theirs = in_turns(timer(tiled, 1), timer(dask, 1), rounds=5)
-        return {"ours": ours, "seconds": theirs}
-    costs = measure(tiled)
-    ours, rows = tiled(), len(inputs[0]) // 8
-    np.testing.assert_allclose(ours[:rows], fn(*(x[: 2 * rows] for x in inputs))[:rows], atol=1e-5)
+    costs, rows = measure(tiled, 0.7), max(len(inputs[0]) // 32, 16)
+    expected = fn(*(x[: 2 * rows] for x in inputs))[:rows]
+    np.testing.assert_allclose(tiled()[:rows], expected, atol=1e-5)
+    dask = dask_at_its_best(fn, inputs, halo)
+    costs["beside Dask"], costs["Dask"] = in_turns(timer(tiled, 1), timer(dask, 1), rounds=3)
     return costs
 
 

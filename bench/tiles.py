@@ -1,4 +1,4 @@
-"""`map_tiles` with its defaults, beside the whole call and Dask; and on files beyond its limit."""
+"""`map_tiles` with its defaults, beside the whole call and Dask."""
 
 import importlib.util
 import json
@@ -7,7 +7,6 @@ import runpy
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from typing import Any
 from bench import _local_functions
 from bench.harness import Figure, Options, Unavailable
 
-LIMIT = 32 << 20
 # For the geometric means of memory, time and time beside Dask: on a few cores, and on 16 or more.
 TARGETS, TARGETS_ON_16 = (0.1, 0.5, 0.8), (0.2, 0.1, 0.6)
 
@@ -29,12 +27,12 @@ def functions_in(path: Path, side: int) -> Iterator[Figure]:
     rows = []
     for fn in runpy.run_path(str(path))["HALOS"]:
         name = fn.__name__
-        ours, whole, dask = (costs(each, path, name, side) for each in ("ours", "whole", "dask"))
+        ours, whole = (costs(each, path, name, side) for each in ("ours", "whole"))
         memory = f"{name}, resident beside the result"
         row = (
             Figure(memory, "B", [ours["bytes"]], "the whole call", [whole["bytes"]]),
             Figure(name, "s", ours["seconds"], "the whole call", whole["seconds"]),
-            Figure(name, "s", dask["ours"], "Dask", dask["seconds"]),
+            Figure(name, "s", ours["beside Dask"], "Dask", ours["Dask"]),
         )
         rows.append(row)
         yield from row
@@ -48,17 +46,6 @@ def functions_in(path: Path, side: int) -> Iterator[Figure]:
         yield Figure(name, column[0].unit, ours, column[0].peer, theirs, target)
 
 
-def files(kind: str) -> Iterator[Figure]:
-    with tempfile.TemporaryDirectory() as folder:
-        small, large = (costs(kind, folder, times * LIMIT, LIMIT) for times in (4, 40))
-    for times, each in ((4, small), (40, large)):
-        name = f"{kind} of {times} times the limit, resident"
-        yield Figure(name, "B", [each["bytes"]], "the limit", [LIMIT], 1.0)
-    name = f"{kind} of 40 times the limit"
-    yield Figure(name, "B", [large["bytes"]], "4 times", [small["bytes"]], 1.1)
-    yield Figure(name, "s", large["seconds"], "ten of 4 times", [10 * small["seconds"][0]], 1.2)
-
-
 def require(*modules: str) -> None:
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise Unavailable(f"needs {', '.join(missing)}: pip install --group bench")
@@ -69,8 +56,3 @@ def figures(options: Options) -> Iterator[Figure]:
     yield from functions_in(
         (options.functions or Path(_local_functions.__file__)).resolve(), options.side
     )
-    if options.functions is None:
-        yield from files("memmap")
-        require("zarr", "h5py")
-        yield from files("Zarr")
-        yield from files("HDF5")

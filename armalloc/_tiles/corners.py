@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from armalloc._checks import round_up
-from armalloc._tiles import reductions, seams
+from armalloc._tiles import outlines, reductions, seams
 from armalloc._tiles.calls import WHOLE, Call, Result
 from armalloc._tiles.geometry import Axis, Index, Reach
 from armalloc._tiles.scheduler import Combine
@@ -258,6 +258,8 @@ class _Corners:
                 if gap > allowed[number]:
                     where = "its results for a corner, whole and in tiles,"
                     raise seams.reaches_further(call.name, call.halo, where, gap)
+        if any(map(outlines.is_mask, call.arrays_in(self.whole))):
+            outlines.require_local(call, found.results, self.sizes, self.pool)
 
     def _alone(self, alter: Alter) -> Iterator[Any]:
         call = self.call

@@ -17,8 +17,8 @@ Alter = Callable[[Array], None] | None  # changes a copy of an input in place
 # value, for floats of 16 bits, of 32 bits, and of more.
 EPSILONS = {16: 2, 32: 16}
 EPSILONS_OF_DOUBLES = 4096
-# Where large values cancel, rounding is larger than that. Results may then differ by so many times
-# what they do when the inputs' last bits change, but not by more than this share of the largest.
+# Where large values cancel, those set the rounding. Results may also differ by so many times what
+# they do when the inputs' last bits change, but not by more than this share of the largest result.
 NOISE_FACTOR, MOST_NOISE = 16, 0.01
 SAMPLES = 4096
 
@@ -70,8 +70,12 @@ def rounding(result: Array) -> float:
         return max(rounding(result[name]) for name in result.dtype.names)
     if result.dtype.kind not in "fc":
         return 0.0
-    kind = np.finfo(result.dtype)
-    return EPSILONS.get(kind.bits, EPSILONS_OF_DOUBLES) * float(kind.eps) * largest(result)
+    return _relative_rounding(result.dtype) * largest(result)
+
+
+def _relative_rounding(dtype: np.dtype[Any]) -> float:
+    kind = np.finfo(dtype)
+    return EPSILONS.get(kind.bits, EPSILONS_OF_DOUBLES) * float(kind.eps)
 
 
 def allowance(gap: float, compute: Callable[[Alter], Array]) -> float:
@@ -81,29 +85,57 @@ def allowance(gap: float, compute: Callable[[Alter], Array]) -> float:
     """
     result = compute(None)
     allowed = rounding(result)
-    if gap <= allowed or result.dtype.kind not in "fc" or gap > MOST_NOISE * largest(result):
+    if gap <= allowed or result.dtype.kind not in "fc":
         return allowed
-    every = result.size // SAMPLES | 1
+    every, most = result.size // SAMPLES | 1, largest(result)
     sample, shape = result.flat[::every], result.shape
     del result  # since the next takes its room
-    nudged = compute(_nudge)
-    if nudged.shape != shape:
+    nudge = _Nudge("fc")
+    try:
+        nudged = compute(nudge)
+        if not nudge.step:
+            del nudged
+            nudged = compute(nudge := _Nudge("iu"))
+    except (IndexError, ValueError):  # the function may refuse that data
+        return allowed
+    if not nudge.step or nudged.shape != shape:
         return allowed
     with np.errstate(all="ignore"):
         changes = np.abs(nudged.flat[::every] - sample)
     # The median, since a threshold turns a few changes of one bit into large ones.
-    return max(allowed, NOISE_FACTOR * float(np.median(np.nan_to_num(changes, posinf=0))))
+    change = float(np.median(np.nan_to_num(changes, posinf=0)))
+    relative, cancelled = _relative_rounding(sample.dtype), change / nudge.step
+    noise = max(relative * cancelled, NOISE_FACTOR * change if nudge.kinds == "fc" else 0)
+    # A result may be nothing but rounding, as a high-pass of a flat area is.
+    if most <= min(noise, relative * nudge.largest):
+        return noise
+    return max(allowed, min(noise, MOST_NOISE * most))
 
 
-def _nudge(array: Array) -> None:
-    """Change the last bit of some of an input's floats."""
-    if array.dtype.kind in "fc":
-        with np.errstate(all="ignore"):
-            array.ravel("K")[::3] *= 1 + np.finfo(array.dtype).eps
+class _Nudge:
+    """Changes the last bit of some elements, in the inputs whose types are of these kinds."""
+
+    def __init__(self, kinds: str) -> None:
+        self.kinds = kinds
+        self.largest = 0.0  # of those inputs
+        self.step = 0.0  # the most that it changed one, as a share of that one's largest value
+
+    def __call__(self, array: Array) -> None:
+        if array.dtype.kind not in self.kinds:
+            return
+        most, some = largest(array), array.ravel("K")[::3]
+        if array.dtype.kind in "iu":
+            some ^= 1
+            step = 1 / max(most, 1)
+        else:
+            step = float(np.finfo(array.dtype).eps)
+            with np.errstate(all="ignore"):
+                some *= 1 + np.finfo(array.dtype).eps
+        self.largest, self.step = max(self.largest, most), max(self.step, step)
 
 
 def largest(array: Array) -> float:
-    """The largest finite magnitude in an array of floats."""
+    """The largest finite magnitude in an array of numbers."""
     with np.errstate(all="ignore"):
         magnitudes = np.abs(array)
     return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))

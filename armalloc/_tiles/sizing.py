@@ -18,7 +18,7 @@ from armalloc._tiles.geometry import Axis, Grid
 CALL = 16 << 10
 # Threads hand the GIL over around each array operation. For a tile, that costs this many bytes,
 # and no other thread can run Python meanwhile.
-HANDOVER = 64 << 10
+HANDOVER = 128 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
 ROW = 128
 # Each doubling of a thread's memory beyond the cache adds this much for each byte.

@@ -31,16 +31,17 @@ MADV_PAGEOUT = 21  # Linux's; Python has no name for it
 
 def require_plain(array: object, what: str) -> None:
     """Refuse a subclass of ndarray whose meaning would be lost in a plain copy."""
+    if not isinstance(array, np.ndarray) or type(array) in (np.ndarray, np.memmap):
+        return  # before np.ma is named, since importing that takes more than a MiB
     if isinstance(array, np.ma.MaskedArray):
         raise TraceError(
             f"{what} is a masked array, whose mask tiles would lose. Use its data and "
             "np.ma.getmaskarray of it as two plain arrays, or fill it with NaN"
         )
-    if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
-        raise TraceError(
-            f"{what} is a {type(array).__name__}, but tiles are plain NumPy arrays; convert it "
-            "with np.asarray"
-        )
+    raise TraceError(
+        f"{what} is a {type(array).__name__}, but tiles are plain NumPy arrays; convert it "
+        "with np.asarray"
+    )
 
 
 class Storage:

@@ -165,3 +165,37 @@ def test_a_smallest_tile_of_terabytes_is_refused_unread():
     x = np.broadcast_to(np.float32(0), (100, 1 << 40))
     with pytest.raises(am.OutOfMemoryError, match="cannot be cut"):
         am.map_tiles(np.sqrt, x, halo=0, memory_limit="1MiB")
+
+
+def fill_holes(mask):
+    """Whatever the background cannot reach from the edge, along rows and columns."""
+    walls = (np.maximum.accumulate(mask, axis) for axis in (0, 1))
+    back = (np.flip(np.maximum.accumulate(np.flip(mask, axis), axis), axis) for axis in (0, 1))
+    return np.logical_and.reduce([*walls, *back])
+
+
+@pytest.mark.parametrize("halo", [0, 20, (3, 3)])
+@pytest.mark.parametrize(
+    "fn", [lambda x: fill_holes(x > 5), lambda x: fill_holes(x < 7).astype(np.float32)]
+)
+@pytest.mark.parametrize("ground", [0, 9])
+def test_a_function_that_follows_shapes_larger_than_any_tile(fn, halo, ground):
+    x = np.full((3000, 1000), ground, np.uint8)
+    x[200:-200, 100:-100] = 9 - ground
+    x[210:-210, 110:-110] = ground
+    with pytest.raises(am.LayerError, match="reaches further"):
+        am.map_tiles(fn, x, halo=halo)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_rounding_is_no_seam_where_a_flat_area_cancels(dtype):
+    def high_pass(x):
+        padded = np.pad(x, ((2, 2), (0, 0)), "edge")
+        kernel = np.fft.rfft(np.array([-1, -2, 6, -2, -1], (x / 1).dtype) / 7, len(padded))
+        return np.fft.irfft(np.fft.rfft(padded, axis=0) * kernel[:, None], len(padded), 0)[4:]
+
+    x = np.full((3001, 401), 101, dtype)
+    x[1400:1600] = noise(200, 401)
+    np.testing.assert_allclose(am.map_tiles(high_pass, x, halo=2), high_pass(x), atol=1e-3)
+    with pytest.raises(am.LayerError, match="reaches further"):
+        am.map_tiles(high_pass, np.pad(x[1400:1600].repeat(9, 0), 600), halo=1)
