@@ -17,6 +17,9 @@ cdef class View:
 
 
 cdef class RunQueue:
+    cdef void* last_event  # of the kernel that ended a run, until the run waits for it
+
+    cdef int wait(self) except -1
     cdef void* enter(self) noexcept
     cdef void leave(self, void* outer) noexcept
 
@@ -24,6 +27,7 @@ cdef class RunQueue:
 cdef class Bound:
     cdef object op
     cdef bint needs_layer_lock
+    cdef bint ends_run  # nothing comes between it and the run's wait for the queue
 
     cdef int run(self) except -1
 

@@ -65,10 +65,14 @@ cpdef View view_of(operand, sizes):
 
 
 cdef class RunQueue:
-    """Between `enter` and `leave`, this thread's commands on other queues take turns with a run's.
+    """A context's queue. This base class serves networks that have no device.
 
-    So a layer may use a queue of its own. This base class serves networks that have no device.
+    Between `enter` and `leave`, this thread's commands on other queues take turns with it. So a
+    layer may use a queue of its own.
     """
+
+    cdef int wait(self) except -1:
+        return 0
 
     cdef void* enter(self) noexcept:
         return NULL

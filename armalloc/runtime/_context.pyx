@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from armalloc._pool cimport PlannedPool
 from armalloc.runtime._arguments cimport Argument, Request, RequestReader
-from armalloc.runtime._calls cimport RunQueue, Sequence
+from armalloc.runtime._calls cimport Bound, RunQueue, Sequence
 from armalloc.runtime._mutex cimport Mutex, deadline_after, seconds_until
 from armalloc.runtime._ports cimport Port, Shapes
 
@@ -46,7 +46,7 @@ cdef class Context:
     cdef readonly dict kernels  # by op: this pool's own kernel object
     cdef readonly list mapped  # the device memory that host layers have mapped
     cdef public int64_t bytes_copied  # in this run
-    cdef object program, checks, imports, backend, finish
+    cdef object program, checks, imports, backend
     cdef dict abandoned  # the backend's
     cdef bint uses_arguments_directly
     cdef bint is_prepared  # false before the first run, and after one that failed
@@ -64,7 +64,7 @@ cdef class Context:
         self.uses_arguments_directly = imports.enabled and not backend.protected
         self.run_queue = RunQueue() if queue is None else backend.run_queue(queue)
         if queue is not None:
-            self.finish, self.device_arrays = backend.finish, backend.array_maker(queue)
+            self.device_arrays = backend.array_maker(queue)
         slots = program.slots
         self.memories = [fixed.get(slot.number) for slot in slots.all]
         self.moving_slots = [slot.number for slot in slots.all if slot.number not in fixed]
@@ -115,7 +115,10 @@ cdef class Context:
         ops = self.program.ops_for(shapes.sizes)
         if is_checked:
             return Sequence(self.checks.wrap(ops), self, shapes.sizes)
-        return shapes.bound.setdefault(self, Sequence(ops, self, shapes.sizes))
+        cdef Sequence bound = Sequence(ops, self, shapes.sizes)
+        if bound.steps:
+            (<Bound>bound.steps[-1]).ends_run = True
+        return shapes.bound.setdefault(self, bound)
 
     cdef int launch(self, Sequence ops) except -1:
         cdef Argument argument
@@ -151,9 +154,7 @@ cdef class Context:
 
     cpdef int wait(self) except -1:
         """Wait for the queue."""
-        if self.finish is not None:
-            self.finish(self.queue)
-        return 0
+        return self.run_queue.wait()
 
     cpdef int unmap(self) except -1:
         """Give all that host layers have mapped back to the device, even if Ctrl-C strikes."""

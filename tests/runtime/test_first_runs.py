@@ -262,3 +262,16 @@ def test_maximum_and_minimum_are_layers_like_other_ufuncs(function):
     with am.Runtime().load(net) as loaded:
         for _ in range(2):
             assert (loaded.run({"x": DATA})["y"] == function(DATA, 9)).all()
+
+
+def test_an_output_that_keeps_the_largest_shape_is_found_unwritten_in_a_smaller_run():
+    def double(x, out):
+        out[: x.size] = 2 * x
+
+    net = am.Network()
+    x = net.add_input("x", INFO, resizable=True)
+    net.add_output("y", net.add_layer(double, [x], x.info))
+    with am.Runtime().load(net) as loaded:
+        loaded.run({"x": DATA})
+        with pytest.raises(am.LayerError, match="left 156 of the 256"):
+            loaded.run({"x": DATA[:100]})

@@ -1,10 +1,14 @@
 """Kernels that are bound once, with `add_kernel`."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO
+from tests.support import user_event
 
 SOURCE = """
 __kernel void twice(__global const int *x, __global int *out) {
@@ -127,3 +131,20 @@ def test_what_cannot_be_launched_is_refused_early(queue, kernels):
     other = cl.Context([queue.device])
     with pytest.raises(am.TraceError, match="another OpenCL context"):
         am.Runtime(queue=cl.CommandQueue(other)).load(one_kernel(kernels["twice"]), "GpuAcc")
+
+
+def test_a_run_that_ends_in_a_kernel_hears_ctrl_c_and_the_next_is_right(queue, kernels):
+    import pyopencl as cl
+    import pyopencl.array as cla
+
+    x, y, gate = cla.to_device(queue, DATA), cla.empty(queue, 256, "i4"), user_event(queue.context)
+    with am.Runtime(queue=queue).load(one_kernel(kernels["twice"]), "GpuAcc") as loaded:
+        loaded.run({"x": x}, {"y": y})
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                loaded.run({"x": x}, {"y": y})
+        finally:
+            gate.set_status(0)
+        assert (loaded.run({"x": -DATA})["y"] == -2 * DATA).all()

@@ -1,5 +1,7 @@
 """What a network remembers from one run to the next."""
 
+import itertools
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -188,3 +190,44 @@ def test_one_stream_is_saved_and_restored(load):
         assert (other["total"] == DATA).all()
     with pytest.raises(am.StateError, match="closed"):
         other["total"] = DATA
+
+
+def test_a_delay_line_takes_work_in_proportion_to_its_length():
+    def lines_run(count):
+        def trace(*_):
+            next(lines)
+            return trace
+
+        lines, net, outer = itertools.count(), am.Network(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            value = net.add_input("x", INFO)
+            for number in range(count):
+                net.set_state(state := net.add_state(f"s{number}", DATA), value)
+                value = state
+            net.add_output("y", value)
+            am.Runtime().load(net).close()
+        finally:
+            sys.settrace(outer)
+        return next(lines)
+
+    assert lines_run(800) < 10 * lines_run(100)
+
+
+def test_a_run_that_waits_for_the_state_is_not_overtaken():
+    def remember(last, frame, out):
+        seen.append(int(frame))
+        if frame == 0:
+            waiter.start()
+            time.sleep(0.2)
+        out[...] = frame
+
+    seen, net = [], am.Network()
+    last = net.add_state("last", np.int64(0))
+    net.set_state(last, net.add_layer(remember, [last, net.add_input("frame", last.info)]))
+    with am.Runtime().load(net, num_pools=2) as loaded:
+        waiter = threading.Thread(target=loaded.run, args=[{"frame": 1}])
+        for frame in (0, 2, 3):
+            loaded.run({"frame": frame})
+        waiter.join()
+    assert seen == [0, 1, 2, 3]

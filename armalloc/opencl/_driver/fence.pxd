@@ -28,3 +28,5 @@ cdef class Fence:
 
 cpdef bint is_complete(event) except -1
 cpdef finish(queue)
+cdef bint hears_signals() noexcept
+cdef int finish_at(queue, void* event) except -1

@@ -261,11 +261,26 @@ def flush(queue):
 
 cpdef finish(queue):
     """Wait for all work on `queue`. Unlike the driver's own wait, this hears Ctrl-C."""
-    if <unsigned long>PyThread_get_thread_ident() != main_thread:
+    if hears_signals():
+        await_fence(Fence.__new__(Fence, (queue,), True), queue)
+    else:
         check(finish_in_driver(queue), "clFinish")
-        return
-    cdef Fence fence = Fence.__new__(Fence, (queue,), True)
+
+
+cdef bint hears_signals() noexcept:
+    return <unsigned long>PyThread_get_thread_ident() == main_thread
+
+
+cdef int finish_at(queue, void* event) except -1:
+    """As `finish`, with no marker: `event` is the last on an in-order queue. This releases it."""
+    cdef Fence fence = Fence.__new__(Fence, ())
+    fence.markers[0], fence.count, fence.queues = event, 1, (queue,)
+    check(submit(handle_of(queue), habits_of(queue)), "clFlush")
+    return await_fence(fence, queue)
+
+
+cdef int await_fence(Fence fence, queue) except -1:
     if fence.count and habits_of(queue) & SLEEPS:  # asked last, while the device is at work
         fence.rings = cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
     fence.wait(INFINITY)
-    check(fence.failure, "a command on the queue")
+    return check(fence.failure, "a command on the queue")

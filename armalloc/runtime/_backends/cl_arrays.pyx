@@ -3,6 +3,8 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
+from armalloc.opencl._driver.entry_points cimport cl
+from armalloc.opencl._driver.fence cimport finish, finish_at
 from armalloc.opencl._driver.tracking cimport swap_run_queue
 from armalloc.runtime._calls cimport RunQueue, View
 
@@ -81,7 +83,25 @@ cdef class ClRunQueue(RunQueue):
             mark(buffer, self.quirks)
         return DeviceMemory(buffer, self.queue)
 
+    def __dealloc__(self):
+        self.drop_event()
+
+    cdef void drop_event(self) noexcept:
+        """Ctrl-C may have come between a run's last kernel and its wait."""
+        if self.last_event != NULL:
+            cl.clReleaseEvent(self.last_event)
+            self.last_event = NULL
+
+    cdef int wait(self) except -1:
+        cdef void* event = self.last_event
+        if event == NULL:
+            finish(self.queue)
+            return 0
+        self.last_event = NULL
+        return finish_at(self.queue, event)
+
     cdef void* enter(self) noexcept:
+        self.drop_event()
         return swap_run_queue(self.handle)
 
     cdef void leave(self, void* outer) noexcept:

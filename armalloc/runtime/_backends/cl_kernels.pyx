@@ -5,7 +5,8 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint32_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport check, cl
-from armalloc.runtime._calls cimport Bound, View, view_of
+from armalloc.opencl._driver.fence cimport hears_signals
+from armalloc.runtime._calls cimport Bound, RunQueue, View, view_of
 
 import math
 import operator
@@ -77,6 +78,7 @@ cdef class KernelLaunch(Bound):
     cdef list arguments  # what `launch` returned; None if it must be called again
     cdef list moving  # the index and view of each argument whose memory may change
     cdef void* queue
+    cdef RunQueue run_queue
     cdef uint32_t rank  # 0 where there is no work-item
     cdef size_t global_size[3]
     cdef size_t local_size[3]
@@ -89,6 +91,7 @@ cdef class KernelLaunch(Bound):
             context.kernels[op] = OwnKernel(op.layer.function.kernel)
         self.own, self.launch = context.kernels[op], op.layer.function.launch
         self.memories, self.queue = context.memories, <void*><uintptr_t>context.queue.int_ptr
+        self.run_queue = <RunQueue?>context.run_queue
         self.token, self.operands, self.parameters = object(), [], []
         for each in op.operands:
             view, operand = view_of(each, sizes), None
@@ -120,9 +123,13 @@ cdef class KernelLaunch(Bound):
 
     cdef inline int enqueue(self) except -1:
         cdef size_t* local_size = &self.local_size[0] if self.has_local_size else NULL
+        # The main thread waits by watching an event, and the kernel's own spares it a marker.
+        cdef void** event = NULL
+        if self.ends_run and hears_signals():
+            event = &self.run_queue.last_event
         status = cl.clEnqueueNDRangeKernel(
             self.queue, self.own.handle, self.rank, NULL, self.global_size, local_size,
-            0, NULL, NULL,
+            0, NULL, event,
         )
         return check(status, "clEnqueueNDRangeKernel") if status else 0
 

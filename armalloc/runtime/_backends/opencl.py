@@ -70,7 +70,7 @@ class ClBackend(Backend):
             affinity = MemoryAffinity.BUFFER
         affinity = MemoryAffinity.OFFSET if affinity is None else affinity
         super().__init__(ClMemoryManager(allocator, affinity, num_pools, time_limit))
-        self.layer_lock, self.finish = layer_lock, finish
+        self.layer_lock = layer_lock
         self.sub_buffer_alignment = allocator.alignment
         self._queue = queue = allocator.queue
         self._context = queue.context.int_ptr
