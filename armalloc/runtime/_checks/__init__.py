@@ -71,13 +71,15 @@ class _Checked(Op):
 
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
         def run() -> None:
+            call = CheckedCall(self.op, context, sizes, self.spent, self.constants)
             try:
-                self.check(CheckedCall(self.op, context, sizes, self.spent, self.constants))
-            except Mistake as mistake:
-                traceback.clear_frames(mistake.__traceback__)  # they hold the caller's memory
+                self.check(call)
+            except Exception as error:
+                if isinstance(error, Mistake) or not call.is_inside:
+                    traceback.clear_frames(error.__traceback__)  # they hold the caller's memory
+                # A check that runs out of memory is no fault of the layer's.
+                if call.is_inside or not isinstance(error, MemoryError):
+                    self.op.explain(error)
                 raise
 
         return run
-
-    def explain(self, error: Exception) -> None:
-        self.op.explain(error)

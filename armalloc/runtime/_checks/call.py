@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class CheckedCall:
         self.inputs = [at for at in range(first) if self.views[at].info is not None]
         self.outputs = range(first, first + len(op.layer.outputs))
         self.written = range(first, len(self.views))  # the outputs and the scratch
+        self.is_inside = False  # the user's code. It stays true if that raises
 
     def name(self, at: int) -> str:
         value = self.op.operands[at].value
@@ -72,7 +74,7 @@ class CheckedCall:
         """
         op, context = self.op, self.context
         if not isinstance(op, CallLayer):
-            op.bind(context, self._sizes)()
+            self._enter(op.bind(context, self._sizes))
             return
         traces = self._call_layer(op, is_unwritten)
         if any(trace() is not None for trace in traces.values()):
@@ -84,6 +86,12 @@ class CheckedCall:
                     "later layers and runs reuse; keep a copy, or use add_state()"
                 )
 
+    def _enter(self, function: Callable[..., object], *arguments: object) -> object:
+        self.is_inside = True
+        result = function(*arguments)
+        self.is_inside = False
+        return result
+
     def _call_layer(self, op: CallLayer, is_unwritten: Any) -> dict[int, "weakref.ref[Any]"]:
         context, traces = self.context, {}
         maker = context.device_arrays if op.on_device else None
@@ -93,10 +101,10 @@ class CheckedCall:
             traces[at] = weakref.ref(trace)
         if op.on_device:
             arguments, before = [context.queue, *arrays], self._fields_of(arrays)
-            result = context.layer_lock.call(None, op.function, *arguments)
+            result = self._enter(context.layer_lock.call, None, op.function, *arguments)
             op.habits.changes_arrays |= self._fields_of(arrays) != before
         else:
-            arguments, result = arrays, op.function(*arrays)
+            arguments, result = arrays, self._enter(op.function, *arrays)
         require_ran(result)
         if result is not None and as_outputs(result, op.outputs_among(arguments)) is not None:
             if is_unwritten is not None and is_unwritten():
