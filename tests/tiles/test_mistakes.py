@@ -198,4 +198,4 @@ def test_rounding_is_no_seam_where_a_flat_area_cancels(dtype):
     x[1400:1600] = noise(200, 401)
     np.testing.assert_allclose(am.map_tiles(high_pass, x, halo=2), high_pass(x), atol=1e-3)
     with pytest.raises(am.LayerError, match="reaches further"):
-        am.map_tiles(high_pass, np.pad(x[1400:1600].repeat(9, 0), 600), halo=1)
+        am.map_tiles(high_pass, np.pad(noise(1800, 401).astype(dtype), 600), halo=1)
