@@ -74,7 +74,7 @@ def choose_tiles(
 
     A `reproducible` grid depends neither on `threads` nor on the machine, as a reduction needs.
     """
-    grids = list(_shrinking_grids(axes, cost, seams))
+    grids = list(shrinking_grids(axes, cost, seams))
     most, cached = (NOMINAL_THREADS, NOMINAL_CACHE) if reproducible else (threads, cache_bytes())
 
     def allowed(grid: Grid, count: int) -> bool:
@@ -114,7 +114,7 @@ def _share(grid: Grid) -> float:
     return math.prod(size / axis.length for size, axis in zip(grid.window, grid.axes, strict=True))
 
 
-def _shrinking_grids(axes: Sequence[Axis], cost: Cost, seams: bool) -> Iterator[Grid]:
+def shrinking_grids(axes: Sequence[Axis], cost: Cost, seams: bool) -> Iterator[Grid]:
     """From one tile down to the smallest, each time along the axis that adds the least work."""
     grid = Grid(axes, [axis.length for axis in axes], seams)
     while True:

@@ -11,7 +11,7 @@ from armalloc.runtime._calls cimport Bound, RunQueue, Sequence
 from armalloc.runtime._mutex cimport Mutex, deadline_after, seconds_until
 from armalloc.runtime._ports cimport Port, Shapes
 
-from armalloc.errors import StateError
+from armalloc.errors import PoolTimeoutError, StateError
 
 cnp.import_array()
 
@@ -47,10 +47,13 @@ cdef class Context:
     cdef readonly list mapped  # the device memory that host layers have mapped
     cdef public int64_t bytes_copied  # in this run
     cdef object program, checks, imports, backend
+    cdef public object tile  # of a stage, while its ops run
+    cdef object runner  # of the run in progress
     cdef dict abandoned  # the backend's
     cdef bint uses_arguments_directly
     cdef bint is_prepared  # false before the first run, and after one that failed
     cdef list moving_slots, state_slots, spare_slots, parameter_slots
+    cdef set tiled_slots
     cdef dict staging  # by slot; made when its port first needs a copy
     cdef Request request  # of the run in progress
     cdef list spares  # the state's buffers that this run writes
@@ -71,6 +74,7 @@ cdef class Context:
         self.state_slots = [slot.number for slot in slots.states]
         self.spare_slots = [slot.number for slot in slots.spares]
         self.parameter_slots = [slot.number for slot in slots.parameters.values()]
+        self.tiled_slots = program.tiled_slots
         self.staging, self.kernels, self.mapped = {}, {}, []
 
     cdef int run(self, Request request) except -1:
@@ -170,6 +174,10 @@ cdef class Context:
             self.mapped.clear()
         return 0
 
+    def with_idle_contexts(self, Py_ssize_t count, function, /):
+        """Call `function` with a list of this context and up to `count` whose pools are free."""
+        borrow_contexts((self.runner, [self], count, function))
+
     def await_state(self):
         """Wait for the earlier runs on this run's state, and put its buffers in their slots."""
         cdef StateBuffers state = self.request.state
@@ -235,6 +243,11 @@ cdef class Context:
                 argument.needs_end = True  # first, since Ctrl-C may strike just as `begin` returns
                 found.begin(self.queue)
             return self.place(port.slot, found.memory)
+        if port.slot in self.tiled_slots and argument.array is not None:
+            # Stages copy it one tile at a time. An output that overlaps must wait for them all.
+            if (port.on_device or self.imports.enabled) and not (argument.overlaps and port.is_output):
+                self.memories[port.slot] = argument.array
+                return 0
         argument.is_staged = True
         backend = self.backends[port.on_device]
         if port.slot not in self.staging:
@@ -295,7 +308,7 @@ cdef class Context:
     cdef int forget_run(self) except -1:
         if self.spares is not None:
             (<StateBuffers>self.request.state).spares.append(self.spares)
-        self.request = self.spares = None
+        self.request = self.spares = self.runner = None
         self.bytes_copied = 0
         return 0
 
@@ -360,9 +373,7 @@ cdef class Runner:
         return request.results
 
 
-def run_in_pool(PlannedPool pool not None, tuple job not None, /):
-    cdef Runner runner = job[0]
-    cdef Request request = job[1]
+cdef Context context_in(Runner runner, PlannedPool pool):
     cdef Context context = runner.contexts.get(pool)
     if context is None:
         context = runner.memory.new_context(pool)
@@ -370,11 +381,59 @@ def run_in_pool(PlannedPool pool not None, tuple job not None, /):
         pool.asked_queue = pool.order  # matches no queue, should the switch fail
         pool.queue = pool.order.switch(context.queue)
         pool.asked_queue = context.queue
+    return context
+
+
+def run_in_pool(PlannedPool pool not None, tuple job not None, /):
+    cdef Runner runner = job[0]
+    cdef Request request = job[1]
+    cdef Context context = context_in(runner, pool)
     if request.ticket is not None:
         (<StateBuffers>request.state).mutex.set_ready(request.ticket)
     try:
+        context.runner = runner
         context.run(request)
     finally:
         with cython.critical_section(runner):
             runner.bytes_copied += context.bytes_copied
         context.forget_run()
+
+
+cdef int borrow_contexts(tuple job) except -1:
+    """Each pool is held by a call around the next, so Ctrl-C can lose none."""
+    runner, contexts, count, function = job
+    cdef Py_ssize_t held = len(contexts)
+    if held <= count:
+        try:
+            (<Runner>runner).lend(help_in_pool, job, 0)
+        except (PoolTimeoutError, StateError):  # no pool is free, unless `function` raised this
+            if len(contexts) > held:
+                raise
+    if len(contexts) == held:
+        function(contexts)
+    return 0
+
+
+def help_in_pool(PlannedPool pool not None, tuple job not None, /):
+    cdef Context context, owner = job[1][0]
+    cdef bint idle = False
+    job[1].append(None)
+    job[1][-1] = context = context_in(job[0], pool)
+    if context.abandoned or not context.is_prepared:
+        context.prepare()
+    context.is_prepared = False
+    try:
+        try:
+            borrow_contexts(job)
+        except Exception:
+            context.wait()
+            idle = True
+            raise
+        idle = context.is_prepared = True  # each tile has waited for its queue
+    finally:
+        if not idle:
+            context.abandon_queue()
+        for slot in context.moving_slots:
+            context.memories[slot] = None
+        owner.bytes_copied += context.bytes_copied
+        context.bytes_copied = 0

@@ -16,6 +16,7 @@ from armalloc.planning import BlobPlan, Plan, Trace, plan
 from armalloc.runtime._arguments import RequestReader, named_ports
 from armalloc.runtime._backends.base import Backend
 from armalloc.runtime._checks import Checks
+from armalloc.runtime._compile.budget import Budget, compile_network
 from armalloc.runtime._compile.copies import Target
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._context import Runner, StateBuffers
@@ -37,13 +38,19 @@ class LoadedNetwork(Uncopyable):
     """What `Runtime.load` returns. Any number of threads may call `run`, `submit` and `map`."""
 
     def __init__(
-        self, network: Network, named: Mapping[str, Backend], import_memory: bool, debug: bool
+        self,
+        network: Network,
+        named: Mapping[str, Backend],
+        import_memory: bool,
+        debug: bool,
+        limit: int | None,
     ) -> None:
         """`named` has the backends by their ids, and first the one for layers that name none."""
         self._backend_ids = list(named)
         backends = _by_side(named, debug)
         self._backend = backends[max(backends)]
-        self._program = program = Program(network, _target(named, backends, debug))
+        target, budget = _target(named, backends, debug), _budget(self._backend, limit)
+        self._program = program = compile_network(network, target, budget)
         cache = _shape_cache(program)
         # Of an input's two ports, the device's comes last, and is the one to import ahead for.
         self._inputs = {port.name: port for port in cache.largest.inputs}
@@ -71,7 +78,9 @@ class LoadedNetwork(Uncopyable):
         if self._memory.closed:
             return f"<{what}, closed>"
         count = self.memory_manager.num_pools
-        return f"<{what}, with {count} pool{'s' * (count != 1)} of {self.pool_bytes:,} bytes>"
+        pools = f"{count} pool{'s' * (count != 1)} of {self.pool_bytes:,} bytes"
+        stages = "".join(f"; stage {body.tiling}" for body in self._program.bodies)
+        return f"<{what}, with {pools}{stages}>"
 
     def report(self) -> str:
         """The pool's buffers, and why each `inplace=True` that was declined was."""
@@ -286,7 +295,13 @@ def _target(named: Mapping[str, Backend], backends: dict[bool, Backend], debug: 
             return True
         return sides[0] if layer.backend is None else named[layer.backend].on_device
 
-    return Target(on_device, sides, device.sub_buffer_alignment, allows_inplace=not debug)
+    return Target(on_device, sides, device.sub_buffer_alignment, not debug, device.cuts_buffers)
+
+
+def _budget(backend: Backend, limit: int | None) -> Budget:
+    manager = backend.memory_manager
+    sizes = manager._planned_bytes, manager.allocator.max_region_size, backend.device_bytes
+    return Budget(limit, manager.num_pools, *sizes, may_cut=not backend.protected)
 
 
 def _shape_cache(program: Program) -> ShapeCache:

@@ -9,6 +9,7 @@ from armalloc._planned.lifetime_managers import BlobLifetimeManager, OffsetLifet
 from armalloc._planned.manager import MemoryManagerOnDemand, checked_pool_count
 from armalloc._pool import PoolManager
 from armalloc.memory import HostAllocator, IAllocator
+from armalloc.planning import Trace
 
 if TYPE_CHECKING:
     from armalloc.opencl import ClAllocator
@@ -46,6 +47,13 @@ class BaseMemoryManager(Uncopyable):
     @property
     def _managers(self) -> tuple[MemoryManagerOnDemand, MemoryManagerOnDemand]:
         return self.intra_layer_manager, self.inter_layer_manager
+
+    def _planned_bytes(self, trace: Trace) -> int:
+        """The size that a pool for `trace` would have, without a search."""
+        trial = BaseMemoryManager(self.allocator, self.affinity)
+        trial.inter_layer_group = MemoryGroup.from_trace(trial.inter_layer_manager, trace)
+        trial.finalize()
+        return trial.inter_layer_manager.pool_bytes
 
     def finalize(self) -> None:
         """Plan both managers now, without taking memory. Otherwise `acquire` plans."""

@@ -1,7 +1,6 @@
 """The kinds of op. Each binds to a context and to one run's sizes, and gives a callable.
 
-A context offers `memories`, by slot, and its `queue`. An op that runs ops of its own, such as a
-stage of tiles, binds them with `Sequence(ops, context, sizes)` and fills their slots itself.
+A context offers `memories`, by slot, and its `queue`. The ops of a stage are in `_tiles`.
 """
 
 import functools
@@ -45,6 +44,10 @@ class Operand(NamedTuple):
 
 
 class Op:
+    @property
+    def reads(self) -> list[Value]:
+        return []
+
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
         """Only fixed slots have their memory yet. The others must be looked up in each call."""
         raise NotImplementedError
@@ -69,6 +72,10 @@ class Compute(Op):
     operands: list[Operand]
     on_device: bool
     habits: Habits = field(default_factory=Habits)
+
+    @property
+    def reads(self) -> list[Value]:
+        return self.layer.tensor_inputs
 
     def explain(self, error: Exception) -> None:
         who = f"layer {self.layer.name!r}"
@@ -138,6 +145,10 @@ class Copy(Op):
     source: Operand
     target: Operand
     on_device: bool
+
+    @property
+    def reads(self) -> list[Value]:
+        return [] if self.source.value is None else [self.source.value]
 
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
         source, target = view_of(self.source, sizes), view_of(self.target, sizes)

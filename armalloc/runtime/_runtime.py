@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from armalloc._checks import Uncopyable, checked_instance
+from armalloc._checks import Uncopyable, checked_bytes, checked_instance
 from armalloc.errors import StateError, TraceError
 from armalloc.memory import MemorySource
 from armalloc.memory._custom import ICustomAllocator
@@ -57,6 +57,7 @@ class Runtime(Uncopyable):
         time_limit: float | None = None,
         *,
         debug: bool = False,
+        memory_limit: int | str | None = None,
     ) -> LoadedNetwork:
         """Plan `network` as it now stands, and place its constants.
 
@@ -64,8 +65,13 @@ class Runtime(Uncopyable):
         copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
         The first run checks the layers, and so does the first with a smaller shape. `debug` is
         slow: it checks every run, and more thoroughly.
+
+        Layers with a halo run tile by tile, `num_pools` tiles at once: on the host where that is
+        faster, and on a device where they must. `memory_limit`, in bytes or as "200MiB", bounds
+        all pools together. If nothing fits, `OutOfMemoryError` gives the least limit that would.
         """
         checked_instance(network, Network, "network")
+        limit = None if memory_limit is None else checked_bytes(memory_limit, "memory_limit")
         options = affinity, num_pools, time_limit
         backends = {backend: self._new_backend(backend, *options)}
 
@@ -81,7 +87,7 @@ class Runtime(Uncopyable):
         kernels = [layer for layer in network._layers if isinstance(layer.function, Kernel)]
         if kernels and not any(each.on_device for each in backends.values()):
             add("GpuAcc", kernels[0])
-        return LoadedNetwork(network, backends, import_memory, debug)
+        return LoadedNetwork(network, backends, import_memory, debug, limit)
 
     def _new_backend(
         self, name: str, affinity: MemoryAffinity | None, num_pools: int, limit: float | None

@@ -1,8 +1,9 @@
 """What a loaded network needs from a backend."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,38 @@ from armalloc.runtime._mutex import Mutex
 Bytes = NDArray[np.uint8]
 Memory = Any  # of one slot: a contiguous NumPy array on the host, and a DeviceMemory on a device
 Queue = Any  # a pyopencl CommandQueue, or None in a network that has no device
+
+
+class Box(NamedTuple):
+    """A part of a dense tensor on a device: a range along each of its leading axes."""
+
+    memory: Memory
+    offset: int  # of the whole tensor
+    info: TensorInfo  # likewise
+    ranges: tuple[slice, ...] = ()
+
+    def at(self, ranges: tuple[slice, ...]) -> "Box":
+        return Box(self.memory, self.offset, self.info, ranges)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        lengths = [each.stop - each.start for each in self.ranges]
+        return (*lengths, *self.info.shape[len(lengths) :])
+
+    @property
+    def strides(self) -> list[int]:
+        shape, itemsize = self.info.shape, self.info.dtype.itemsize
+        return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+
+    @property
+    def start(self) -> int:
+        """The offset of its first byte."""
+        starts = zip(self.ranges, self.strides, strict=False)
+        return self.offset + sum(each.start * stride for each, stride in starts)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.info.dtype.itemsize
 
 
 class Import:
@@ -51,6 +84,8 @@ class Backend(ABC):
     on_device = False
     protected = False
     sub_buffer_alignment = 1  # of the offsets at which layers can be given a view
+    cuts_buffers = False  # whether tiles may be sub-buffers, which overlap and come and go
+    device_bytes = 0
     layer_lock: Mutex | None = None  # lets one thread at a time into a runtime's device layers
 
     def __init__(self, memory_manager: BaseMemoryManager) -> None:

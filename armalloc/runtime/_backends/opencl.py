@@ -14,14 +14,16 @@ from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
+from armalloc.opencl._driver.quirks import tracks_overlaps
 from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._memory.imports import import_storage, place_of
 from armalloc.opencl._memory.shared_host import new_result_array, new_shared_array
 from armalloc.opencl._memory.storages import ClView
 from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 from armalloc.runtime._arguments import Argument
-from armalloc.runtime._backends.base import Backend, Bytes, Import, Queue, array_in, bytes_of
+from armalloc.runtime._backends.base import Backend, Box, Bytes, Import, Queue, array_in, bytes_of
 from armalloc.runtime._backends.cl_arrays import ArrayMaker, ClRunQueue, DeviceMemory
+from armalloc.runtime._backends.cl_boxes import copy_box, view_of_box
 from armalloc.runtime._backends.cl_kernels import KernelLaunch
 from armalloc.runtime._backends.cl_memory import ClImport, ViewMemory
 from armalloc.runtime._backends.host import memory_of, on_host
@@ -75,6 +77,8 @@ class ClBackend(Backend):
         self._queue = queue = allocator.queue
         self._context = queue.context.int_ptr
         self._device = Device.of(queue)
+        self.cuts_buffers = not tracks_overlaps(queue.context)
+        self.device_bytes = queue.device.global_mem_size
         more = self.memory_manager.num_pools - 1
         self.queues = [queue, *(in_order_queue_like(queue) for _ in range(more))]
 
@@ -192,6 +196,23 @@ class ClBackend(Backend):
         if data.size:
             with device_allocation(data.size):
                 write_buffer(queue, memory.buffer, offset, data)
+
+    def copy_box(self, queue: Queue, source: Box, target: Box) -> None:
+        copy_box(self._device, queue, source, target)
+
+    def view_of_box(self, queue: Queue, box: Box) -> DeviceMemory | None:
+        return view_of_box(self._device, queue, box)
+
+    def staging(self, memory: ViewMemory, info: TensorInfo) -> Bytes:
+        """Host memory that a tile's transfers go through."""
+        return np.empty(info.nbytes, np.uint8) if memory.zero_copy else memory.staged
+
+    def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any]) -> None:
+        if not (memory.zero_copy and array.flags.c_contiguous):
+            info = TensorInfo(array.shape, array.dtype)
+            source, array = array, array_in(self.staging(memory, info), info)
+            array[...] = source
+        self.write(queue, memory, 0, bytes_of(array))
 
     def traceable(self, array: Any) -> tuple[Any, object]:
         trace, buffer = _Trace(), None

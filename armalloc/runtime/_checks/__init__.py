@@ -9,8 +9,9 @@ from armalloc.runtime._checks.debug import check_thoroughly
 from armalloc.runtime._checks.first_run import check_once
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._compile.slots import Kind
-from armalloc.runtime._ops import BoundOp, Compute, Context, Copy, Op, Sizes
+from armalloc.runtime._ops import BoundOp, Compute, Context, Op, Sizes
 from armalloc.runtime._results import Mistake
+from armalloc.runtime._tiles.stage import CheckedStage, RunStage
 from armalloc.runtime._values import Value
 
 
@@ -38,14 +39,11 @@ class Checks:
     def wrap(self, ops: list[Op]) -> list[Op]:
         """The same ops, with checks around the user's code."""
         check = check_thoroughly if self._debug else check_once
-        last_reader: dict[Value, Op] = {}
-        for op in ops:
-            if isinstance(op, Compute):
-                last_reader.update({value._root: op for value in op.layer.tensor_inputs})
-            elif isinstance(op, Copy) and op.source.value is not None:
-                last_reader[op.source.value._root] = op
+        last_reader = {value._root: op for op in ops for value in op.reads}
 
-        def checked(op: Compute) -> Op:
+        def checked(op: Op) -> Op:
+            if not isinstance(op, Compute):
+                return CheckedStage(op, self.wrap) if isinstance(op, RunStage) else op
             spent, constants, layer = set(), set(), op.layer
             for position, value in enumerate([*layer.inputs, *layer.outputs]):
                 if isinstance(value, Value):
@@ -56,7 +54,7 @@ class Checks:
                         constants.add(position)
             return _Checked(op, check, spent, constants)
 
-        return [checked(op) if isinstance(op, Compute) else op for op in ops]
+        return list(map(checked, ops))
 
     def _newly_smaller(self, sizes: Sizes) -> set[Value]:
         return {value for value in self._never_smaller if sizes.info(value) != value.info}

@@ -1,4 +1,5 @@
 """From a network to a program: a flat list of ops over storage slots. It touches no memory.
 
-`program.py` calls the rest, in this order: `copies`, `slots` with `lifetimes`, and `shapes`.
+`budget.py` calls the rest: `copies`; `stages` with `cuts`, and `bodies` for those that it cuts;
+then `program`, which uses `slots` with `lifetimes`, and `shapes`.
 """

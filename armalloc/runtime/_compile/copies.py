@@ -16,6 +16,7 @@ class Target(NamedTuple):
     sides: tuple[bool, ...]  # False for the host and True for a device; the load's own is first
     sub_buffer_alignment: int
     allows_inplace: bool
+    cuts_buffers: bool  # whether the device's tiles may be sub-buffers of the whole tensor
 
 
 class PlacedLayer(NamedTuple):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+from functools import partial
 
-from armalloc.runtime._compile.copies import PlacedLayer, Target, add_copies
+from armalloc.runtime._compile.bodies import Body, TileStep
+from armalloc.runtime._compile.copies import PlacedLayer, Schedule, Target
 from armalloc.runtime._compile.shapes import ShapeRules
-from armalloc.runtime._compile.slots import Kind, Slot, Slots
+from armalloc.runtime._compile.slots import Kind, Slot, Slots, uses_of
 from armalloc.runtime._network import Kernel, Layer, Network, like_first
 from armalloc.runtime._ops import (
     Allocate,
@@ -22,16 +24,23 @@ from armalloc.runtime._ops import (
     Sizes,
     Unmap,
 )
+from armalloc.runtime._tiles.stage import Argument, RunStage
+from armalloc.runtime._tiles.steps import LoadView
 from armalloc.runtime._values import Parameter, Value
 
 
 class Program:
     """A network, compiled: `ops` over `slots`, whose sizes follow `shapes`."""
 
-    def __init__(self, network: Network, target: Target) -> None:
-        schedule = add_copies(network, target)
+    def __init__(
+        self, network: Network, target: Target, whole: Schedule, schedule: Schedule
+    ) -> None:
+        """`schedule` is `whole`, with one layer in the place of each stage that is cut."""
         self.slots = Slots(network, schedule, target)
-        self.shapes = ShapeRules(schedule)
+        self.shapes = ShapeRules(whole)
+        self.bodies: list[Body] = [
+            layer.function for layer, _ in schedule.layers if isinstance(layer.function, Body)
+        ]
         self.outputs = schedule.outputs
         self.initial_states = dict(network._states)
         self.layer_count = len(network._layers)
@@ -47,25 +56,32 @@ class Program:
         self._made_on_host: dict[Value, HostMapping] = {}  # results in such slots
         self._transferred: set[Value] = set()
         self._add_ops(schedule.layers)
+        self.tiled_slots = self._tiled_slots(schedule)
 
     def ops_for(self, sizes: Sizes) -> list[Op]:
-        """An in-place layer gets a copy of its input, if that now differs in size."""
-        if not self._separated:
-            return self.ops
-        replaced: dict[Op, list[Op]] = {
-            op: ops
-            for op, ops in self._separated.items()
-            if sizes.info(op.layer.tensor_inputs[0]).nbytes
-            != sizes.info(op.layer.outputs[0]).nbytes
-        }
-        return [each for op in self.ops for each in replaced.get(op, [op])]
+        return _ops_for(self.ops, self._separated, sizes)
+
+    def _tiled_slots(self, schedule: Schedule) -> set[int]:
+        """The slots that only tiles are taken from or put into, so that any array can fill them."""
+        if not self.bodies:
+            return set()
+        tiled, others = set(), [(v._root, True) for v in self.outputs.values() if v._root is not v]
+        for placed in schedule.layers:
+            if not isinstance(body := placed.layer.function, Body):
+                others += uses_of(placed)
+                continue
+            for part, side in (body.reads | body.writes).items():
+                tiled.add(self.slots.of(part.whole, side).number)
+                if side and not part.cuts and part.tile in body.views:
+                    others.append((part.whole, side))
+        return tiled - {self.slots.of(*use).number for use in others}
 
     def _add_ops(self, layers: list[PlacedLayer]) -> None:
         """A run waits for its state, and takes spare buffers, only where it first uses them."""
         first_use: dict[Kind, int] = {}
-        for position, (layer, on_device) in enumerate(layers):
-            for value in (*layer.tensor_inputs, *layer.outputs):
-                first_use.setdefault(self.slots.of(value, on_device).kind, position)
+        for position, placed in enumerate(layers):
+            for use in uses_of(placed):
+                first_use.setdefault(self.slots.of(*use).kind, position)
         reads_at = first_use.get(Kind.STATE, len(layers)) if self.slots.states else -1
         writes_at = first_use.get(Kind.SPARE, -1)
         self.starts_with_state = reads_at == 0
@@ -73,23 +89,52 @@ class Program:
         def segment_of(position: int) -> tuple[bool, ...]:
             return layers[position].on_device, position >= reads_at, position >= writes_at
 
-        for (on_device, *_), group in itertools.groupby(range(len(layers)), segment_of):
+        for _, group in itertools.groupby(range(len(layers)), segment_of):
             positions = list(group)
             self.ops += [AwaitState()] * (positions[0] == reads_at)
             self.ops += [ClaimSpares()] * (positions[0] == writes_at)
-            mappings: dict[Slot, HostMapping] = {}
-            ops = [self._op(layers[at].layer, on_device, mappings) for at in positions]
-            if self._has_device and not on_device:
-                ops = [Map(list(mappings.values())), *ops, Unmap(list(mappings.values()))]
-            self.ops += ops
+            self.ops += self._segment([layers[at] for at in positions])
         self.ops += [AwaitState()] * (reads_at == len(layers))
 
+    def _segment(self, layers: list[PlacedLayer]) -> list[Op]:
+        """The ops of neighbouring layers on one side."""
+        mappings: dict[Slot, HostMapping] = {}
+        ops = [self._op(layer, on_device, mappings) for layer, on_device in layers]
+        if self._has_device and not layers[0].on_device:
+            return [Map(list(mappings.values())), *ops, Unmap(list(mappings.values()))]
+        return ops
+
+    def _stage(self, body: Body) -> Op:
+        wholes = {
+            part: self._operand(part.whole, side, part in body.writes, {})
+            for part, side in (body.reads | body.writes).items()
+        }
+        segments = itertools.groupby(body.layers, lambda placed: placed.on_device)
+        ops = [op for _, layers in segments for op in self._segment(list(layers))]
+        arguments = [
+            Argument(
+                self.slots.parameters[given].number, self.slots.tile_parameters[own].number, like
+            )
+            for own, (given, like) in body.parameters.items()
+        ]
+        ops_for = partial(_ops_for, ops, self._separated)
+        return RunStage(
+            body.tiling, ops_for, wholes, arguments, body.reductions, body.has_temporaries
+        )
+
     def _op(self, layer: Layer, on_device: bool, mappings: dict[Slot, HostMapping]) -> Op:
+        if isinstance(layer.function, Body):
+            return self._stage(layer.function)
         operands = [self._operand(value, on_device, False, mappings) for value in layer.inputs]
         for value in layer.outputs + layer.scratch:
             operands.append(self._operand(value, on_device, True, mappings))
         if layer.function is None:
             return Copy(operands[0], operands[1], on_device)
+        if isinstance(layer.function, TileStep):
+            step = layer.function.make(layer.function.part, operands, on_device)
+            if isinstance(step, LoadView) and step.part.tile in self.slots.fallbacks:
+                step.fallback = self.slots.fallbacks[step.part.tile].number
+            return step
         kind = LaunchKernel if isinstance(layer.function, Kernel) else CallLayer
         op = kind(layer, operands, on_device)
         if layer.inplace and self.slots.why_not_inplace(layer, on_device) is None:
@@ -99,7 +144,8 @@ class Program:
         return op
 
     def _with_copied_input(self, op: Compute, value: Value) -> list[Op]:
-        position, operands = op.layer.inputs.index(value), op.operands.copy()
+        position = next(at for at, each in enumerate(op.layer.inputs) if each is value)
+        operands = op.operands.copy()
         slot = self.slots.add(Kind.TEMPORARY, value, op.on_device).number
         operands[position] = Operand(value, slot, False, False)
         target = Operand(value, slot, True, False)
@@ -114,7 +160,8 @@ class Program:
         mappings: dict[Slot, HostMapping],
     ) -> Operand:
         if isinstance(value, Parameter):
-            return Operand(None, self.slots.parameters[value].number, False, False)
+            slot = self.slots.parameters.get(value) or self.slots.tile_parameters[value]
+            return Operand(None, slot.number, False, False)
         slot = self.slots.of(value, on_device)
         if on_device and value._root in self._made_on_host:
             self._transfer(value, self._made_on_host[value._root].uploads)
@@ -137,3 +184,15 @@ class Program:
         if value._root not in self._transferred and value._whole not in self._transferred:
             self._transferred.add(value._whole)
             transfers.append(value._whole)
+
+
+def _ops_for(ops: list[Op], separated: dict[Compute, list[Op]], sizes: Sizes) -> list[Op]:
+    """An in-place layer gets a copy of its input, if that now differs in size."""
+    if not separated:
+        return ops
+    replaced: dict[Op, list[Op]] = {
+        op: others
+        for op, others in separated.items()
+        if sizes.info(op.layer.tensor_inputs[0]).nbytes != sizes.info(op.layer.outputs[0]).nbytes
+    }
+    return [each for op in ops for each in replaced.get(op, [op])]

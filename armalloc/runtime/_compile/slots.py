@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass
 
 from armalloc._tensor_info import TensorInfo
-from armalloc.runtime._compile.copies import Schedule, Target
+from armalloc.runtime._compile.bodies import Body
+from armalloc.runtime._compile.copies import PlacedLayer, Schedule, Target
 from armalloc.runtime._compile.lifetimes import inplace_obstacle, pool_buffers
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._values import Parameter, Value
@@ -21,6 +22,7 @@ class Kind(enum.Enum):
     STATE = "a state"
     SPARE = "a state's next value"
     TEMPORARY = "a copy or a host mapping"  # by an op of its own
+    TILE = "a view of a whole tensor"
 
 
 @dataclass(eq=False)
@@ -40,6 +42,15 @@ class Slot:
         return self.kind in (Kind.POOL, Kind.CONSTANT)
 
 
+def uses_of(placed: PlacedLayer) -> list[tuple[Value, bool]]:
+    """The values that a layer reads and writes, each with the side that it needs them on."""
+    layer, on_device = placed
+    if not isinstance(body := layer.function, Body):
+        return [(value._root, on_device) for value in (*layer.tensor_inputs, *layer.outputs)]
+    wholes = [(part.whole._root, side) for part, side in (body.reads | body.writes).items()]
+    return wholes + [use for each in body.layers for use in uses_of(each)]
+
+
 class Slots:
     """Inputs and constants are only read, so they have a slot on each side that reads them.
 
@@ -50,14 +61,18 @@ class Slots:
         self.all: list[Slot] = []
         self._by_side: dict[tuple[Value, bool], Slot] = {}
         self._target = target
-        self._used = used = {
-            (value._root, on_device)
-            for layer, on_device in schedule.layers
-            for value in (*layer.tensor_inputs, *layer.outputs)
-        }
+        bodies = [each.function for each, _ in schedule.layers if isinstance(each.function, Body)]
+        self._used = used = {use for placed in schedule.layers for use in uses_of(placed)}
         results = [v._whole for v in (*schedule.outputs.values(), *schedule.next_values.values())]
         external = {*network._inputs.values(), *network._constants, *network._states, *results}
-        layers = [layer for layer, _ in schedule.layers]
+        external.update(value for body in bodies for value in body.views)
+        layers = [
+            each
+            for layer, _ in schedule.layers
+            for each in (
+                layer.function.with_wholes() if isinstance(layer.function, Body) else [layer]
+            )
+        ]
         buffers = pool_buffers(layers, external, target.allows_inplace)
         self.trace = buffers.trace
         self.pool = [self.add(Kind.POOL, owner, max(target.sides)) for owner in buffers.owners]
@@ -78,6 +93,15 @@ class Slots:
             for name, value in schedule.outputs.items()
         }
         self._add_states({state: value._whole for state, value in schedule.next_values.items()})
+        self.fallbacks: dict[Value, Slot] = {}  # in the pool, for a tile that cannot be a view
+        for body in bodies:
+            for value in body.maybe_views:
+                self.fallbacks[value] = self.of(value, True)
+            for value, side in (body.views | dict.fromkeys(body.maybe_views, True)).items():
+                self._own(Kind.TILE, value, side)
+        self.tile_parameters = {
+            each: self.add(Kind.TILE, None, False) for body in bodies for each in body.parameters
+        }
 
     def add(self, kind: Kind, value: Value | None, on_device: bool) -> Slot:
         self.all.append(Slot(len(self.all), kind, value, on_device))

@@ -1,0 +1,213 @@
+"""The ops of a stage that are no layers: they bring a tile in, and take its results out.
+
+Each finds the tile in `context.tile`. An op on the host meets only whole tensors that are on the
+host. One on a device meets both kinds, since a caller's array is not copied there as a whole.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from armalloc._tiles import seams
+from armalloc._tiles.geometry import Index
+from armalloc._tiles.seams import Alter, Array, Seams
+from armalloc.runtime._backends.base import Box, array_in, bytes_of
+from armalloc.runtime._calls import View, view_of
+from armalloc.runtime._network import Layer
+from armalloc.runtime._ops import BoundOp, Context, Op, Operand, Sizes
+from armalloc.runtime._tiles.layout import Layout, Part, Ranges
+from armalloc.runtime._values import Value
+
+
+@dataclass
+class Tile:
+    """One pass through a stage's ops. A trial has no number, and stores nothing."""
+
+    layout: Layout
+    wholes: dict[Part, Array | Box]
+    window: Ranges
+    core: Ranges
+    number: int | None = None
+    seams: Seams | None = None
+    alter: Alter = None  # changes the copy of each input that is cut
+    observe: Callable[["Watch", Array], bool] | None = None  # true if it changed the array
+    in_place: set[Part] = field(default_factory=set)  # results that need no copy
+    partials: dict[Part, Array] = field(default_factory=dict)  # of the reductions
+    # Where it differs from a neighbour: the value, the gap, its largest magnitude, and the seam.
+    gaps: list[tuple[Part, float, float, tuple[int, int, int]]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Step(Op):
+    part: Part
+    operands: list[Operand]  # its inputs, and then its outputs
+    on_device: bool
+
+    @property
+    def reads(self) -> list[Value]:
+        return [
+            each.value for each in self.operands if each.value is not None and not each.writable
+        ]
+
+    def bind(self, context: Context, sizes: Sizes) -> BoundOp:
+        run, views = self.run, [view_of(operand, sizes) for operand in self.operands]
+        return lambda: run(context, context.tile, *views)
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        raise NotImplementedError
+
+    def fetch(self, context: Context, view: View, index: Index = ()) -> Array:
+        """Part of a tile, on the host. It is valid until the next op."""
+        memory = context.memories[view.slot]
+        if not self.on_device:
+            array: Array = view.array(memory, None)
+            return array[(*index, ...)]
+        staging = array_in(context.backends[True].staging(memory, view.info), view.info)
+        rows = (*index[:1], ...)
+        offset = index[0].start * staging.strides[0] if index else 0
+        context.backends[True].download(context.queue, memory, offset, bytes_of(staging[rows]))
+        return staging[(*index, ...)]
+
+
+class Load(Step):
+    """Copies a window into the pool."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        whole, memory = tile.wholes[self.part], context.memories[view.slot]
+        index = tile.layout.extents[self.part].index(tile.window)
+        context.bytes_copied += view.info.nbytes
+        if not self.on_device:
+            array = view.array(memory, None)
+            array[...] = whole[(*index, ...)]  # type: ignore[index]
+            if tile.alter and index:
+                tile.alter(array)
+            return
+        device = context.backends[True]
+        if isinstance(whole, Box):
+            device.copy_box(context.queue, whole.at(index), Box(memory, 0, view.info))
+        else:
+            device.upload(context.queue, memory, whole[(*index, ...)])
+        if tile.alter and index:
+            tile.alter(array := self.fetch(context, view))
+            device.write(context.queue, memory, 0, bytes_of(array))
+
+
+@dataclass(eq=False)
+class LoadView(Load):
+    """Fills a slot with the window itself. Where that cannot be, a copy takes its place."""
+
+    fallback: int | None = None  # the pool's slot for that copy, on a device
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        whole, memories = tile.wholes[self.part], context.memories
+        index = tile.layout.extents[self.part].index(tile.window)
+        if tile.alter and index:
+            found = None
+        elif isinstance(whole, Box):
+            found = context.backends[True].view_of_box(context.queue, whole.at(index))
+        else:
+            found = None if self.on_device else _if_dense(whole[(*index, ...)])
+        if found is not None:
+            memories[view.slot] = found
+            return
+        is_planned = self.fallback is not None
+        memories[view.slot] = memories[self.fallback] if is_planned else _empty(view)
+        super().run(context, tile, view)
+
+
+class OpenView(Step):
+    """Lets a layer on the host write straight into the whole tensor. `Store` has nothing to do."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        found = None
+        if tile.number is not None and self.part not in tile.layout.broadcast:
+            index = tile.layout.extents[self.part].index(tile.core)
+            found = _if_dense(tile.wholes[self.part][(*index, ...)])  # type: ignore[index]
+        if found is not None:
+            tile.in_place.add(self.part)
+        context.memories[view.slot] = _empty(view) if found is None else found
+
+
+class CheckSeams(Step):
+    """Compares the slices that a tile shares with its neighbours."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        if tile.number is None or tile.seams is None:
+            return
+        extent, grid = tile.layout.extents[self.part], tile.layout.grid
+        for seam in grid.seams_of(tile.number):
+            (axis, other, position), ranges = seam, tile.core.copy()
+            ranges[axis] = position, position + grid.axes[axis].reach.step  # type: ignore[union-attr]
+            shared = self.fetch(context, view, extent.within(tile.window, ranges))
+            gap = tile.seams.difference((self, axis, min(tile.number, other)), shared)
+            if gap > 0 and gap > seams.rounding(shared):
+                largest = seams.largest(shared) if shared.dtype.kind in "fc" else 0
+                tile.gaps.append((self.part, gap, largest, seam))
+
+
+class Store(Step):
+    """Copies a tile's core into the whole tensor."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        whole, memory = tile.wholes[self.part], context.memories[view.slot]
+        if tile.number is None or self.part in tile.in_place:
+            return
+        extent = tile.layout.extents[self.part]
+        place, core = extent.index(tile.core), extent.within(tile.window, tile.core)
+        if isinstance(whole, Box):
+            source = Box(memory, 0, view.info).at(core)
+            context.backends[True].copy_box(context.queue, source, whole.at(place))
+            context.bytes_copied += source.nbytes
+        else:
+            target = whole[(*place, ...)]
+            target[...] = self.fetch(context, view, core)
+            context.bytes_copied += target.nbytes
+
+
+class Crop(Step):
+    """Drops the halo, which a reduction would count twice."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        (core,), memories = others, context.memories
+        index = tile.layout.extents[self.part].within(tile.window, tile.core)
+        if self.on_device:
+            source = Box(memories[view.slot], 0, view.info).at(index)
+            target = Box(memories[core.slot], 0, core.info)
+            context.backends[True].copy_box(context.queue, source, target)
+        else:
+            core.array(memories[core.slot], None)[...] = self.fetch(context, view, index)
+        context.bytes_copied += core.info.nbytes
+
+
+class Collect(Step):
+    """Takes a reduction's result for this tile."""
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        tile.partials[self.part] = self.fetch(context, view).copy()
+
+
+@dataclass(eq=False)
+class Watch(Step):
+    """Shows a trial what a layer with a halo has made. Other passes leave it out."""
+
+    layer: Layer
+
+    def bind(self, context: Context, sizes: Sizes) -> BoundOp:
+        view = view_of(self.operands[0]._replace(writable=True), sizes)
+        return lambda: self.run(context, context.tile, view)
+
+    def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        array = self.fetch(context, view)
+        if tile.observe and tile.observe(self, array) and self.on_device:
+            memory = context.memories[view.slot]
+            context.backends[True].write(context.queue, memory, 0, bytes_of(array))
+
+
+def _if_dense(array: Array) -> Array | None:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else None
+
+
+def _empty(view: View) -> Array:
+    return np.empty(view.info.shape, view.info.dtype)

@@ -1,0 +1,113 @@
+"""Finds the layer that reaches further than its halo, by passes whose results are dropped.
+
+Two windows that overlap must give the same for each layer, but near their inner edges. Once a
+layer has passed, the second pass goes on with the first's values. So each layer answers only for
+its own rounding, however much later layers magnify that.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from armalloc._checks import round_up
+from armalloc._tiles import seams
+from armalloc._tiles.geometry import Grid, Index
+from armalloc._tiles.seams import Alter, Array
+from armalloc.runtime._tiles.layout import Layout, Ranges
+from armalloc.runtime._tiles.steps import Tile, Watch
+
+Trial = Callable[..., Tile]  # takes a window, and any of Tile's fields
+
+# A corner has about this many positions if a tile has, so that there is something to compare.
+POSITIONS = 1 << 14
+
+
+def compare(trial: Trial, layout: Layout, first: Ranges, second: Ranges, where: str) -> None:
+    """Raise LayerError if a layer gives other results in `first` than in `second`."""
+    kept: dict[Watch, Array] = {}
+    gaps: dict[Watch, float] = {}
+
+    def keep(watch: Watch, array: Array) -> bool:
+        kept[watch] = array[_overlap(layout, watch, first, second)].copy()
+        return False
+
+    def replace(watch: Watch, array: Array) -> bool:
+        shared, other = array[_overlap(layout, watch, second, first)], kept.pop(watch)
+        if not (gap := seams.difference(shared, other)):
+            return False
+        if gap > seams.rounding(array):
+            gaps[watch] = gap
+        shared[...] = other
+        return True
+
+    trial(first, observe=keep)
+    trial(second, observe=replace)
+    for watch, gap in gaps.items():
+        results = (partial(_result, trial, window, watch) for window in (first, second))
+        if all(gap > seams.allowance(gap, result) for result in results):
+            halos = tuple(reach and reach.halo for reach in watch.layer.reaches)
+            halo = halos if len(halos) > 1 else halos[0]
+            raise seams.reaches_further(f"layer {watch.layer.name!r}", halo, where, gap)
+
+
+def corners(layout: Layout) -> Iterator[Ranges]:
+    """Small windows at the start and in the middle, since a picture's border is often flat."""
+    grid = layout.grid
+    axes: list[Any] = list(grid.axes)
+    cut = [number for number, count in enumerate(grid.counts) if count > 1]
+    extent = next(each for part, each in layout.extents.items() if part.cuts)
+    sizes = [axis.length for axis in axes]
+    most = {n: grid.window[n] // axes[n].reach.step * axes[n].reach.step for n in cut}
+    for n in cut:
+        sizes[n] = min(2 * round_up(axes[n].least, axes[n].reach.step), most[n])
+    for n in cut:
+        while 2 * sizes[n] <= most[n]:
+            info = extent.info_of([(0, size) for size in sizes])
+            if info.nbytes >= POSITIONS * info.dtype.itemsize:
+                break
+            sizes[n] *= 2
+    yield [(0, size) for size in sizes]
+    starts = [0] * len(axes)
+    for n in cut:
+        step = axes[n].reach.step
+        # It ends before the last whole step, so that it takes in nothing that is left over.
+        starts[n] = (axes[n].length - sizes[n]) // 2 // step * step
+    yield [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def halves(grid: Grid, corner: Ranges, overlapping: bool) -> Iterator[tuple[Ranges, Ranges]]:
+    """The corner's two halves, along each axis that is cut."""
+    for number, (axis, count) in enumerate(zip(grid.axes, grid.counts, strict=True)):
+        start, stop = corner[number]
+        if count == 1 or axis.reach is None or stop - start < 2 * axis.reach.step:
+            continue
+        step, near, far = axis.reach.step, corner.copy(), corner.copy()
+        size = (stop - start) // 2 // step * step
+        if overlapping:
+            size = min(max(size, round_up(axis.least, step)), stop - start - step)
+        near[number] = start, start + size
+        far[number] = stop - size if overlapping else start + size, stop
+        yield near, far
+
+
+def _overlap(layout: Layout, watch: Watch, window: Ranges, other: Ranges) -> Index:
+    """Where in `window` both must agree. An edge that they share is the same to both."""
+    ranges = list(window)
+    for _, axis, _, margin in watch.part.cuts:
+        (start, stop), (other_start, other_stop) = window[axis], other[axis]
+        low = max(start, other_start) + margin * (start != other_start)
+        high = min(stop, other_stop) - margin * (stop != other_stop)
+        ranges[axis] = (low, high) if low < high else (start, start)
+    return layout.extents[watch.part].within(window, ranges)
+
+
+def _result(trial: Trial, window: Ranges, wanted: Watch, alter: Alter) -> Array:
+    found = []
+
+    def keep(watch: Watch, array: Array) -> bool:
+        if watch is wanted:
+            found.append(array.copy())
+        return False
+
+    trial(window, observe=keep, alter=alter)
+    return found[0]
