@@ -216,7 +216,11 @@ class LoadedNetwork(Uncopyable):
 
         No call of `run` may be in progress.
         """
-        self._workers.join()
+        try:
+            self._workers.join()
+        except BaseException:  # Ctrl-C
+            self._abort()
+            raise
         self._free(self._clear_imports)
 
     def __enter__(self) -> "Self":
@@ -231,7 +235,10 @@ class LoadedNetwork(Uncopyable):
         """After an exception, runs in progress are no error: the last to end frees the memory."""
         if kind is None:
             self.close()
-            return
+        else:
+            self._abort()
+
+    def _abort(self) -> None:
         self._closes_when_idle = self._memory.closed = True
         self._workers.cancel_waiting()
         self._workers.join()

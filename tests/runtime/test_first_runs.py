@@ -2,6 +2,7 @@
 
 import mmap
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -275,3 +276,31 @@ def test_an_output_that_keeps_the_largest_shape_is_found_unwritten_in_a_smaller_
         loaded.run({"x": DATA})
         with pytest.raises(am.LayerError, match="left 156 of the 256"):
             loaded.run({"x": DATA[:100]})
+
+
+def test_empty_runs_do_not_use_up_the_checks():
+    net = am.Network()
+    x = net.add_input("x", am.TensorInfo((8, 32), np.int32), resizable=True)
+    net.add_output("y", net.add_layer(lambda x, out: x + 1, [x]))
+    with am.Runtime().load(net) as loaded:
+        for shape in ((0, 3), (0, 4), (0, 4), (2, 4), (2, 4)):
+            assert np.array_equal(loaded.run({"x": np.ones(shape, "i4")})["y"], np.full(shape, 2))
+
+
+def test_a_check_copies_neither_constants_nor_intermediates(queue):
+    def last(queue, made, constant, out):
+        copy(queue, made[:256], out)
+
+    net = am.Network()
+    constant = net.add_constant(np.ones(8 << 20, np.uint8).view(np.int32))
+    made = net.add_layer(copy, [constant])
+    for name in "yz":
+        net.add_output(name, net.add_layer(last, [made, constant], INFO))
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        tracemalloc.start()  # sees NumPy's arrays, and not the pool
+        try:
+            assert (loaded.run({})["z"] == 0x01010101).all()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 4 << 20

@@ -192,7 +192,7 @@ def test_an_abandoned_iterator_leaves_nothing_behind(load, no_collector):
     assert not allocator.live
 
 
-@pytest.mark.parametrize("how", ["map", "submit"])
+@pytest.mark.parametrize("how", ["map", "submit", "close"])
 def test_ctrl_c_cancels_the_runs_that_have_not_started(how, no_collector):
     def layer(x, out):
         started.append(x[0])
@@ -207,7 +207,9 @@ def test_ctrl_c_cancels_the_runs_that_have_not_started(how, no_collector):
     with pytest.raises(KeyboardInterrupt), runtime.load(history(layer), num_pools=2) as loaded:
         if how == "map":
             list(loaded.map(frames()))
-        [future.result() for future in [loaded.submit(frame) for frame in frames(50)]]
+        futures = [loaded.submit(frame) for frame in frames(50)]
+        if how == "submit":
+            futures[-1].result()
     assert len(started) < 10 and not workers() and eventually(lambda: not allocator.live)
 
 

@@ -8,7 +8,7 @@ from armalloc.runtime._checks.call import CheckedCall
 from armalloc.runtime._checks.debug import check_thoroughly
 from armalloc.runtime._checks.first_run import check_once
 from armalloc.runtime._compile.program import Program
-from armalloc.runtime._compile.slots import Kind
+from armalloc.runtime._compile.slots import Kind, Slots
 from armalloc.runtime._ops import BoundOp, Compute, Context, Op, Sizes
 from armalloc.runtime._results import Mistake
 from armalloc.runtime._tiles.stage import CheckedStage, RunStage
@@ -19,6 +19,7 @@ class Checks:
     """Decides which runs are checked. A run that fails does not count, so a mistake keeps raising.
 
     They are those of the first two shapes, and the first in which each resizable input is smaller.
+    A run with an empty input shows too little, so it counts for no other shape.
     """
 
     def __init__(self, program: Program, debug: bool) -> None:
@@ -26,14 +27,19 @@ class Checks:
         inputs = (slots[0].value for slots in program.slots.inputs.values())
         self._never_smaller = {value for value in inputs if value is not None and value._varies}
         self._passed: set[tuple[tuple[int, ...], ...]] = set()
+        self._shapes_left = 2
 
     def are_due(self, sizes: Sizes) -> bool:
-        is_new = len(self._passed) < 2 and sizes.input_shapes not in self._passed
-        return self._debug or is_new or bool(self._newly_smaller(sizes))
+        if self._debug or sizes.input_shapes in self._passed:
+            return self._debug
+        return self._shapes_left > 0 or bool(self._newly_smaller(sizes))
 
     def note_passed(self, sizes: Sizes) -> None:
-        if not self._debug:
-            self._passed.add(sizes.input_shapes)
+        if self._debug or sizes.input_shapes in self._passed:
+            return
+        self._passed.add(sizes.input_shapes)
+        if all(map(all, sizes.input_shapes)):
+            self._shapes_left -= 1
             self._never_smaller = self._never_smaller - self._newly_smaller(sizes)
 
     def wrap(self, ops: list[Op]) -> list[Op]:
@@ -44,15 +50,14 @@ class Checks:
         def checked(op: Op) -> Op:
             if not isinstance(op, Compute):
                 return CheckedStage(op, self.wrap) if isinstance(op, RunStage) else op
-            spent, constants, layer = set(), set(), op.layer
-            for position, value in enumerate([*layer.inputs, *layer.outputs]):
-                if isinstance(value, Value):
-                    kind = self._slots.of(value, op.on_device).kind
-                    if kind is Kind.POOL and last_reader.get(value._root, op) is op:
-                        spent.add(position)
-                    elif kind is Kind.CONSTANT:
-                        constants.add(position)
-            return _Checked(op, check, spent, constants)
+            spent = {
+                position
+                for position, value in enumerate([*op.layer.inputs, *op.layer.outputs])
+                if isinstance(value, Value)
+                and self._slots.of(value, op.on_device).kind is Kind.POOL
+                and last_reader.get(value._root, op) is op
+            }
+            return _Checked(op, check, self._slots, spent)
 
         return list(map(checked, ops))
 
@@ -64,12 +69,12 @@ class Checks:
 class _Checked(Op):
     op: Compute
     check: Callable[[CheckedCall], None]
+    slots: Slots
     spent: set[int]
-    constants: set[int]
 
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
         def run() -> None:
-            call = CheckedCall(self.op, context, sizes, self.spent, self.constants)
+            call = CheckedCall(self.op, context, sizes, self.slots, self.spent)
             try:
                 self.check(call)
             except Exception as error:

@@ -2,16 +2,17 @@
 
 import gc
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from armalloc.runtime._backends.base import Backend, Bytes
+from armalloc.runtime._backends.base import Backend, Bytes, bytes_of
 from armalloc.runtime._calls import view_of
+from armalloc.runtime._compile.slots import Kind, Slots
 from armalloc.runtime._ops import CallLayer, Compute, Context, Sizes
 from armalloc.runtime._results import Mistake, as_outputs, require_ran
 
+CHUNK_BYTES = 1 << 18  # so that a check takes next to no memory
 _ARRAY_FIELDS = ("base_data", "offset", "queue", "shape", "dtype", "strides", "size", "nbytes")
 
 
@@ -19,11 +20,11 @@ class CheckedCall:
     """Operands are known by their position among the layer's inputs, outputs and scratch."""
 
     def __init__(
-        self, op: Compute, context: Context, sizes: Sizes, spent: set[int], constants: set[int]
+        self, op: Compute, context: Context, sizes: Sizes, slots: Slots, spent: set[int]
     ) -> None:
         """`spent` are the inputs and outputs that nothing reads after this call."""
         self.op, self.context, self._sizes = op, context, sizes
-        self.spent, self._constants = spent, constants
+        self._slots, self.spent = slots, spent
         self.backend: Backend = context.backends[op.on_device]
         self.views = [view_of(operand, sizes) for operand in op.operands]
         first = len(op.layer.inputs)
@@ -52,20 +53,40 @@ class CheckedCall:
         view, context = self.views[at], self.context
         self.backend.write(context.queue, context.memories[view.slot], view.offset + start, data)
 
-    def snapshot(self, positions: list[int]) -> dict[int, Bytes]:
-        return {
-            at: self.read(at) if self.op.on_device else self.read(at).copy() for at in positions
-        }
+    def copy_of(self, at: int) -> Bytes:
+        return self.read(at) if self.op.on_device else self.read(at).copy()
 
-    def require_unchanged(self, snapshot: dict[int, Bytes]) -> None:
-        """Restore the inputs that differ from `snapshot`, so that the mistake loses nothing."""
-        changed = [at for at, data in snapshot.items() if not np.array_equal(self.read(at), data)]
-        for at in changed if self.op.on_device else ():
-            self.write(at, snapshot[at])
-        if changed:
-            raise Mistake(
-                f"changed its input {self.name(changed[0])!r}; write to an output or to scratch"
-            )
+    def checksum(self, at: int) -> int:
+        checksum, nbytes = 0, self.views[at].info.nbytes
+        for start in range(0, nbytes, CHUNK_BYTES):
+            part = self.read(at, start, min(CHUNK_BYTES, nbytes - start))
+            checksum = zlib.crc32(part.data, checksum)
+        return checksum
+
+    def watch(self, inputs: list[int]) -> Callable[[], None]:
+        """Return a function that raises if an input has changed, and first undoes the change."""
+        checksums = {at: self.checksum(at) for at in inputs}
+        originals = {at: self._original(at) for at in inputs if self.op.on_device}
+
+        def require_unchanged() -> None:
+            changed = [at for at in inputs if self.checksum(at) != checksums[at]]
+            for at in changed:
+                if (data := originals.get(at)) is not None:
+                    self.write(at, data)
+            if changed:
+                raise Mistake(
+                    f"changed its input {self.name(changed[0])!r}; write to an output or to scratch"
+                )
+
+        return require_unchanged
+
+    def _original(self, at: int) -> Bytes | None:
+        """None for an intermediate, which no later run reads."""
+        view = self.views[at]
+        slot = self._slots.all[view.slot]
+        if slot.kind is Kind.CONSTANT:
+            return bytes_of(self._slots.constants[slot])[view.offset :][: view.info.nbytes]
+        return None if slot.kind is Kind.POOL else self.copy_of(at)
 
     def call(self, is_unwritten: Any = None) -> None:
         """Call it once, and raise if it keeps an argument.
@@ -96,9 +117,10 @@ class CheckedCall:
         context, traces = self.context, {}
         maker = context.device_arrays if op.on_device else None
         arrays = [view.array(context.memories[view.slot], maker) for view in self.views]
-        for at in {*self.inputs, *self.written} - self._constants:
-            arrays[at], trace = self.backend.traceable(arrays[at])
-            traces[at] = weakref.ref(trace)
+        for at in (*self.inputs, *self.written):
+            if self._slots.all[self.views[at].slot].kind is not Kind.CONSTANT:
+                arrays[at], trace = self.backend.traceable(arrays[at])
+                traces[at] = weakref.ref(trace)
         if op.on_device:
             arguments, before = [context.queue, *arrays], self._fields_of(arrays)
             result = self._enter(context.layer_lock.call, None, op.function, *arguments)
@@ -112,7 +134,7 @@ class CheckedCall:
                 op.take_result(result, arguments, context)
             elif op.habits.returns_outputs is None:
                 op.habits.returns_outputs = False
-        return dict(sorted(traces.items()))
+        return traces
 
     def _fields_of(self, arrays: list[Any]) -> list[Any]:
         tensors = (arrays[at] for at in (*self.inputs, *self.written))

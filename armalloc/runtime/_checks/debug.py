@@ -20,7 +20,7 @@ def check_thoroughly(call: CheckedCall) -> None:
     """Raise for each mistake that memory can show."""
     infos, outputs = [view.info for view in call.views], call.outputs
     call.wait()
-    before = call.snapshot(call.inputs)
+    require_inputs_unchanged = call.watch(call.inputs)
 
     def results_after(markers: dict[int, Bytes]) -> list[NDArray[Any]]:
         """The outputs of a call whose outputs and scratch start as `markers`, or as zeros."""
@@ -29,8 +29,8 @@ def check_thoroughly(call: CheckedCall) -> None:
             call.write(at, np.tile(element, infos[at].nbytes // element.size))
         call.call()
         call.wait()
-        call.require_unchanged(before)
-        return [data.view(infos[at].dtype) for at, data in call.snapshot(list(outputs)).items()]
+        require_inputs_unchanged()
+        return [call.copy_of(at).view(infos[at].dtype) for at in outputs]
 
     unwritten: dict[int, Any] = dict.fromkeys(outputs, True)  # masks of elements
     for attempt in range(_MOST_TRIES):

@@ -8,7 +8,6 @@ noise, and only more matches than chance can explain count.
 import functools
 import math
 import os
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from armalloc.runtime._backends.base import Bytes
-from armalloc.runtime._checks.call import CheckedCall
+from armalloc.runtime._checks.call import CHUNK_BYTES, CheckedCall
 from armalloc.runtime._results import Mistake
 
-_CHUNK_BYTES = 1 << 18  # so that a check takes next to no memory
 _BITS_OF_PROOF = 32  # a sound layer is blamed about once in 2**32 checks
 
 
@@ -29,27 +27,27 @@ def check_once(call: CheckedCall) -> None:
     call.wait()
     # NumPy guards the host's inputs, which are read-only.
     watched = [at for at in call.inputs if call.op.on_device and at not in call.spent]
-    snapshot = call.snapshot(watched)
+    require_inputs_unchanged = call.watch(watched)
     input_slots = {call.views[at].slot for at in call.inputs}
     key = np.frombuffer(os.urandom(8), np.uint8)
     # An output that is in place holds its input, and so nothing of an earlier run.
     markers = {
         at: _Marker(call, at, key) for at in call.written if call.views[at].slot not in input_slots
     }
-    in_place = {at: _checksum(call, at) for at in call.outputs if at not in markers}
+    in_place = {at: call.checksum(at) for at in call.outputs if at not in markers}
     for marker in markers.values():
         marker.fill()
 
     def is_unwritten() -> bool:
         call.wait()
         return any(call.views[at].info.nbytes for at in call.outputs) and all(
-            markers[at].is_intact() if at in markers else _checksum(call, at) == in_place[at]
+            markers[at].is_intact() if at in markers else call.checksum(at) == in_place[at]
             for at in call.outputs
         )
 
     call.call(is_unwritten)
     call.wait()
-    call.require_unchanged(snapshot)
+    require_inputs_unchanged()
     for at in call.outputs:
         if at in markers and at not in call.spent:
             markers[at].require_overwritten()
@@ -115,7 +113,7 @@ class _Marker:
     def _chunks(self) -> Iterator[tuple[int, Bytes]]:
         """The offset and the bytes of each part, which holds whole elements."""
         nbytes, itemsize = self._info.nbytes, self._info.dtype.itemsize
-        step = max(min(_CHUNK_BYTES, nbytes) // itemsize, 1) * itemsize
+        step = max(min(CHUNK_BYTES, nbytes) // itemsize, 1) * itemsize
         if self._element is not None:
             pattern = np.tile(self._element, step // itemsize)
         else:
@@ -129,7 +127,7 @@ class _Marker:
 
 @functools.cache
 def _noise() -> NDArray[np.uint64]:
-    return np.frombuffer(os.urandom(_CHUNK_BYTES + 8), np.uint64)
+    return np.frombuffer(os.urandom(CHUNK_BYTES + 8), np.uint64)
 
 
 def _mixed(number: int) -> int:
@@ -162,12 +160,3 @@ def _is_beyond_chance(count: int, size: int, bits: int) -> bool:
     mean = size * 2.0 ** -min(bits, 128)
     surprise = count * math.log(count / mean) - count + mean if count > mean else 0
     return surprise > _BITS_OF_PROOF * math.log(2)
-
-
-def _checksum(call: CheckedCall, at: int) -> int:
-    checksum, nbytes = 0, call.views[at].info.nbytes
-    for start in range(0, nbytes, _CHUNK_BYTES):
-        checksum = zlib.crc32(
-            call.read(at, start, min(_CHUNK_BYTES, nbytes - start)).data, checksum
-        )
-    return checksum
