@@ -18,6 +18,19 @@ class ArenaReport:
     unplanned: Footprint
     planned: Footprint
     tiling: "Tiling | None"
+    saves_model: bool
+
+    def fits(self, capacity: int) -> bool | None:
+        """None if only the known part of the arena does."""
+        if self.planned.arena > capacity:
+            return False
+        return None if self.planned.unknown else True
+
+    def may_shrink_to(self, capacity: int) -> bool:
+        """Whether a smaller head could make it fit."""
+        unplanned = self.unplanned
+        tail = min(size - unplanned.heads[name] for name, size in unplanned.arenas.items())
+        return tail < capacity < self.planned.arena
 
     def as_json(self) -> dict[str, Any]:
         unplanned, planned, tiling = self.unplanned, self.planned, self.tiling
@@ -29,6 +42,7 @@ class ArenaReport:
             "size_unplanned": unplanned.head,
             "arena": known(planned.arena),
             "arena_unplanned": known(unplanned.arena),
+            "arena_at_least": planned.arena,
             "arena_note": self._caveat() or _ESTIMATE,
             "has_offsets": planned.has_offsets,
             "kernels": {
@@ -61,16 +75,27 @@ class ArenaReport:
             for name, size in planned.arenas.items()
         ]
         lines.append(self._caveat() or f"Declare {planned.arena:,} bytes, aligned to 16.")
-        if capacity is not None and not planned.unknown:
+        if capacity is not None:
             lines.append(
                 f"That leaves {capacity - planned.arena:,} of the capacity of {capacity:,}."
             )
         if not planned.has_offsets:
-            lines.append("No plan found beats the interpreter's own, so no offsets are written.")
+            lines.append(
+                "The interpreter's own planner suits the strips, so no offsets are written."
+                if self.tiling
+                else "No plan found beats the interpreter's own, so no offsets are written."
+            )
+        if (planned.has_offsets or self.tiling) and not self.saves_model:
+            lines.append("This holds only for the planned model; save it with -o planned.tflite.")
         return lines + self._strips()
 
     def shortfall(self, capacity: int) -> str:
         planned = self.planned
+        if self.fits(capacity) is None:
+            return (
+                f"{self._caveat()} That leaves {capacity - planned.arena:,} of the capacity for"
+                " them. Plan without --capacity, and measure the arena on the device"
+            )
         kernels = max(planned.arenas, key=planned.arenas.__getitem__)
         head = planned.heads[kernels]
         text = (
@@ -84,7 +109,7 @@ class ArenaReport:
     def _caveat(self) -> str | None:
         if not self.planned.unknown:
             return None
-        parts = ", ".join(label(name, 40) for name in self.planned.unknown[:5])
+        parts = ", ".join(label(name, 60) for name in self.planned.unknown[:5])
         return (
             f"The arena is unknown: it is at least {self.planned.arena:,} bytes, which leave out"
             f" what TFLite Micro has no kernel of its own for: {parts}."

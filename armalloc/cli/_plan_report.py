@@ -34,8 +34,6 @@ def as_json(result: Result, capacity: int | None, arena: ArenaReport | None) -> 
     if arena:
         fields |= arena.as_json()
         fields["optimal"] = result.optimal and not arena.tiling
-        if capacity is not None and arena.planned.unknown:
-            fields["fits"] = None
     return fields
 
 

@@ -15,8 +15,7 @@ from armalloc.cli._console import NO_FIT, SUCCESS, complain, say, status_line
 from armalloc.errors import PlanError, TraceError
 from armalloc.planning import BlobPlan, Graph, GraphPlan, Plan, Progress, Trace
 from armalloc.planning._disk import descriptor_of
-from armalloc.planning._formats.suffixes import has_unknown_suffix, writer_for
-from armalloc.planning._formats.tflite import model_of
+from armalloc.planning._formats.suffixes import has_unknown_suffix, names_tflite, writer_for
 from armalloc.planning._formats.tflite.arena import ModelGraph
 from armalloc.planning._formats.tflite.footprint import deploy, footprint_of
 from armalloc.planning._formats.tflite.kernels import KERNEL_SETS
@@ -76,6 +75,11 @@ def run(args: argparse.Namespace) -> int:
     source = read_source(args.file, dict(args.dim), args.kernels)
     if args.tile and not isinstance(source, ModelGraph):
         raise TraceError("--tile is for a TensorFlow Lite model; drop it")
+    if args.tile and args.output and not any(map(names_tflite, args.output)):
+        raise TraceError(
+            f"--tile changes the model, so {args.output[0]} would describe one that is not saved;"
+            " add --output planned.tflite"
+        )
     kind = BlobPlan if args.blobs else GraphPlan if isinstance(source, Graph) else Plan
     for path in args.output:
         writer_for(path, kind, source)
@@ -87,26 +91,28 @@ def run(args: argparse.Namespace) -> int:
             result = _plan_blobs(trace, args.capacity)
         elif isinstance(source, ModelGraph):
             result, arena, is_least = _plan_model(source, args)
-            if args.capacity is not None and arena.planned.arena > args.capacity:
+            if args.capacity is not None and not arena.fits(args.capacity):
                 raise PlanError(arena.shortfall(args.capacity), is_least)
         else:
             with _planner(source, args) as planner:
                 result = planner(source, capacity=args.capacity)
     except PlanError as error:
+        is_unknown = arena is not None and arena.fits(args.capacity) is None
         if args.json:
-            failure = {"fits": False, "proven": error.proven, "error": str(error)}
+            fits = None if is_unknown else False
+            failure = {"fits": fits, "proven": error.proven, "error": str(error)}
             facts = _plan_report.facts(trace, args.capacity) | (arena.as_json() if arena else {})
             say(json.dumps(facts | failure))
-        complain(f"no fit: {error}")
+        complain(f"{'no fit is shown' if is_unknown else 'no fit'}: {error}")
         options = ["inplace", "reorder"] + ["tile"] * bool(arena)
         untried = [f"--{option}" for option in options if not vars(args)[option]]
-        if kind is GraphPlan and untried:
-            complain(f"a plan with {' and '.join(untried)} may be smaller")
+        if kind is GraphPlan and untried and (not arena or arena.may_shrink_to(args.capacity)):
+            complain(f"a plan with {' '.join(untried)} may be smaller")
         return NO_FIT
     for option, reason in _idle_options(args, result, arena):
         complain(f"warning: {option} had no effect: {reason}")
-    if arena and arena.planned.unknown and args.capacity is not None:
-        complain("warning: the whole arena is unknown, so the model may not fit in the capacity")
+    if args.blobs and isinstance(source, ModelGraph):
+        complain("warning: TFLite Micro cannot use blobs, and their size is not its arena's")
     for path in args.output:
         result.save(path)
         if has_unknown_suffix(path):
@@ -168,15 +174,16 @@ def _check_options(args: argparse.Namespace) -> None:
 
 def _plan_model(graph: ModelGraph, args: argparse.Namespace) -> tuple[GraphPlan, ArenaReport, bool]:
     """The plan, its arena, and whether it is proven that none fits the capacity."""
-    model = model_of(graph)
     from armalloc.planning._formats.tflite.strips.choose import deploy_in_strips
 
     with _planner(graph, args) as planner:
         if args.tile:
-            best, tiling = deploy_in_strips(model, graph, planner, args.capacity, args.inplace)
+            best, tiling = deploy_in_strips(graph, planner, args.capacity, args.inplace)
         else:
-            best, tiling = deploy(model, graph, planner, args.capacity), None
-    return best.plan, ArenaReport(footprint_of(model, graph), best.footprint, tiling), best.is_least
+            best, tiling = deploy(graph, planner, args.capacity), None
+    saves_model = any(map(names_tflite, args.output))
+    report = ArenaReport(footprint_of(graph), best.footprint, tiling, saves_model)
+    return best.plan, report, best.is_least
 
 
 @contextmanager

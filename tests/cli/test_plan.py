@@ -88,7 +88,7 @@ def test_no_fit_exits_with_1_and_writes_nothing(armalloc, folder, kind):
 )
 def test_bad_input_exits_with_2_before_planning(armalloc, folder, monkeypatch, line, message):
     (folder / "link.csv").symlink_to("trace.csv")
-    monkeypatch.delattr(planning, "plan")
+    monkeypatch.delattr("armalloc.cli.plan._planner")
     code, out, err = armalloc(line)
     assert (code, out) == (2, "")
     assert message in err

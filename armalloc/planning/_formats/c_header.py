@@ -9,7 +9,6 @@ from pathlib import PurePath
 
 from armalloc._text import made_unique
 from armalloc.planning._disk import FilePath, write_whole
-from armalloc.planning._formats.tflite import model_of
 from armalloc.planning._formats.tflite.arena import ModelGraph
 from armalloc.planning._formats.tflite.footprint import footprint_of
 from armalloc.planning._formats.tflite.overhead import VERSION
@@ -65,7 +64,7 @@ def write(plan: Plan | BlobPlan | GraphPlan, path: FilePath) -> None:
 def _tensor_arena(plan: Plan | GraphPlan, prefix: str) -> list[str]:
     if not isinstance(plan, GraphPlan) or not isinstance(graph := plan.graph, ModelGraph):
         return []
-    footprint = footprint_of(model_of(graph), graph, plan)
+    footprint = footprint_of(graph, plan)
     lines = ["", "/* ARENA_SIZE is only the head of TFLite Micro's arena."]
     if footprint.unknown:
         return [
@@ -76,7 +75,8 @@ def _tensor_arena(plan: Plan | GraphPlan, prefix: str) -> list[str]:
     return [
         *lines,
         f"   Declare this much, an estimate for TFLite Micro {VERSION} on a 32-bit device",
-        f"   with these kernels: {', '.join(footprint.arenas)}. */",
+        f"   with these kernels: {', '.join(footprint.arenas)}.",
+        "   It holds only for the model that was saved with this plan. */",
         f"#define {prefix}_TENSOR_ARENA_SIZE {footprint.arena}",
     ]
 

@@ -82,6 +82,10 @@ def format_of(path: FilePath) -> Format:
     return _FORMATS.get(_suffix(path), _CSV)
 
 
+def names_tflite(path: FilePath) -> bool:
+    return format_of(path).write is tflite.write
+
+
 def has_unknown_suffix(path: FilePath) -> bool:
     return _suffix(path) not in ("", *_FORMATS)
 

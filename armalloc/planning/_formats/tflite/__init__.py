@@ -7,8 +7,7 @@ from armalloc.planning._disk import FilePath, read_limited, write_whole
 from armalloc.planning._extras import require
 from armalloc.planning._formats.tflite.arena import ModelGraph
 from armalloc.planning._formats.tflite.kernels import KERNEL_SETS
-from armalloc.planning._formats.tflite.model import Model
-from armalloc.planning._formats.tflite.walk import check_operators, graph_of
+from armalloc.planning._formats.tflite.walk import graph_of
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.plan import GraphPlan
 from armalloc.planning._trace import Trace
@@ -41,25 +40,16 @@ def require_model(source: Trace | Graph, path: FilePath) -> ModelGraph:
     return source
 
 
-def model_of(graph: ModelGraph) -> Model:
-    require("tflite", "tflite", "working on a TensorFlow Lite model")
-    from armalloc.planning._formats.tflite.reader import parse
-
-    model = parse(graph.origin.data)
-    check_operators(model)
-    return model
-
-
 def write(plan: GraphPlan, path: FilePath) -> None:
     graph = require_model(plan.graph, path)
-    model = model_of(graph)
+    model = graph.model
     from armalloc.planning._formats.tflite.writer import with_plan
 
     if model.unreadable:
         raise TraceError(f"{path}: not saved, since TFLite Micro does not read {model.unreadable}")
     data = model.data
     if graph.planned_heads(plan):
-        data = with_plan(data, graph.tensor_offsets(plan), graph.operator_orders(plan))
+        data = with_plan(data, graph.tensor_offsets(plan), graph.operator_orders(plan.order))
     elif model.plan_lengths or model.has_appended_weights:
         data = with_plan(data, None, {})
     write_whole(path, data)

@@ -16,7 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from armalloc.errors import PlanError
+from armalloc.planning._extras import require
+from armalloc.planning._formats.tflite.checks import check_operators, expecting_operands
 from armalloc.planning._formats.tflite.kernels import ALIGNMENT, REFERENCE
+from armalloc.planning._formats.tflite.model import Model
+from armalloc.planning._formats.tflite.overhead import Overhead, overhead_of
 from armalloc.planning._graphs.buffers import Buffers, assign_buffers
 from armalloc.planning._graphs.graph import Graph
 from armalloc.planning._graphs.plan import GraphPlan
@@ -111,6 +115,20 @@ class ModelGraph(Graph):
         return [self.origin.kernels, *(name for name, _ in self.origin.other_kernels)]
 
     @cached_property
+    def model(self) -> Model:
+        require("tflite", "tflite", "working on a TensorFlow Lite model")
+        from armalloc.planning._formats.tflite.reader import parse
+
+        model = parse(self.origin.data)
+        check_operators(model)
+        return model
+
+    def overhead(self, kernels: str, order: Sequence[int] = ()) -> Overhead:
+        """The rest of the arena, with the steps in this order or else as written."""
+        with expecting_operands("an operator"):
+            return overhead_of(self.model, kernels, self.operator_orders(order))
+
+    @cached_property
     def unplanned_heads(self) -> dict[Firmware, int]:
         """The head that the interpreter's own planner needs."""
         buffers = assign_buffers(self)
@@ -131,10 +149,10 @@ class ModelGraph(Graph):
                 offsets[self.origin.tensors[name]] = offset
         return offsets
 
-    def operator_orders(self, plan: GraphPlan) -> dict[int, list[int]]:
+    def operator_orders(self, order: Sequence[int]) -> dict[int, list[int]]:
         """For each subgraph that runs, the old positions of its operators in their new order."""
         orders: dict[int, list[int]] = {}
-        for index in plan.order:
+        for index in order:
             if operator := self.origin.operators[index]:
                 subgraph, position = operator
                 first = position - (index in self.origin.decoding_steps)
@@ -183,6 +201,20 @@ class ModelGraph(Graph):
                 requests[Firmware(kernels, True)] = _Requests(*table[:4, kept])
         return requests
 
+    def _loads_in_no_more(self, order: Sequence[int], heads: Mapping[Firmware, int]) -> bool:
+        """Whether loading in this order fits in an arena that is needed anyway.
+
+        A kernel that is prepared later has its temporaries on top of more of the tail. That can
+        cost more than the order saves in the head.
+        """
+        least = assign_buffers(self, inplace=True, views=True).trace.lower_bound
+        for firmware, head in heads.items():
+            needed = max(head, min(least, self.unplanned_heads[firmware]))
+            loading = self.overhead(firmware.kernels, order).loading
+            if loading > self.overhead(firmware.kernels).arena(needed):
+                return False
+        return True
+
     def _place(
         self, order: Sequence[int], buffers: Buffers, search: Callable[[Trace], Plan] | None
     ) -> tuple[Plan, bool]:
@@ -221,7 +253,9 @@ class ModelGraph(Graph):
 
         outcomes = [(_heads(requests, offsets), offsets) for offsets in choices]
         gains = [each for each in outcomes if improves(each[0], self.unplanned_heads)]
-        is_as_written = len(trace) == len(self.trace) and list(order) == sorted(order)
+        if is_reordered := list(order) != sorted(order):
+            gains = [each for each in gains if self._loads_in_no_more(order, each[0])]
+        is_as_written = len(trace) == len(self.trace) and not is_reordered
         if gains:
             offsets = laid_out(min(gains, key=lambda each: sum(each[0].values()))[1])
         else:

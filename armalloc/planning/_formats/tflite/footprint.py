@@ -1,13 +1,11 @@
 """The whole arena that a model needs, with a plan and without."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from armalloc.errors import PlanError
 from armalloc.planning._formats.tflite.arena import Firmware, ModelGraph
-from armalloc.planning._formats.tflite.model import Model
-from armalloc.planning._formats.tflite.overhead import overhead_of, unknown_parts
-from armalloc.planning._formats.tflite.walk import expecting_operands
+from armalloc.planning._formats.tflite.overhead import unknown_parts
 from armalloc.planning._graphs.plan import GraphPlan
 
 
@@ -30,37 +28,35 @@ class Footprint:
         return max(self.arenas.values())
 
 
-def footprint_of(model: Model, graph: ModelGraph, plan: GraphPlan | None = None) -> Footprint:
+def footprint_of(graph: ModelGraph, plan: GraphPlan | None = None) -> Footprint:
     """That of the file which `plan` saves, or else of the model without a plan."""
     planned = graph.planned_heads(plan) if plan else None
-    orders: Mapping[int, Sequence[int]] = graph.operator_orders(plan) if plan and planned else {}
+    order = plan.order if plan and planned else ()
     heads = {name: (planned or graph.unplanned_heads)[Firmware(name)] for name in graph.kernel_sets}
-    with expecting_operands("an operator"):
-        arenas = {name: overhead_of(model, name, orders).arena(heads[name]) for name in heads}
-    return Footprint(heads, arenas, unknown_parts(model), planned is not None)
+    arenas = {name: graph.overhead(name, order).arena(heads[name]) for name in heads}
+    return Footprint(heads, arenas, unknown_parts(graph.model), planned is not None)
 
 
 @dataclass(frozen=True)
 class Deployment:
     """A model with a plan."""
 
-    model: Model
     plan: GraphPlan
     footprint: Footprint
     is_least: bool = False  # whether it is proven that no plan of this model fits the capacity
 
 
 def deploy(
-    model: Model, graph: ModelGraph, planner: Callable[..., GraphPlan], capacity: int | None
+    graph: ModelGraph, planner: Callable[..., GraphPlan], capacity: int | None
 ) -> Deployment:
     """The first plan whose whole arena is within `capacity`, or else the smallest that was found.
 
     `planner` is `plan_graph` with the caller's options.
     """
     plan = planner(graph) if capacity is None else planner(graph, time_limit=None)
-    footprint = footprint_of(model, graph, plan)
+    footprint = footprint_of(graph, plan)
     if capacity is None or footprint.arena <= capacity:
-        return Deployment(model, plan, footprint)
+        return Deployment(plan, footprint)
 
     def search(arena: int, **options: float) -> GraphPlan:
         return planner(graph, capacity=max(plan.size - (arena - capacity), 0), **options)
@@ -76,8 +72,8 @@ def deploy(
                 is_proven = False
             except PlanError as own_error:
                 is_proven = own_error.proven
-        return Deployment(model, plan, footprint, is_proven)
-    searched = footprint_of(model, graph, smaller)
+        return Deployment(plan, footprint, is_proven)
+    searched = footprint_of(graph, smaller)
     if searched.arena < footprint.arena:
-        return Deployment(model, smaller, searched)
-    return Deployment(model, plan, footprint)
+        return Deployment(smaller, searched)
+    return Deployment(plan, footprint)

@@ -78,6 +78,9 @@ _CMSIS_NN_DATA = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": 912,
 }
 _CONVOLUTIONS = frozenset(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"))
+# The types of input and weights that convolutions and fully connected layers take. Converters also
+# write others: float with int8 weights ("dynamic range"), and uint8.
+_LAYER_TYPES = {("FLOAT32", "FLOAT32"), ("INT8", "INT8"), ("INT8", "INT4"), ("INT16", "INT8")}
 _COPY_THEIR_SHAPE = frozenset(
     """
     BATCH_MATMUL DEPTH_TO_SPACE EMBEDDING_LOOKUP GATHER GATHER_ND L2_POOL_2D SPACE_TO_DEPTH
@@ -96,7 +99,7 @@ class Overhead(NamedTuple):
 def unknown_parts(model: Model) -> list[str]:
     """What the model uses whose memory cannot be known here."""
     operators = (each for subgraph in model.subgraphs for each in subgraph.operators)
-    names = {each.name or "a newer operator" for each in operators if not _has_kernel(each)}
+    names = set(filter(None, map(_missing_kernel, operators)))
     return sorted(names) + ["compressed weights"] * (COMPRESSION_METADATA in model.metadata)
 
 
@@ -148,6 +151,19 @@ def operator_bytes(operator: Operator, kernels: str) -> int:
     own = _STRUCTURES[operator.name][0] + _data_bytes(operator, kernels)
     handles = _WORD * len(scratch_sizes(operator, kernels))
     return _NODE + own + _aligned(_buffers(operator, kernels)) + handles
+
+
+def _missing_kernel(operator: Operator) -> str | None:
+    if not _has_kernel(operator):
+        return operator.name or "a newer operator"
+    name, types = operator.name, {at: each.type for at, each in operator.inputs.items()}
+    if name in _CONVOLUTIONS or name == "FULLY_CONNECTED":
+        source, weights = types.get(2 if name == "TRANSPOSE_CONV" else 0), types.get(1)
+        if (source, weights) not in _LAYER_TYPES:
+            return f"{name} of {source} with {weights} weights"
+    if name == "DEQUANTIZE" and types.get(0) == "FLOAT16":
+        return "DEQUANTIZE of FLOAT16"
+    return None
 
 
 def _has_kernel(operator: Operator) -> bool:

@@ -13,6 +13,7 @@ _INT = 4
 _ACCUMULATOR = {"INT8": 4, "INT16": 8}
 _MVE_CHANNEL_BLOCK = 124  # the channels that a depthwise convolution takes at once
 _REVERSED_ABOVE = 16  # input channels, above which a transposed convolution runs as a plain one
+ASSERTED_REQUESTS = 4
 
 
 def scratch_sizes(operator: Operator, kernels: str) -> list[int]:
@@ -27,6 +28,20 @@ def scratch_sizes(operator: Operator, kernels: str) -> list[int]:
 def is_pointwise_dense(operator: Operator) -> bool:
     """Whether CMSIS-NN runs this fully connected layer as a 1x1 convolution."""
     return len(operator.outputs[0].shape) > 2 and operator.inputs[1].shape[-1] % 4 == 0
+
+
+def asserts_earlier_requests(operator: Operator, kernels: str) -> bool:
+    """Whether the kernel aborts unless `ASSERTED_REQUESTS` buffers were asked for before its own.
+
+    cmsis_nn/fully_connected.cc checks that its buffer's index is at least 4, in any build without
+    NDEBUG. Strips cannot lower that index, since the first strip makes every earlier request.
+    """
+    return (
+        kernels != REFERENCE
+        and (operator.name, operator.is_custom) == ("FULLY_CONNECTED", False)
+        and is_pointwise_dense(operator)
+        and bool(scratch_sizes(operator, kernels))
+    )
 
 
 def _reference(operator: Operator) -> list[int]:

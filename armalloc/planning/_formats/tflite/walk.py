@@ -8,8 +8,8 @@ An operator that decodes weights makes one step with the layer that follows it. 
 all weights into the same memory, so no other decoding may come between the two.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from armalloc._checks import round_up
@@ -17,6 +17,7 @@ from armalloc._text import made_unique
 from armalloc.errors import TraceError
 from armalloc.planning._formats.tflite import kernels
 from armalloc.planning._formats.tflite.arena import ModelGraph, Origin, Scratch
+from armalloc.planning._formats.tflite.checks import check_operators, expecting_operands, title_of
 from armalloc.planning._formats.tflite.kernels import ALIGNMENT
 from armalloc.planning._formats.tflite.model import (
     ORDER_METADATA,
@@ -25,7 +26,11 @@ from armalloc.planning._formats.tflite.model import (
     Subgraph,
     Tensor,
 )
-from armalloc.planning._formats.tflite.scratch import scratch_sizes
+from armalloc.planning._formats.tflite.scratch import (
+    ASSERTED_REQUESTS,
+    asserts_earlier_requests,
+    scratch_sizes,
+)
 from armalloc.planning._graphs.step import Step
 
 MAX_NESTING = 32
@@ -53,74 +58,6 @@ def graph_of(model: Model, kernel_sets: Sequence[str]) -> tuple[ModelGraph, list
             " if it asks for some, the plan stays right but the arena may need more"
         )
     return walk.graph(), notes
-
-
-def _title(operator: Operator, subgraph: int, position: int) -> str:
-    return f"{operator.name or 'operator'} {f'{subgraph}.' if subgraph else ''}{position}"
-
-
-@contextmanager
-def expecting_operands(title: str) -> Iterator[None]:
-    try:
-        yield
-    except TraceError:
-        raise
-    except (ArithmeticError, LookupError, ValueError):
-        raise TraceError(
-            f"{title} lacks an operand, an axis or an option that it needs; convert the model again"
-        ) from None
-
-
-def check_operators(model: Model) -> None:
-    """Complete the shapes that the kernels complete, and refuse what no plan is safe for."""
-    for number, subgraph in enumerate(model.subgraphs):
-        for tensor in subgraph.tensors:
-            if number and tensor.is_variable:
-                raise TraceError(
-                    f"the variable {tensor.name!r} is in subgraph {number}, and TFLite Micro"
-                    " crashes on such a model once it has an offline plan; use it without one"
-                )
-        for position, operator in enumerate(subgraph.operators):
-            title = _title(operator, number, position)
-            with expecting_operands(title):
-                if (
-                    fault := _custom_fault(operator, model)
-                    if operator.is_custom
-                    else _builtin_fault(operator)
-                ):
-                    raise TraceError(f"{title} {fault}")
-            if any(tensor.has_data and not tensor.is_variable for tensor in operator.outputs):
-                raise TraceError(f"{title} writes to a constant; convert the model again")
-
-
-def _custom_fault(operator: Operator, model: Model) -> str | None:
-    if operator.name == "ethos-u":
-        count = sum(len(subgraph.tensors) for subgraph in model.subgraphs)
-        if set(model.plan_lengths) != {count}:
-            return (
-                "comes from Vela, but the model has no offline plan that matches its tensors, so it"
-                " cannot run; compile its source again, without any plan, which Vela would keep"
-            )
-        return (
-            "comes from Vela, which has planned the model and built its offsets in; use it as it is"
-        )
-    if operator.name == "CIRCULAR_BUFFER" and not operator.outputs[0].is_variable:
-        return "keeps its state in its output, which no plan preserves; make that a variable"
-    return None
-
-
-def _builtin_fault(operator: Operator) -> str | None:
-    if operator.name in kernels.OTHER_CALLERS:
-        return "runs a subgraph in a way that TFLite Micro lacks, so the memory for it is unknown"
-    if operator.name == "RESHAPE":
-        kernels.complete_reshape(operator)
-    elements = kernels.computed_elements(operator)
-    if elements is not None and elements != operator.outputs[0].elements:
-        return (
-            f"writes {elements:,} elements, but {operator.outputs[0].name!r} is declared with"
-            f" {operator.outputs[0].elements:,}; convert the model with fixed shapes"
-        )
-    return None
 
 
 def _arena_bytes(tensor: Tensor) -> int:
@@ -169,6 +106,28 @@ def _decodes_for_next_only(subgraph: Subgraph) -> bool:
     return decoded.keys().isdisjoint(subgraph.outputs)
 
 
+def _request_order(model: Model, kernel_sets: Sequence[str]) -> dict[tuple[int, int], set[str]]:
+    """States that keep the first requests for scratch ahead of each kernel that asserts them.
+
+    They go by an operator's subgraph and position, which is also the order of the requests.
+    """
+    states: dict[tuple[int, int], set[str]] = defaultdict(set)
+    for kernel_set in kernel_sets:
+        first: list[tuple[int, int]] = []  # the operator of each such request
+        for number, subgraph in enumerate(model.subgraphs):
+            for position, operator in enumerate(subgraph.operators):
+                title, place = title_of(operator, number, position), (number, position)
+                with expecting_operands(title):
+                    if asserts_earlier_requests(operator, kernel_set):
+                        for earlier in first:
+                            state = f"the scratch of {title}, after that of {earlier}"
+                            states[earlier].add(state)
+                            states[place].add(state)
+                    first += [place] * len(scratch_sizes(operator, kernel_set))
+                del first[ASSERTED_REQUESTS:]
+    return states
+
+
 class _Walk:
     def __init__(self, model: Model, kernel_sets: Sequence[str]) -> None:
         self._model = model
@@ -204,6 +163,7 @@ class _Walk:
         self._joins_decoders = all(map(_decodes_for_next_only, model.subgraphs))
         self._decoding_steps: set[int] = set()
         self._keeps_order = ORDER_METADATA in model.metadata
+        self._request_order = _request_order(model, kernel_sets)
         self._steps: list[Step] = []
         self._operators: list[tuple[int, int] | None] = []  # of each step
         self._callers = [0]
@@ -218,9 +178,9 @@ class _Walk:
             if self._joins_decoders and _is_decoder(operator):
                 decoded = self._values(operator.outputs)
                 continue
-            title = _title(operator, number, position)
+            title = title_of(operator, number, position)
             with expecting_operands(title):
-                step = self._step(title, operator)
+                step = self._step(title, operator, sorted(self._request_order[number, position]))
                 if decoded is not None:
                     reads = [name for name in step.reads if name not in decoded]
                     step = replace(step, reads=reads, writes=[*step.writes, *decoded])
@@ -267,7 +227,9 @@ class _Walk:
         )
         readonly = self._values(self._unaliased)
         steps = prelude + self._steps
-        return ModelGraph(self._sizes, steps, inputs, outputs, readonly, external, origin)
+        graph = ModelGraph(self._sizes, steps, inputs, outputs, readonly, external, origin)
+        vars(graph)["model"] = self._model  # which spares it reading the file again
+        return graph
 
     def _scratch(self, kernel_set: str, shift: int) -> tuple[Scratch, ...]:
         """What another kernel set asks for, when the steps are numbered from `shift`."""
@@ -289,10 +251,10 @@ class _Walk:
         self._steps.append(step)
         self._operators.append(operator)
 
-    def _step(self, title: str, operator: Operator) -> Step:
+    def _step(self, title: str, operator: Operator, state: list[str]) -> Step:
         inputs = list(operator.inputs.values())
         operands = inputs + operator.outputs
-        state = [f"tensor {tensor.index}" for tensor in operands if tensor.is_variable]
+        state += [f"tensor {tensor.index}" for tensor in operands if tensor.is_variable]
         state += [self._handles[each] for each in inputs if each in self._handles]
         # What a custom or unknown kernel touches, and which resource a passed handle is, is hidden.
         is_opaque = operator.is_custom or not operator.name

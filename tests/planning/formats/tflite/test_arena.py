@@ -152,11 +152,64 @@ def test_an_operator_without_a_stock_kernel_makes_the_arena_unknown(
 ):
     model = models.two_branches()
     model.main.output(model.main.op(name, [0], custom=custom))
-    report, _ = command(model.pack(), "--capacity", "1MiB", "-o", tmp_path / "net.h")
-    assert report["arena"] is report["fits"] is None and name in report["arena_note"]
+    report, saved = command(model.pack(), "--capacity", "1MiB", status=1)
+    assert report["arena"] is report["fits"] is saved is None and not report["proven"]
+    assert f"at least {report['arena_at_least']:,}" in report["error"]
+    report, saved = command(model.pack(), "-o", tmp_path / "net.h")
+    assert saved and report["arena"] is None and name in report["arena_note"]
     assert "TENSOR_ARENA_SIZE" not in (tmp_path / "net.h").read_text()
     assert "arena is unknown" in command(model.pack(), as_text=True)[0]
     assert "at least" in command(model.pack(), "--capacity", 900, status=1)[0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("source", "weights"), [("FLOAT32", "int8"), ("UINT8", "uint8"), ("FLOAT32", "float16")]
+)
+def test_types_that_no_stock_kernel_takes_are_not_said_to_fit(command, source, weights):
+    model = models.Model()
+    main, scale = model.main, None if source == "FLOAT32" else 0.1
+    x, matrix = main.input((1, 8), source, scale), main.weights((4, 8), weights, scale=0.1)
+    if weights == "float16":
+        matrix = main.op("DEQUANTIZE", [matrix], [main.tensor((4, 8))])
+    result = main.tensor((1, 4), source, scale)
+    main.output(main.op("FULLY_CONNECTED", [x, matrix, -1], [result], "FullyConnectedOptions"))
+    with pytest.raises(RuntimeError):
+        interpreter.run(model.pack())
+    report, _ = command(model.pack(), "--capacity", "1MiB", status=1)
+    assert report["fits"] is None and weights.upper() in report["error"]
+
+
+def test_no_option_is_advised_where_the_interpreter_alone_is_too_large(command):
+    data = chain(8, [(8, 3, 1)])
+    for capacity, is_advised in ((256, False), (command(data)[0]["arena"] - 16, True)):
+        text, _ = command(data, "--capacity", capacity, status=1, as_text=True)
+        assert ("--inplace --reorder --tile may be smaller" in text) == is_advised
+
+
+def test_an_order_that_needs_more_for_loading_is_not_taken(command):
+    """Moved last, the widest convolution would be prepared on top of the others' data."""
+    network = cnns.Network("INT8")
+    x = network.input(1, 1, 1, 4)
+    network.main.output(network.conv(x, 1024))
+    network.main.output(network.conv(network.conv(x, 512), 4))
+    report, _ = command(network.model.pack(), "--reorder")
+    assert all(each["arena"] <= each["arena_unplanned"] for each in report["kernels"].values())
+
+
+@pytest.mark.parametrize("kernels", [None, *KERNEL_SETS])
+def test_no_order_trips_the_assertion_of_cmsis_nn_on_scratch(tmp_path, kernels):
+    """A pointwise dense layer with one scale aborts if its buffer is among the first four."""
+    network = cnns.Network("INT8")
+    x = branch = network.input(1, 4, 4, 4)
+    for _ in range(4):
+        branch = network.conv(branch, 16, (3, 3))
+    wide = network.image((1, 4, 4, 256))
+    operands = [x, *network.parameters(x, (256, 4), 0, per_channel=False)]
+    network.main.op("FULLY_CONNECTED", operands, [wide], "FullyConnectedOptions", keepNumDims=True)
+    network.main.output(branch, network.conv(wide, 1))
+    (path := tmp_path / "model.tflite").write_bytes(network.model.pack())
+    plan = am.plan_graph(am.read_graph(path, kernels=kernels), reorder=True)
+    assert list(plan.order).index(4) == (0 if kernels == "reference" else 4)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from armalloc.cli import main
 from armalloc.planning._formats.tflite.reader import parse
 from armalloc.planning._formats.tflite.strips import rows
 from armalloc.planning._formats.tflite.strips.rewrite import with_strips
@@ -52,6 +53,31 @@ def test_any_layers_can_run_in_any_strips(seed):
         assert interpreter.run(tiled, runs=1).outputs == expected
 
 
+@pytest.mark.parametrize("padded_stride", [0, math.inf])
+def test_conversions_broadcasts_and_other_pads_can_run_in_strips(padded_stride):
+    network = cnns.Network("INT8")
+    graph, shape = network.main, (1, 31, 5, 4)
+    row = network.input(1, 1, 5, 4)
+    x = graph.op("QUANTIZE", [graph.input(shape)], [network.image(shape)])
+    x = graph.op("MUL", [x, x], [network.image(shape)], "MulOptions")
+    x = graph.op("SUB", [row, x], [network.image(shape)], "SubOptions")
+    x = graph.op("PRELU", [x, graph.weights((1, 1, 4), "int8")], [network.image(shape)])
+    x = network.add(x, network.conv(x, 1, (4, 2), (1, 1), (2, 1)))
+    wide = network.resized(x, (1, 31, 10, 4))
+    x = graph.op(
+        "CONCATENATION", [x, graph.op("RELU", [x])], [wide], "ConcatenationOptions", axis=2
+    )
+    x = graph.op("DEQUANTIZE", [x], [graph.tensor((1, 31, 10, 4))])
+    amounts = graph.constant([(0, 0), (3, 1), (0, 0), (0, 2)])
+    x = graph.op("PADV2", [x, amounts, graph.weights((1,))], [graph.tensor((1, 35, 10, 6))])
+    graph.output(graph.op("HARD_SWISH", [x]))
+    data = network.model.pack()
+    layers = parse(data).subgraphs[0].operators
+    assert all(map(rows.layer_of, layers))
+    tiled = with_strips(parse(data), [Stage(0, len(layers), 6, padded_stride)])
+    assert interpreter.run(tiled).outputs == interpreter.run(data).outputs
+
+
 def mobile_network(type="INT8"):
     network = cnns.Network(type)
     x = network.conv(network.input(1, 64, 64, 3), 8, (3, 3), (2, 2))
@@ -87,6 +113,15 @@ def test_the_report_says_what_the_strips_cost(command):
     assert "extra multiplies: " in text and "AddConcatenation()" in text and "AddSlice()" in text
     text, _ = command(models.two_branches().pack(), "--tile", as_text=True)
     assert "--tile had no effect: no strips lower the whole arena" in text
+
+
+def test_no_arena_is_given_for_a_tiled_model_without_a_word_on_saving_it(command, tmp_path, capsys):
+    text, _ = command(mobile_network().pack(), "--tile", as_text=True)
+    assert "save it with" not in text and "No plan found" not in text
+    arguments = ["plan", str(tmp_path / "model.tflite"), "--tile"]
+    assert main(arguments) == 0 and "save it with -o" in capsys.readouterr().out
+    assert main([*arguments, "-o", str(tmp_path / "net.h")]) == 2
+    assert "not saved" in capsys.readouterr().err and not (tmp_path / "net.h").exists()
 
 
 def test_all_else_in_a_tiled_model_is_kept(command):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from armalloc.errors import TraceError
 from armalloc.planning._formats.tflite.arena import ModelGraph, improves
+from armalloc.planning._formats.tflite.checks import expecting_operands
 from armalloc.planning._formats.tflite.footprint import Deployment, deploy, footprint_of
 from armalloc.planning._formats.tflite.model import COMPRESSION_METADATA, ORDER_METADATA, Model
 from armalloc.planning._formats.tflite.reader import parse
 from armalloc.planning._formats.tflite.strips.rewrite import with_strips
 from armalloc.planning._formats.tflite.strips.rows import multiplies
 from armalloc.planning._formats.tflite.strips.search import Estimate, Stage, estimates
-from armalloc.planning._formats.tflite.walk import expecting_operands, graph_of
+from armalloc.planning._formats.tflite.walk import graph_of
 from armalloc.planning._graphs.plan import GraphPlan
 
 MAX_OPERATORS = 1000
@@ -43,16 +44,13 @@ class _Trial(NamedTuple):
 
 
 def deploy_in_strips(
-    model: Model,
-    graph: ModelGraph,
-    planner: Callable[..., GraphPlan],
-    capacity: int | None,
-    inplace: bool,
+    graph: ModelGraph, planner: Callable[..., GraphPlan], capacity: int | None, inplace: bool
 ) -> tuple[Deployment, Tiling | None]:
     """As `deploy`, but in strips if that lowers the arena, and the capacity is not met without."""
+    model = graph.model
     _require_rewritable(model, graph)
     quick = partial(planner, time_limit=None)
-    unplanned, whole = footprint_of(model, graph), deploy(model, graph, quick, None)
+    unplanned, whole = footprint_of(graph), deploy(graph, quick, None)
     if capacity is not None and whole.footprint.arena <= capacity:
         return whole, None
     with expecting_operands("an operator"):
@@ -65,23 +63,23 @@ def deploy_in_strips(
     for estimate in _shortlist(front, None if capacity is None else capacity - tail):
         tiled = parse(with_strips(model, estimate.stages))
         tiled_graph, _ = graph_of(tiled, graph.kernel_sets)
-        deployment = deploy(tiled, tiled_graph, quick, None)
+        deployment = deploy(tiled_graph, quick, None)
         arenas = deployment.footprint.arenas
         if improves(arenas, unplanned.arenas) and max(arenas.values()) < whole.footprint.arena:
             trials.append(_Trial(estimate.multiplies, estimate.stages, tiled_graph, deployment))
             if capacity is not None and trials[-1].arena <= capacity:
                 break
     if not trials:
-        return replace(deploy(model, graph, planner, capacity), is_least=False), None
+        return replace(deploy(graph, planner, capacity), is_least=False), None
 
     least = min(each.arena for each in trials)
     enough = least * _CLOSE if capacity is None else max(capacity, least)
     best = min((each for each in trials if each.arena <= enough), key=lambda each: each[:2])
-    searched = deploy(best.deployment.model, best.graph, planner, capacity)
-    sizes = searched.footprint.arenas
-    is_worse = any(sizes[name] > size for name, size in best.deployment.footprint.arenas.items())
-    chosen = best.deployment if is_worse else replace(searched, is_least=False)
-    return chosen, _difference(model, chosen.model, best.stages)
+    searched = deploy(best.graph, planner, capacity)
+    found = searched.footprint
+    is_kept = found.arena <= best.arena and improves(found.arenas, unplanned.arenas)
+    chosen = replace(searched, is_least=False) if is_kept else best.deployment
+    return chosen, _difference(model, best.graph.model, best.stages)
 
 
 def _require_rewritable(model: Model, graph: ModelGraph) -> None:
