@@ -1,4 +1,17 @@
-"""Plans of public models beside their baselines and TFLite Micro's planner, and of huge graphs."""
+"""Plans of public models beside their baselines and TFLite Micro's planner, and of huge graphs.
+
+`--models DIR` holds the models and two tables of bytes. baselines.csv has the plans to match, as
+`model`, `as_written` and `inplace_and_reorder`. arenas.csv has a Cortex-M's figures for the suite
+`microcontrollers`, as `model`, `kernels`, `head` and `smallest_arena`. The models are under
+Apache-2.0 unless marked:
+
+- mlperf_*: github.com/mlcommons/tiny
+- tflm_*: github.com/tensorflow/tflite-micro
+- mcunet_*: github.com/mit-han-lab/tinyengine (MIT)
+- mww_*: github.com/esphome/micro-wake-word-models
+- light_*: the onnx package
+- minilm_fp32_seq<length>: huggingface.co/Xenova/all-MiniLM-L6-v2, saved as minilm_fp32.onnx
+"""
 
 import csv
 import multiprocessing

@@ -2,6 +2,12 @@
 
 Each figure on public traces is taken twice: as published, and "mirrored", with time reversed and
 the rows shuffled, which shows any tuning to the files.
+
+`--traces DIR` holds public traces as CSV, in three folders:
+
+- minimalloc: benchmarks/challenging of github.com/google/minimalloc (Apache-2.0)
+- large: G_1, S_1, Y_1, pangu_2.6B and resnet50 of github.com/cappadokes/idealloc (MIT)
+- armnn: Arm NN's tests/MemoryStrategyBenchmark, converted (MIT); its lifetimes look inflated
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
 """Which operators can run on strips, and which rows of its input each strip needs.
 
 Tensors are NHWC. Rows come as arrays, with one element for each strip.
+
+`map_tiles` rounds a halo up to whole strides, the same on both sides. Here each spare row costs
+arena, so a strip reads exactly the rows under its windows, and knows its padding at either end.
 """
 
 import math
