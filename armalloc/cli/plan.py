@@ -103,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
             failure = {"fits": fits, "proven": error.proven, "error": str(error)}
             facts = _plan_report.facts(trace, args.capacity) | (arena.as_json() if arena else {})
             say(json.dumps(facts | failure))
-        complain(f"{'no fit is shown' if is_unknown else 'no fit'}: {error}")
+        complain(f"it may not fit. {error}" if is_unknown else f"no fit: {error}")
         options = ["inplace", "reorder"] + ["tile"] * bool(arena)
         untried = [f"--{option}" for option in options if not vars(args)[option]]
         if kind is GraphPlan and untried and (not arena or arena.may_shrink_to(args.capacity)):
