@@ -160,3 +160,23 @@ def test_no_thread_copies_on_after_ctrl_c(monkeypatch):
     target[:] = 2
     time.sleep(0.1)
     assert (target == 2).all()
+
+
+def test_arrays_come_from_pyopencls_constructor_where_a_copy_would_differ(queue, monkeypatch):
+    from pyopencl.array import Array
+
+    class Newer(Array):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.rank = len(self.shape)
+
+    monkeypatch.setattr("armalloc.runtime._backends.cl_arrays.Array", Newer)
+    seen, data = [], DATA.reshape(4, 8, 8)
+    net = chain(
+        lambda *a: (seen.append(vars(a[-1]).get("rank")), copy(*a)),
+        info=am.TensorInfo(data.shape, "i4"),
+    )
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        for _ in range(2):
+            assert (loaded.run({"x": data})["y"] == data).all()
+    assert seen[-1] == 3

@@ -125,7 +125,7 @@ cdef class ArrayMaker:
         info, buffer = TensorInfo((2, 3), np.float32), object()
         try:
             is_same = vars(self(buffer, info)) == vars(Array(queue, (2, 3), "f4", data=buffer))
-        except (AttributeError, TypeError):
+        except Exception:  # whatever another pyopencl makes of it
             is_same = False
         if not is_same:
             self.fields = None
