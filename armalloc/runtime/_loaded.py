@@ -16,10 +16,12 @@ from armalloc.planning import BlobPlan, Plan, Trace, plan
 from armalloc.runtime._arguments import RequestReader, named_ports
 from armalloc.runtime._backends.base import Backend
 from armalloc.runtime._checks import Checks
-from armalloc.runtime._compile.budget import Budget, compile_network
+from armalloc.runtime._compile.arrange import compile_arranged
+from armalloc.runtime._compile.budget import Budget
 from armalloc.runtime._compile.copies import Target
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._context import Runner, StateBuffers
+from armalloc.runtime._elementwise import Operation
 from armalloc.runtime._imports import Imports
 from armalloc.runtime._managers import BaseMemoryManager
 from armalloc.runtime._memory import NetworkMemory
@@ -44,13 +46,14 @@ class LoadedNetwork(Uncopyable):
         import_memory: bool,
         debug: bool,
         limit: int | None,
+        reorder: bool,
     ) -> None:
         """`named` has the backends by their ids, and first the one for layers that name none."""
         self._backend_ids = list(named)
         backends = _by_side(named, debug)
         self._backend = backends[max(backends)]
         target, budget = _target(named, backends, debug), _budget(self._backend, limit)
-        self._program = program = compile_network(network, target, budget)
+        self._program = program = compile_arranged(network, target, budget, reorder)
         cache = _shape_cache(program)
         # Of an input's two ports, the device's comes last, and is the one to import ahead for.
         self._inputs = {port.name: port for port in cache.largest.inputs}
@@ -300,7 +303,9 @@ def _target(named: Mapping[str, Backend], backends: dict[bool, Backend], debug: 
         if isinstance(layer.function, Kernel):
             device.require_kernel(layer.name, layer.function.kernel)
             return True
-        return sides[0] if layer.backend is None else named[layer.backend].on_device
+        if layer.backend is None:
+            return sides[0] and not isinstance(layer.function, Operation)
+        return named[layer.backend].on_device
 
     return Target(on_device, sides, device.sub_buffer_alignment, not debug, device.cuts_buffers)
 

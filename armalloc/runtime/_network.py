@@ -2,72 +2,36 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from armalloc._checks import checked_instance
 from armalloc._tensor_info import TensorInfo
-from armalloc._tiles.geometry import Reach, checked_reaches
-from armalloc._tiles.reductions import combiner
 from armalloc.errors import MemoryImportError, TraceError
 from armalloc.memory._foreign import require_unmasked
 from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
 from armalloc.memory._storage import array_over
+from armalloc.runtime._elementwise import Operation, broadcast
+from armalloc.runtime._layers import InfoRule as InfoRule
+from armalloc.runtime._layers import Kernel as Kernel
+from armalloc.runtime._layers import Layer as Layer
+from armalloc.runtime._layers import Number, fit_function, fit_kernel, with_halo
+from armalloc.runtime._lengths import values_in
 from armalloc.runtime._values import Parameter, Value
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-# Takes the infos of a layer's tensor inputs, and returns an info or a list of them.
-InfoRule = Callable[..., TensorInfo | Sequence[TensorInfo]]
 OneInfo = TensorInfo | Callable[..., TensorInfo]
 ManyInfos = Sequence[OneInfo] | Callable[..., Sequence[TensorInfo]]
+Inputs = Sequence[Value | Parameter | Number | NDArray[Any]]
 Halo = int | Sequence[int | None]
 Reduce = Callable[[Any, Any], Any] | Sequence[Callable[[Any, Any], Any]]
-
-
-class Kernel(NamedTuple):
-    """Stands in a layer's place for its function, as `add_kernel` was given it."""
-
-    kernel: "cl.Kernel"
-    launch: Callable[..., Sequence[Any]]
-
-
-class Layer(NamedTuple):
-    """Released pickles name this class, and give its first five fields."""
-
-    name: str
-    function: Any  # a callable, or a Kernel
-    inputs: Sequence[Value | Parameter]
-    outputs: list[Value]
-    scratch: list[Value]
-    output_rule: InfoRule | None = None  # None where the infos are fixed
-    scratch_rule: InfoRule | None = None
-    inplace: bool = False
-    backend: str | None = None
-    reaches: tuple[Reach | None, ...] = ()  # by leading axis; empty if it has no halo
-    reduce: Any = None  # as it was given
-    whole: tuple[Value, ...] = ()  # those of its inputs that are never cut
-
-    @property
-    def elementwise(self) -> bool:
-        """Whether it surely works on each element alone, and broadcasts as NumPy does."""
-        function = self.function
-        return (
-            isinstance(function, np.ufunc)
-            and function.signature is None
-            and (function.nin, function.nout) == (len(self.inputs), len(self.outputs))
-            and not self.scratch
-            and self.reduce is None
-        )
-
-    @property
-    def tensor_inputs(self) -> list[Value]:
-        return [each for each in self.inputs if isinstance(each, Value)]
 
 
 def like_first(first: TensorInfo, *others: TensorInfo) -> TensorInfo:
@@ -137,6 +101,8 @@ class Network:
         self._state_names = {state.name for state in self._states}
         for value in vars(self).pop("_resizable", ()):  # as release 0.2 stored them
             value._let_vary()
+        for value in self._values:
+            value._belong_to(self)
 
     def __repr__(self) -> str:
         names: dict[str, Collection[str]] = {
@@ -156,7 +122,7 @@ class Network:
         self._require_new_input(name)
         value = Value(name, checked_instance(info, TensorInfo, f"the info of input {name!r}"))
         self._inputs[name] = value
-        self._values.add(value)
+        self._own(value)
         if resizable:
             value._let_vary()
         return value
@@ -172,7 +138,7 @@ class Network:
         info, data = frozen_copy(array, "a constant")
         value = Value(f"constant {len(self._constants)}", info)
         self._constants[value] = data
-        self._values.add(value)
+        self._own(value)
         return value
 
     def add_state(self, name: str, initial: ArrayLike) -> Value:
@@ -184,7 +150,7 @@ class Network:
         value = Value(name, info)
         self._states[value] = data
         self._state_names.add(name)
-        self._values.add(value)
+        self._own(value)
         return value
 
     def set_state(self, state: Value, value: Value) -> None:
@@ -202,13 +168,14 @@ class Network:
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value | Parameter],
+        inputs: Inputs,
         outputs: OneInfo | None = None,
         scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
         *,
         inplace: bool = False,
         backend: str | None = None,
+        returns: bool = False,
         halo: Halo | None = None,
         reduce: Reduce | None = None,
         whole: Sequence[Value] = (),
@@ -219,13 +186,14 @@ class Network:
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value | Parameter],
+        inputs: Inputs,
         outputs: ManyInfos,
         scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
         *,
         inplace: bool = False,
         backend: str | None = None,
+        returns: bool = False,
         halo: Halo | None = None,
         reduce: Reduce | None = None,
         whole: Sequence[Value] = (),
@@ -235,13 +203,14 @@ class Network:
     def add_layer(
         self,
         fn: Callable[..., object],
-        inputs: Sequence[Value | Parameter],
+        inputs: Inputs,
         outputs: OneInfo | ManyInfos | None = None,
         scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
         *,
         inplace: bool = False,
         backend: str | None = None,
+        returns: bool = False,
         halo: Halo | None = None,
         reduce: Reduce | None = None,
         whole: Sequence[Value] = (),
@@ -253,6 +222,9 @@ class Network:
         `outputs` and `scratch` may be functions of the infos of the tensor inputs. Without
         `outputs` there is one, like the first tensor input. `inplace` promises that `fn` is right
         even if its first output is that input's memory. `backend` overrides that of the load.
+
+        Arrays among the inputs become constants, and numbers reach `fn` as they are. With
+        `returns`, it is called without its outputs, and what it returns is copied to them.
 
         With a `halo`, the layer may run tile by tile. `halo`, `multiple` and `reduce` are as in
         `map_tiles`, and `whole` lists the inputs that are not cut. A ufunc needs no halo.
@@ -266,15 +238,15 @@ class Network:
             raise TraceError(f"calling {who} would not run its body; pass a plain function")
         if backend is not None:
             checked_instance(backend, str, f"the backend of {who}")
-        layer = Layer(name, fn, self._checked_inputs(inputs, who), [], [], backend=backend)
-        return self._add(
-            _with_halo(layer, halo, reduce, whole, multiple), outputs, scratch, inplace
-        )
+        with self._all_or_nothing():
+            layer, numbers = self._begin(name, fn, inputs, halo, reduce, whole, multiple)
+            fit = partial(fit_function, numbers, bool(returns))
+            return self._add(layer._replace(backend=backend), outputs, scratch, inplace, fit)
 
     def add_kernel(
         self,
         kernel: "cl.Kernel",
-        inputs: Sequence[Value | Parameter],
+        inputs: Inputs,
         outputs: OneInfo | ManyInfos | None = None,
         scratch: OneInfo | ManyInfos = (),
         name: str | None = None,
@@ -292,7 +264,8 @@ class Network:
         are the inputs, outputs and scratch, in order. Otherwise `launch(*inputs, *outputs,
         *scratch)` returns the global size, the local size and the arguments. It gets tensors with
         their `shape` and `dtype` in this run, and parameters as they were given, and it must
-        depend on nothing else. The rest is as in `add_layer`. `kernel` is left as it was.
+        depend on nothing else. A NumPy scalar among the inputs is passed by value. The rest is as
+        in `add_layer`. `kernel` is left as it was.
         """
         import pyopencl as cl
 
@@ -302,11 +275,87 @@ class Network:
         who = f"kernel {checked_instance(name, str, 'the name of a kernel')!r}"
         if launch is not None and not callable(launch):
             raise TraceError(f"the launch of {who} must be callable, not {type(launch).__name__}")
-        read = self._checked_inputs(inputs, who)
-        function = Kernel(kernel, launch or partial(_one_item_each, len(read)))
-        check = None if launch else partial(_require_default_launch, who, kernel.num_args)
-        layer = _with_halo(Layer(name, function, read, [], []), halo, reduce, whole, multiple)
-        return self._add(layer, outputs, scratch, inplace, check)
+        with self._all_or_nothing():
+            layer, numbers = self._begin(name, kernel, inputs, halo, reduce, whole, multiple)
+            return self._add(layer, outputs, scratch, inplace, partial(fit_kernel, numbers, launch))
+
+    def _add_elementwise(
+        self,
+        operation: str,
+        trial: Callable[..., Any],
+        function: Callable[..., Any],
+        operands: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> Value | tuple[Value, ...]:
+        name = f"{operation}#{len(self._layers)}"
+        if parameters := [each.name for each in operands if isinstance(each, Parameter)]:
+            raise TraceError(
+                f"{operation} cannot take the parameter {parameters[0]!r}, whose type is unknown. "
+                "Use add_layer, or an input of shape (), for which run() takes a number"
+            )
+        with self._all_or_nothing():
+            given = [self._operand(each, name) for each in operands]
+            inputs = list(dict.fromkeys(each for each in given if isinstance(each, Value)))
+            numbers = [each for each in given if not isinstance(each, Value)]
+            position, behind = {v: k for k, v in enumerate(inputs)}, iter(range(-len(numbers), 0))
+            places = [position[x] if isinstance(x, Value) else next(behind) for x in given]
+            rule = partial(broadcast, _result_types(operation, trial, given))
+            call = Operation(function, len(inputs), places, numbers, options)
+            results: Any = self._add(Layer(name, call, inputs, [], []), rule, (), False)
+        return results[0] if len(results) == 1 else tuple(results)  # type: ignore[no-any-return]
+
+    def _begin(
+        self, name: str, fn: Any, inputs: Any, halo: Any, reduce: Any, whole: Any, multiple: Any
+    ) -> tuple[Layer, dict[int, Number]]:
+        """A layer that has no outputs yet, and the numbers among its inputs by their positions."""
+        if isinstance(inputs, Value | Parameter):
+            inputs = [inputs]
+        who = f"the inputs of layer {name!r}"
+        if not isinstance(inputs, Sequence):
+            raise TraceError(f"{who} must be a list of Value, not {type(inputs).__name__}")
+        for each in inputs:
+            if not isinstance(each, Value | Parameter | Number | np.ndarray):
+                raise TraceError(
+                    f"each of {who} must be a Value, a Parameter, a number or an array, not "
+                    f"{type(each).__name__}; take one from add_constant() or add_parameter()"
+                )
+        given = [self._operand(each, name) for each in inputs]
+        numbers = {at: each for at, each in enumerate(given) if isinstance(each, Number)}
+        layer = Layer(name, fn, [x for x in given if not isinstance(x, Number)], [], [])
+        by_id = dict(zip(map(id, inputs), given, strict=True))
+        try:
+            return with_halo(layer, halo, reduce, whole, multiple, by_id), numbers
+        except TraceError as error:
+            raise TraceError(f"layer {name!r}: {error}") from None
+
+    def _operand(self, given: Any, layer: str) -> Any:
+        """An array becomes a constant. None is a missing bound of `clip`."""
+        if isinstance(given, Value | Parameter):
+            self._require_own(given)
+        elif (follows := next(values_in(given), None)) is not None:
+            raise TraceError(
+                f"layer {layer!r} would always get {given}, but the shape of {follows.name!r} "
+                "changes from run to run; use add_layer with a function that looks at the shape"
+            )
+        elif not isinstance(given, Number | None):
+            return self.add_constant(given)
+        return given
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A layer that is refused leaves none of its constants behind."""
+        count = len(self._constants)
+        try:
+            yield
+        except BaseException:
+            while len(self._constants) > count:
+                self._values.remove(self._constants.popitem()[0])
+            raise
+
+    def _own(self, *values: Value) -> None:
+        self._values.update(values)
+        for value in values:
+            value._belong_to(self)
 
     def _add(
         self,
@@ -314,9 +363,9 @@ class Network:
         outputs: object,
         scratch: object,
         inplace: bool,
-        check: Callable[[Layer], None] | None = None,
+        fit: Callable[[Layer], Any] | None = None,
     ) -> Value | list[Value]:
-        """Give `layer` its outputs and scratch, and append it."""
+        """Give `layer` its outputs and scratch, and the function that `fit` makes, and add it."""
         name, tensors = layer.name, layer.tensor_inputs
         who = f"layer {name!r}"
         if outputs is None and not tensors:
@@ -354,10 +403,8 @@ class Network:
             raise TraceError(
                 f"{who}: reduce has {len(layer.reduce)} functions, for {len(written)} outputs"
             )
-        if check is not None:
-            check(layer)
-        self._layers.append(layer)
-        self._values.update(written)
+        self._layers.append(layer._replace(function=fit(layer)) if fit else layer)
+        self._own(*written)
         for value in written if output_rule else ():
             value._let_vary()
         return written[0] if isinstance(described, TensorInfo) else list(written)
@@ -375,22 +422,6 @@ class Network:
             kind = "an input" if name in self._inputs else "a parameter"
             raise TraceError(f"there is already {kind} named {name!r}; pick another name")
 
-    def _checked_inputs(self, inputs: object, who: str) -> list[Value | Parameter]:
-        if isinstance(inputs, (Value, Parameter)):
-            inputs = [inputs]
-        if not isinstance(inputs, Sequence):
-            raise TraceError(
-                f"the inputs of {who} must be a list of Value, not {type(inputs).__name__}"
-            )
-        for each in inputs:
-            if not isinstance(each, (Value, Parameter)):
-                raise TraceError(
-                    f"each of the inputs of {who} must be of type Value or Parameter, not "
-                    f"{type(each).__name__}; take one from add_constant() or add_parameter()"
-                )
-            self._require_own(each)
-        return list(inputs)
-
     def _require_own(self, value: Value | Parameter) -> None:
         if isinstance(value, Value):
             is_own = value._root in self._values
@@ -400,42 +431,20 @@ class Network:
             raise TraceError(f"{value.name!r} belongs to another network; add it to this one")
 
 
-def _with_halo(layer: Layer, halo: Any, reduce: Any, whole: Any, multiple: Any) -> Layer:
+def _result_types(name: str, trial: Callable[..., Any], operands: list[Any]) -> list[np.dtype[Any]]:
+    """NumPy itself says, by its results for one element of each operand's type."""
     try:
-        kept = [whole] if isinstance(whole, Value | Parameter) else whole
-        kept = checked_instance(kept, Sequence, "whole")
-        if halo is None:
-            if reduce is None and not kept and type(multiple) is int and multiple == 1:
-                return layer
-            if not isinstance(layer.function, np.ufunc) or layer.function.signature:
-                raise TraceError("reduce, whole and multiple need a halo, such as halo=0")
-            halo = 0
-        reaches = tuple(checked_reaches(halo, multiple))
-        if reduce is not None:
-            combiner(reduce)
-            if any(reach and reach.halo for reach in reaches):
-                raise TraceError("reduce needs a halo of 0, or the halos would be counted twice")
-        if not set(map(id, kept)) <= set(map(id, layer.inputs)):
-            raise TraceError("whole must list only what is among its inputs")
-    except TraceError as error:
-        raise TraceError(f"layer {layer.name!r}: {error}") from None
-    values = tuple(each for each in kept if isinstance(each, Value))
-    return layer._replace(reaches=reaches, reduce=reduce, whole=values)
-
-
-def _one_item_each(first_output: int, *operands: Any) -> tuple[Any, ...]:
-    return (operands[first_output].size,), None, *operands
-
-
-def _require_default_launch(who: str, argument_count: int, layer: Layer) -> None:
-    count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
-    if not layer.outputs:
-        raise TraceError(f"{who} has no output to count its work-items by; pass launch=")
-    if count != argument_count:
-        raise TraceError(
-            f"{who} takes {argument_count} arguments, and has {count} inputs, outputs and scratch; "
-            "pass launch= to say what it gets"
+        np.broadcast_shapes(*(x.info.shape for x in operands if isinstance(x, Value)))
+        with np.errstate(all="ignore"):
+            found = trial(*(np.ones(1, x.dtype) if isinstance(x, Value) else x for x in operands))
+        results = found if isinstance(found, tuple) else [found]
+        return [TensorInfo((), result.dtype).dtype for result in results]
+    except (TypeError, ValueError, OverflowError) as error:
+        given = (
+            f"{x.name!r} ({x.dtype}, {x.info.shape})" if isinstance(x, Value) else repr(x)
+            for x in operands
         )
+        raise TraceError(f"{name} cannot take {' and '.join(given)}: {error}") from None
 
 
 def _rule(infos: Any) -> InfoRule | None:

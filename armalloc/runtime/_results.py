@@ -52,11 +52,12 @@ def _is_same_view(item: Any, output: Any) -> bool:
 
 def advice_for(layer: Layer, on_device: bool, error: Exception) -> str:
     """What to add to a layer's error, if it seems to be written for the other backend."""
-    if not isinstance(error, TypeError) or not callable(layer.function):
+    is_ufunc = isinstance(layer.function, np.ufunc) or layer.elementwise
+    if not (isinstance(error, TypeError) or is_ufunc) or not callable(layer.function):
         return ""
     count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
     without_queue, with_queue = (_takes(layer.function, n) for n in (count, count + 1))
-    if on_device and (isinstance(layer.function, np.ufunc) or (without_queue and not with_queue)):
+    if on_device and (is_ufunc or (without_queue and not with_queue)):
         return (
             "; on GpuAcc a layer gets the queue first, and pyopencl Arrays. "
             'For a NumPy function, use add_layer(..., backend="CpuAcc")'

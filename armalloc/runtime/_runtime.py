@@ -8,6 +8,7 @@ from armalloc.errors import StateError, TraceError
 from armalloc.memory import MemorySource
 from armalloc.memory._custom import ICustomAllocator
 from armalloc.runtime._backends.base import Backend
+from armalloc.runtime._elementwise import Operation
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import MemoryAffinity
 from armalloc.runtime._network import Kernel, Layer, Network
@@ -56,6 +57,7 @@ class Runtime(Uncopyable):
         affinity: MemoryAffinity | None = None,
         time_limit: float | None = None,
         *,
+        reorder: bool = False,
         debug: bool = False,
         memory_limit: int | str | None = None,
     ) -> LoadedNetwork:
@@ -63,6 +65,8 @@ class Runtime(Uncopyable):
 
         `num_pools` runs can proceed at once. Without `import_memory`, every input and output is
         copied. `affinity` is OFFSET where the memory allows. `time_limit` lets the planner search.
+        With `reorder`, layers run in the order that needs the least memory.
+
         The first run checks the layers, and so does the first with a smaller shape. `debug` is
         slow: it checks every run, and more thoroughly.
 
@@ -87,7 +91,10 @@ class Runtime(Uncopyable):
         kernels = [layer for layer in network._layers if isinstance(layer.function, Kernel)]
         if kernels and not any(each.on_device for each in backends.values()):
             add("GpuAcc", kernels[0])
-        return LoadedNetwork(network, backends, import_memory, debug, limit)
+        arithmetic = [layer for layer in network._layers if isinstance(layer.function, Operation)]
+        if arithmetic and all(each.on_device for each in backends.values()):
+            add("CpuAcc", arithmetic[0])
+        return LoadedNetwork(network, backends, import_memory, debug, limit, bool(reorder))
 
     def _new_backend(
         self, name: str, affinity: MemoryAffinity | None, num_pools: int, limit: float | None

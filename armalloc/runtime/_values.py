@@ -1,21 +1,29 @@
 """What passes between a network's layers: values, views of them, and parameters."""
 
 import math
+import weakref
 from dataclasses import dataclass, field
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import TraceError
+from armalloc.runtime._arithmetic import Arithmetic
 from armalloc.runtime._lengths import Length, ShapeOf, as_length, evaluate, values_in
+
+if TYPE_CHECKING:
+    from armalloc.runtime._network import Network
 
 _LONGEST_NAME = 200  # of a view; a chain of views would otherwise take quadratic memory
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Value(Arithmetic):
     """An input, a constant, a state or a layer's result, to be passed to later layers.
+
+    Arithmetic, comparisons, ufuncs, `np.where`, `np.clip` and `astype` each add a layer on the
+    host, and give its result, with NumPy's types and broadcasting.
 
     `value[2:8]`, `value[3]` and `value.reshape(-1)` are views of the same bytes. Where shapes
     change from run to run, `info` and `shape` are the largest, but a view that is made from
@@ -29,6 +37,9 @@ class Value:
     _offset = 0  # in bytes from the start of its root, at the largest shapes
     _varies = False  # whether its shape may change from run to run
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "_owner"}
+
     @property
     def shape(self) -> tuple[int, ...]:
         if not self._varies:
@@ -38,6 +49,10 @@ class Value:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.info.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.info.shape)
 
     def __getitem__(self, rows: slice | SupportsIndex) -> "Value":
         """A view of a part of the first axis."""
@@ -67,6 +82,18 @@ class Value:
         except TypeError:
             raise TraceError(f"a shape of {self.name!r} must be integers, not {given!r}") from None
         return _view(self, lengths, f".reshape({', '.join(map(str, lengths))})")
+
+    def _belong_to(self, network: "Network") -> None:
+        """The reference is weak, so that a loaded network keeps no description alive."""
+        if (owner := vars(self).get("_owner")) is None or owner() is None:
+            vars(self)["_owner"] = weakref.ref(network)
+
+    def _network(self) -> "Network":
+        owner = vars(self._root).get("_owner")
+        network: Network | None = owner and owner()
+        if network is None:
+            raise TraceError(f"the network of {self.name!r} is gone; keep it while you add to it")
+        return network
 
     def _let_vary(self) -> None:
         vars(self)["_varies"] = True
@@ -101,11 +128,11 @@ class ValueView(Value):
         moves = isinstance(start, int) and (
             isinstance(start, Length) or start < 0 or (start > 0 and len(source.info.shape) > 1)
         )
-        chained = isinstance(source, ValueView) and source
+        chain = [source] if isinstance(source, ValueView) else []
         vars(self).update(
             _ends=(source._root, source._whole if isinstance(selection, tuple) else self),
-            _uses_lengths=bool(self.followed or (chained and chained._uses_lengths)),
-            offset_follows_shape=bool(moves or (chained and chained.offset_follows_shape)),
+            _uses_lengths=bool(self.followed) or any(view._uses_lengths for view in chain),
+            offset_follows_shape=moves or any(view.offset_follows_shape for view in chain),
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def identity():
         (lambda net, x: net.add_layer(np.sin, [identity()[1]], INFO), "another network"),
         (lambda net, x: net.add_layer(np.sin, [identity()[1][1:]]), "another network"),
         (lambda net, x: net.add_layer(np.add, [x, am.Network().add_parameter("p")]), "another"),
-        (lambda net, x: net.add_layer(np.add, [x, 0.5]), "add_parameter"),
+        (lambda net, x: net.add_layer(np.add, [x, "gain"]), "add_parameter"),
         (lambda net, x: net.add_layer(np.sin, []), "give an info"),
         (lambda net, x: net.add_layer(np.sin, [x], lambda x: x.shape), "TensorInfo"),
         (lambda net, x: net.add_layer(np.sin, [x], scratch=lambda: 1), "raised TypeError"),
