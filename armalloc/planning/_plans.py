@@ -28,6 +28,7 @@ class Progress:
 class _Result:
     trace: Trace
     notes: ClassVar[tuple[str, ...]] = ()  # remarks for its picture; they are not saved or pickled
+    spans: ClassVar[tuple[tuple[int, int, str], ...]] = ()  # times that it marks, likewise
 
     def _freeze(self, name: str, count: int | None = None) -> None:
         """Check a column of `count` integers, by default one for each buffer, and keep a copy."""

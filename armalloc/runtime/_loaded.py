@@ -109,6 +109,10 @@ class LoadedNetwork(Uncopyable):
         placement = placements.get(manager.inter_layer_group._hold.lifetimes.number)
         result = plan(manager.inter_layer_group.trace) if placement is None else placement.plan
         vars(result)["notes"] = tuple(self._program.declined_inplace)  # for its picture
+        vars(result)["spans"] = tuple(
+            (first, last + 1, f"stage {body.tiling}")
+            for body, (first, last) in self._program.slots.times.items()
+        )
         return result
 
     @property

@@ -16,7 +16,7 @@ kernel void resample(global const uint *in, global uint *out, int h, int w,
     out[get_global_id(0)] =
         3 * AT(y - hy, x - hx) + gain * AT(y + down - 1 + hy, x + hx) + AT(y, x);
 }
-kernel void mix(global const uint *a, global const uint *b, global uint *out) {
+kernel void blend(global const uint *a, global const uint *b, global uint *out) {
     out[get_global_id(0)] = 5 * a[get_global_id(0)] + b[get_global_id(0)];
 }
 kernel void look_up(global const uint *in, global const uint *table, global uint *out) {
@@ -50,7 +50,7 @@ def resample(hy, hx, up, down, x, gain, out, *scratch):
     out[...] = result
 
 
-def mix(a, b, out):
+def blend(a, b, out):
     out[...] = 5 * a + b
 
 
@@ -117,7 +117,7 @@ class RandomNetwork:
 
     def add_layer(self):
         rng, x = self.rng, self.pick()
-        kind = rng.choice(["resample"] * 4 + ["mix", "ufunc", "ufunc", "look_up", "total", "whole"])
+        kind = rng.choice(["resample"] * 4 + ["ufunc"] * 2 + ["blend", "look_up", "total", "whole"])
         path, outputs, launch = self.values[x], None, None
         options = {"halo": (0, 0) if self.two_axes else 0, "inplace": rng.random() < 0.5}
         if kind == "resample":
@@ -137,8 +137,8 @@ class RandomNetwork:
             fn, inputs = functools.partial(resample, hy, hx, up, down), [x, self.gain]
             halo = (hy, hx) if self.two_axes else hy
             options = {"halo": halo, "multiple": int(rng.choice([1, 1, 2]))}
-        elif kind == "mix":
-            fn, inputs = mix, [x, self.pick(like=x)]
+        elif kind == "blend":
+            fn, inputs = blend, [x, self.pick(like=x)]
         elif kind == "ufunc":
             other = [self.pick(like=x), self.tables[-1], self.gain][rng.integers(3)]
             fn, inputs, options = np.subtract, [x, other], {"inplace": options["inplace"]}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from armalloc._text import rounded_bytes, unit_of
+from armalloc._text import printable, rounded_bytes, unit_of
 from armalloc.errors import TraceError
 from armalloc.planning._disk import FilePath, require_writable, write_whole
 from armalloc.planning._extras import require
@@ -24,6 +24,7 @@ _INCHES = (11, 5.5)
 _DPI = 130
 _FILLS = ("#9ec5e8", "#f6c48f", "#a9d8a5", "#d3b8e4", "#f3b0ab", "#9fd8d4", "#e6dc96", "#c3c9d4")
 _INK = "#1d2733"
+_BAND = "#eceff3"
 _BOUND = "#c62828"
 _MOST_OUTLINED = 3000  # past this, outlines hide the fills and a vector file grows huge
 
@@ -58,6 +59,7 @@ def plot_plan(
     _draw_buffers(ax, plan, scale, fills)
     _draw_totals(ax, plan, scale)
     _draw_frame(ax, plan, unit, scale)
+    _draw_spans(ax, plan)
     _draw_title(ax, result)
     label_largest(ax, plan.trace, _edges(plan, scale), fills)
     figure = ax.figure.figure  # the root, also from within a subfigure
@@ -144,6 +146,26 @@ def _draw_frame(ax: "Axes", plan: Plan, unit: str, scale: int) -> None:
     ax.set_xlabel("time")
     ax.set_ylabel(f"address ({unit})")
     ax.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_spans(ax: "Axes", plan: Plan) -> None:
+    """A band for each stage of a network, with its name and tiles along its left edge."""
+    for lower, upper, text in plan.spans:
+        ax.axvspan(lower, upper, facecolor=_BAND, edgecolor="white", zorder=0)
+        ax.annotate(
+            printable(text),
+            (lower, 0.5),
+            (3, 0),
+            ax.get_xaxis_transform(),
+            "offset points",
+            rotation=90,
+            va="center",
+            size="small",
+            color=_INK,
+            parse_math=False,
+        )
+        left, right = ax.get_xlim()
+        ax.set_xlim(min(left, lower), max(right, upper))
 
 
 def _draw_title(ax: "Axes", plan: Plan | GraphPlan) -> None:

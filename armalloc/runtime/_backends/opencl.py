@@ -21,9 +21,9 @@ from armalloc.opencl._memory.shared_host import new_result_array, new_shared_arr
 from armalloc.opencl._memory.storages import ClView
 from armalloc.opencl._memory.transfers import read_buffer, write_buffer
 from armalloc.runtime._arguments import Argument
-from armalloc.runtime._backends.base import Backend, Box, Bytes, Import, Queue, array_in, bytes_of
+from armalloc.runtime._backends.base import Backend, Bytes, Import, Queue, array_in, bytes_of
 from armalloc.runtime._backends.cl_arrays import ArrayMaker, ClRunQueue, DeviceMemory
-from armalloc.runtime._backends.cl_boxes import copy_box, view_of_box
+from armalloc.runtime._backends.cl_boxes import Boxes
 from armalloc.runtime._backends.cl_kernels import KernelLaunch
 from armalloc.runtime._backends.cl_memory import ClImport, ViewMemory
 from armalloc.runtime._backends.host import memory_of, on_host
@@ -77,6 +77,7 @@ class ClBackend(Backend):
         self._queue = queue = allocator.queue
         self._context = queue.context.int_ptr
         self._device = Device.of(queue)
+        self.boxes = Boxes(self._device)
         self.cuts_buffers = not tracks_overlaps(queue.context)
         self.device_bytes = queue.device.global_mem_size
         more = self.memory_manager.num_pools - 1
@@ -196,12 +197,6 @@ class ClBackend(Backend):
         if data.size:
             with device_allocation(data.size):
                 write_buffer(queue, memory.buffer, offset, data)
-
-    def copy_box(self, queue: Queue, source: Box, target: Box) -> None:
-        copy_box(self._device, queue, source, target)
-
-    def view_of_box(self, queue: Queue, box: Box) -> DeviceMemory | None:
-        return view_of_box(self._device, queue, box)
 
     def staging(self, memory: ViewMemory, info: TensorInfo) -> Bytes:
         """Host memory that a tile's transfers go through."""

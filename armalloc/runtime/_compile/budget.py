@@ -179,7 +179,9 @@ class _Sizer:
         )
         if choice.memory > room and self._is_arithmetic:
             return self._first_within(room, 1)
-        return _Option(choice.memory, grid_of(choice.grid), choice.threads)
+        # Only arithmetic is known to be too quick for all threads.
+        threads = choice.threads if self._is_arithmetic else pools
+        return _Option(choice.memory, grid_of(choice.grid), threads)
 
     def _as_rows(self) -> tuple[list[Axis], Callable[[Grid], Grid]]:
         """Arithmetic is cut so that each tile is contiguous: its leading axes count as one."""
@@ -300,7 +302,7 @@ def _too_little(
 def _cause(program: Program, schedule: Schedule, budget: Budget, value: Value) -> str:
     for body in program.bodies:
         if any(value in {*layer.outputs, *layer.scratch} for layer, _ in body.layers):
-            return f"the halos allow nothing smaller than {body.tiling}"
+            return f"stage {body.tiling.name} cannot be cut smaller than {body.tiling.window}"
     text = f"{value.name!r}, of {value.info.nbytes:,} bytes, cannot be cut, since "
     if not budget.may_cut:
         return text + "it is protected"

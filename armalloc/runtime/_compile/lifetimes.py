@@ -14,6 +14,7 @@ class PoolBuffers(NamedTuple):
     trace: Trace  # one row for each buffer
     owners: list[Value]  # by row: the first value in it
     row_of: dict[Value, int]  # of each result and scratch in the pool
+    times: list[int]  # of each layer, in the trace
 
 
 class _Names(dict[Value, str]):
@@ -35,7 +36,7 @@ class _Names(dict[Value, str]):
 
 def pool_buffers(layers: list[Layer], external: Collection[Value], aliasing: bool) -> PoolBuffers:
     """The pool holds all results and scratch but the `external` ones."""
-    names, steps = _Names(), []
+    names, steps, times = _Names(), list[Step](), []
     # The pool's values are named first, so that they keep their own names in a clash.
     names.of(v for layer in layers for v in layer.outputs + layer.scratch if v not in external)
     for layer in layers:
@@ -47,6 +48,7 @@ def pool_buffers(layers: list[Layer], external: Collection[Value], aliasing: boo
         is_inplace = aliasing and layer.inplace and inplace_obstacle(layer) is None
         inplace = names.of(reads[:1]) if is_inplace else False
         writes = names.of(layer.outputs + layer.scratch)
+        times.append(len(steps))
         steps.append(Step(layer.name, names.of(reads), writes, inplace=inplace))
     graph = Graph(
         {name: value.info.nbytes for value, name in names.items()},
@@ -63,7 +65,7 @@ def pool_buffers(layers: list[Layer], external: Collection[Value], aliasing: boo
         if place.owner in buffers.rows
     }
     owners = [names.values_by_name[name] for name in buffers.rows]
-    return PoolBuffers(buffers.trace, owners, row_of)
+    return PoolBuffers(buffers.trace, owners, row_of, times)
 
 
 def inplace_obstacle(layer: Layer) -> str | None:

@@ -75,6 +75,10 @@ class Slots:
         ]
         buffers = pool_buffers(layers, external, target.allows_inplace)
         self.trace = buffers.trace
+        self.times: dict[Body, list[int]] = {body: [] for body in bodies}  # its first and its last
+        for layer, time in zip(layers, buffers.times, strict=True):
+            if isinstance(layer.function, Body):
+                self.times[layer.function].append(time)
         self.pool = [self.add(Kind.POOL, owner, max(target.sides)) for owner in buffers.owners]
         for value, row in buffers.row_of.items():
             self._assign(value, self.pool[row])

@@ -49,8 +49,12 @@ class Tiling:
     )
 
     def __str__(self) -> str:
-        window = next(part.tile.info.shape for part in self.parts if part.cuts)
-        return f"{self.name} in {self.grid.count:,} tiles of {window}"
+        return f"{self.name} in {self.grid.count:,} tiles of {self.window}"
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """The shape of a tile of its first input."""
+        return next(part.tile.info.shape for part in self.parts if part.cuts)
 
 
 class Extent:

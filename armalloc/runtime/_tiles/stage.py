@@ -73,7 +73,7 @@ class RunStage(Op):
                 stage.try_layers(check)
                 context.with_idle_contexts(helpers, stage.run_tiles)
             except Exception as error:
-                stage = None  # type: ignore[assignment]
+                stage = None
                 traceback.clear_frames(error.__traceback__)  # they hold the caller's memory
                 raise
 

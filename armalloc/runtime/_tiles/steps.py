@@ -6,6 +6,7 @@ host. One on a device meets both kinds, since a caller's array is not copied the
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -61,13 +62,12 @@ class Step(Op):
         """Part of a tile, on the host. It is valid until the next op."""
         memory = context.memories[view.slot]
         if not self.on_device:
-            array: Array = view.array(memory, None)
-            return array[(*index, ...)]
+            return _at(view.array(memory, None), index)
         staging = array_in(context.backends[True].staging(memory, view.info), view.info)
-        rows = (*index[:1], ...)
+        rows = bytes_of(_at(staging, index[:1]))
         offset = index[0].start * staging.strides[0] if index else 0
-        context.backends[True].download(context.queue, memory, offset, bytes_of(staging[rows]))
-        return staging[(*index, ...)]
+        context.backends[True].download(context.queue, memory, offset, rows)
+        return _at(staging, index)
 
 
 class Load(Step):
@@ -79,15 +79,15 @@ class Load(Step):
         context.bytes_copied += view.info.nbytes
         if not self.on_device:
             array = view.array(memory, None)
-            array[...] = whole[(*index, ...)]  # type: ignore[index]
+            array[...] = _at(whole, index)
             if tile.alter and index:
                 tile.alter(array)
             return
         device = context.backends[True]
         if isinstance(whole, Box):
-            device.copy_box(context.queue, whole.at(index), Box(memory, 0, view.info))
+            device.boxes.copy(context.queue, whole.at(index), Box(memory, 0, view.info))
         else:
-            device.upload(context.queue, memory, whole[(*index, ...)])
+            device.upload(context.queue, memory, _at(whole, index))
         if tile.alter and index:
             tile.alter(array := self.fetch(context, view))
             device.write(context.queue, memory, 0, bytes_of(array))
@@ -105,9 +105,9 @@ class LoadView(Load):
         if tile.alter and index:
             found = None
         elif isinstance(whole, Box):
-            found = context.backends[True].view_of_box(context.queue, whole.at(index))
+            found = context.backends[True].boxes.view(context.queue, whole.at(index))
         else:
-            found = None if self.on_device else _if_dense(whole[(*index, ...)])
+            found = None if self.on_device else _if_dense(_at(whole, index))
         if found is not None:
             memories[view.slot] = found
             return
@@ -123,7 +123,7 @@ class OpenView(Step):
         found = None
         if tile.number is not None and self.part not in tile.layout.broadcast:
             index = tile.layout.extents[self.part].index(tile.core)
-            found = _if_dense(tile.wholes[self.part][(*index, ...)])  # type: ignore[index]
+            found = _if_dense(_at(tile.wholes[self.part], index))
         if found is not None:
             tile.in_place.add(self.part)
         context.memories[view.slot] = _empty(view) if found is None else found
@@ -157,10 +157,10 @@ class Store(Step):
         place, core = extent.index(tile.core), extent.within(tile.window, tile.core)
         if isinstance(whole, Box):
             source = Box(memory, 0, view.info).at(core)
-            context.backends[True].copy_box(context.queue, source, whole.at(place))
+            context.backends[True].boxes.copy(context.queue, source, whole.at(place))
             context.bytes_copied += source.nbytes
         else:
-            target = whole[(*place, ...)]
+            target = _at(whole, place)
             target[...] = self.fetch(context, view, core)
             context.bytes_copied += target.nbytes
 
@@ -174,7 +174,7 @@ class Crop(Step):
         if self.on_device:
             source = Box(memories[view.slot], 0, view.info).at(index)
             target = Box(memories[core.slot], 0, core.info)
-            context.backends[True].copy_box(context.queue, source, target)
+            context.backends[True].boxes.copy(context.queue, source, target)
         else:
             core.array(memories[core.slot], None)[...] = self.fetch(context, view, index)
         context.bytes_copied += core.info.nbytes
@@ -202,6 +202,12 @@ class Watch(Step):
         if tile.observe and tile.observe(self, array) and self.on_device:
             memory = context.memories[view.slot]
             context.backends[True].write(context.queue, memory, 0, bytes_of(array))
+
+
+def _at(array: Any, index: Index) -> Array:
+    """A view, even of a scalar."""
+    view: Array = array[index or ...]
+    return view
 
 
 def _if_dense(array: Array) -> Array | None:
