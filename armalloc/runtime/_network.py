@@ -302,7 +302,7 @@ class Network:
             rule = partial(broadcast, _result_types(operation, trial, given))
             call = Operation(function, len(inputs), places, numbers, options)
             results: Any = self._add(Layer(name, call, inputs, [], []), rule, (), False)
-        return results[0] if len(results) == 1 else tuple(results)  # type: ignore[no-any-return]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _begin(
         self, name: str, fn: Any, inputs: Any, halo: Any, reduce: Any, whole: Any, multiple: Any
