@@ -319,6 +319,22 @@ def test_rounding_is_no_wrong_halo_however_it_is_magnified():
     assert not np.array_equal(result, whole(running, last_bit, smooth, x=x))
 
 
+def test_values_that_cancel_are_no_wrong_halo_after_an_input_of_integers():
+    def variance(x, out):
+        def mean(x):
+            sums = np.cumsum(np.pad(x, ((2, 1), (0, 0)), "edge"), 0)
+            return (sums[3:] - sums[:-3]) / 3
+
+        out[...] = mean(x * x) - mean(x) ** 2
+
+    x = np.random.default_rng(0).integers(254, 256, SHAPE, np.uint8)
+    net = am.Network()
+    scaled = net.add_input("x", am.TensorInfo(SHAPE, np.uint8)).astype(np.float64) / 255
+    net.add_output("y", net.add_layer(variance, [scaled], halo=1))
+    expected = whole(variance, x=x.astype(np.float64) / 255)
+    assert np.allclose(tiled(net).run({"x": x})["y"], expected, atol=1e-12)
+
+
 def test_a_reduce_that_does_not_suit_is_an_error():
     options = {"halo": 0, "reduce": np.add, "outputs": am.TensorInfo((), np.float32)}
     loaded = tiled(chain((np.sqrt, None), (lambda x, out: np.mean(x, out=out), options)))
