@@ -114,6 +114,11 @@ cdef inline bint is_cl_array_kept(void* entry) noexcept:
     return array != <void*>None and Py_REFCNT(<object>array) > 3
 
 
+cdef inline void begin_turn(void* table) noexcept:
+    (<ViewTable>table).turn += 1
+    (<ViewTable>table).last_used = NULL  # another thread may have used a tensor during the release
+
+
 cdef inline bint end_turn_quickly(void* table) noexcept:
     """Forget which entries were used, up to one whose arrays the program has kept.
 

@@ -55,7 +55,8 @@ cdef class ViewEntry:
             return False
         if self.cl_array is None:
             return True
-        return bool(vars(self.cl_array)) and cl_array_is_intact(self.cl_array, self.cl_fields)
+        is_expired = "shape" not in vars(self.cl_array)
+        return not is_expired and cl_array_is_intact(self.cl_array, self.cl_fields)
 
 
 @cython.final

@@ -9,8 +9,9 @@ from armalloc.errors import StateError
 
 _WHAT, _ADVICE = "this array was kept past its group's release", "copy it inside the with block"
 
-# NumPy's errors show the names. It would cast a type of one field, but not one of two.
-EXPIRED_DTYPE = np.dtype([(_WHAT, np.uint8, 0), (_ADVICE, np.uint8, 0)])
+# NumPy's errors show the names. It would cast a type of one field, but not one of two. It exports
+# no buffer of dates, and neither views objects as bytes nor writes them to a file.
+EXPIRED_DTYPE = np.dtype([(_WHAT, "M8[s]", 0), (_ADVICE, object, 0)])
 
 
 @functools.cache
@@ -24,4 +25,5 @@ def _expired_type(base: type) -> type:
 
 def expire_cl_array(array: Any) -> None:
     """Make every use of a pyopencl Array raise. Its buffer belongs to the pool."""
-    array.__class__, array.__dict__ = _expired_type(type(array)), {}
+    fields = {"events": array.events}  # to drop them here could wait for the queue
+    array.__class__, array.__dict__ = _expired_type(array.__class__), fields

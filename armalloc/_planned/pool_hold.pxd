@@ -8,6 +8,7 @@ from armalloc._pool cimport (
     PoolManager,
     ViewEntry,
     ViewTable,
+    begin_turn,
     end_turn_quickly,
     mark_block,
     pop_free,
@@ -93,7 +94,7 @@ cdef inline bint acquire_quickly(PoolHold hold, PoolManager pools, bint as_block
         if table != NULL:
             hold.pool = pop_free(pools, GROUP)
             hold.table = table
-            (<ViewTable>table).turn += 1
+            begin_turn(table)
             hold.state = HELD
             if as_block:
                 mark_block(hold.pool)

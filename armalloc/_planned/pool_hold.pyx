@@ -4,7 +4,7 @@ cimport cython
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport Py_REFCNT
 
-from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable, mark_block
+from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable, begin_turn, mark_block
 from armalloc.memory._expired cimport expire
 
 import warnings
@@ -119,7 +119,7 @@ cdef class PoolHold:
         with cython.critical_section(self.pools):
             if pool is not None:
                 self.pool, self.table = <void*>pool, table
-                (<ViewTable>table).turn += 1
+                begin_turn(table)
             self.state = HELD
         return 0
 

@@ -248,6 +248,99 @@ def test_an_import_s_free_waits_for_other_queues(own, other):
     assert done.command_execution_status == 0
 
 
+def test_the_map_of_an_imported_block_waits_for_its_last_owner(own, other):
+    pool = Pool(own)
+    hold_back(own)
+    fill(own, pool(4 * N), 1)
+    buffer, tensor = pool(4 * N), am.Tensor(N, np.int32, allocator=ClAllocator(other))
+    tensor.import_memory(buffer)
+    with tensor.mapped("w") as array:
+        array[:] = 2
+    own.finish()
+    assert values(other, buffer) == {2}
+
+
+class FromPool(ClAllocator):
+    """All its regions are parts of one buffer."""
+
+    def __init__(self, queue):
+        super().__init__(queue)
+        self.pool, self.buffers = Pool(queue), {}
+
+    def allocate(self, size, alignment=0):
+        buffer = self.pool(size)
+        self.buffers[buffer.int_ptr] = buffer
+        return buffer.int_ptr
+
+    def free(self, handle):
+        del self.buffers[handle]
+
+
+def one_tensor(allocator, queue):
+    manager = new_manager()
+    group = am.MemoryGroup(manager, queue)
+    tensor = group.tensor(N, np.int32)
+    manager.populate(allocator)
+    return group, tensor
+
+
+@pytest.mark.parametrize("writer", ["its queue", "the other pool's", "a third"])
+def test_planned_pools_that_share_a_buffer_order_other_queues(context, own, other, writer):
+    allocator = FromPool(cl.CommandQueue(context))
+    (first, _), (second, tensor) = one_tensor(allocator, other), one_tensor(allocator, own)
+    queue = {"its queue": own, "the other pool's": other}.get(writer, cl.CommandQueue(context))
+    for early, late in ((own, queue), (queue, own)):
+        with second:
+            hold_back(early)
+            fill(early, tensor.buffer, 1)
+        with first:
+            pass
+        with second:
+            fill(late, tensor.buffer, 2)
+            with tensor.mapped("r") as array:
+                early.finish()
+                assert set(array.tolist()) == {2}
+
+
+def test_a_planned_pool_in_a_block_waits_for_its_last_owner(own, other):
+    allocator = FromPool(other)
+    hold_back(other, 0.2)
+    fill(other, allocator.pool(4 * N), 1)
+    group, tensor = one_tensor(allocator, own)
+    with group:
+        fill(own, tensor.buffer, 2)
+        other.finish()
+        assert values(own, tensor.buffer) == {2}
+
+
+def test_commands_from_another_context_leave_a_pool_as_it_was(context, own):
+    pool, stranger = Pool(own), cl.CommandQueue(strange := cl.Context(context.devices))
+    for _ in range(40):
+        with pytest.raises(cl.Error):
+            fill(stranger, pool(4 * N), 1)
+    fill(own, buffer := pool(4 * N), 2)
+    assert values(own, buffer) == {2} and stranger.context == strange
+
+
+def test_a_failed_event_does_not_stall_later_commands(own):
+    fill(own, buffer := Pool(own)(4 * N), 1).wait()
+    user_event(own.context).set_status(-1)
+    with blocked(own):
+        fill(own, buffer, 2)
+    assert values(own, buffer) == {2}
+
+
+def test_a_release_does_not_wait_for_the_transfer_of_a_kept_array(own):
+    group, tensor = one_tensor(ClAllocator(own), own)
+    with blocked(own):
+        for value in (1, 2):
+            with group:
+                kept = tensor.cl_array
+                kept.set(np.full(N, value, np.int32), async_=True)
+    with group:
+        assert values(own, tensor.buffer) == {2}
+
+
 def test_a_dropped_pool_lets_its_queues_go(own, other):
     at_rest, pool = other.reference_count, Pool(own)
     fill(other, pool(4 * N), 1)

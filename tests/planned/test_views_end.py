@@ -1,6 +1,8 @@
 """No view loses a write in silence, or shows another holder's data."""
 
+import contextlib
 import gc
+import os
 import pickle
 import weakref
 
@@ -79,6 +81,9 @@ USES = [
     lambda a: np.copyto(np.empty(100, np.int32), a),
     lambda a: a.fill(1),
     lambda a: np.concatenate([a, np.ones(1)]),
+    lambda a: a.tofile(os.devnull),
+    lambda a: a.view(np.uint8),
+    memoryview,
 ]
 
 
@@ -100,7 +105,7 @@ def test_an_array_that_is_kept_past_the_release_shows_nothing(way):
         tensor.array[:] = 0x55555555
         assert tensor.array.dtype == np.int32 and tensor.array is not kept
         for use in USES:
-            with pytest.raises((TypeError, ValueError)):
+            with pytest.raises((TypeError, ValueError, OSError)):
                 use(kept)
         with pytest.raises(TypeError, match="kept past its group's release"):
             kept * 2
@@ -120,6 +125,23 @@ def test_a_leftover_variable_costs_no_memory_and_an_unkept_array_is_reused():
         first = weakref.ref(tensor.array)
     with group:
         assert tensor.array is first()
+
+
+def test_a_tensor_that_is_first_used_during_the_release_hangs_no_later_one(monkeypatch):
+    _, group, tensor = pooled(am.HostAllocator())
+    make_view = am.Region._view
+
+    def release_meanwhile(*arguments):  # as another thread might
+        group.release()
+        return make_view(*arguments)
+
+    group.acquire()
+    with monkeypatch.context() as patch, contextlib.suppress(am.StateError):
+        patch.setattr(am.Region, "_view", release_meanwhile)
+        tensor.array.fill(1)
+    for _ in range(2):
+        with group:
+            assert tensor.array.shape == (100,)
 
 
 def test_a_device_array_that_is_kept_past_the_release_raises(queue):

@@ -44,6 +44,7 @@ cdef struct EntryPoints:
     InfoCall clGetCommandQueueInfo
     InfoCall clGetEventInfo
     InfoCall clGetMemObjectInfo
+    WaitListCall clEnqueueBarrierWithWaitList
     WaitListCall clEnqueueMarkerWithWaitList
     EventCallbackCall clSetEventCallback
     MemCallbackCall clSetMemObjectDestructorCallback

@@ -15,11 +15,9 @@ from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, nanoslee
 
 from armalloc.opencl._driver.entry_points cimport WaitListCall, check, cl
 
-import ctypes
 import os
 import threading
 
-from armalloc.opencl._driver.entry_points import loader
 from armalloc.opencl._driver.quirks import (
     forgets_flushed_work,
     prefers_sleeping_waits,
@@ -42,9 +40,6 @@ cdef enum:  # a driver's habits
     RUNS_AT_ONCE = 4
 
 cdef dict habits_by_device = {}
-cdef WaitListCall enqueue_barrier = <WaitListCall><uintptr_t>ctypes.cast(
-    loader["clEnqueueBarrierWithWaitList"], ctypes.c_void_p
-).value
 
 # A wait spins at first, then yields, then sleeps for a small share of the time that it has waited.
 cdef double BUSY_SECONDS = 0.00002
@@ -197,7 +192,8 @@ cdef class Fence:
                 continue
             enqueue = cl.clEnqueueMarkerWithWaitList
             if is_urgent and not habits and is_in_order(handle):
-                enqueue = enqueue_barrier  # there it means the same, and NVIDIA's ends sooner
+                # There a barrier means the same, and NVIDIA's ends sooner.
+                enqueue = cl.clEnqueueBarrierWithWaitList
             with nogil:
                 status = enqueue(handle, 0, NULL, &self.markers[self.count])
             check(status, "clEnqueueMarker")

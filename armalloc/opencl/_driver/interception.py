@@ -19,7 +19,7 @@ class Tracker(Protocol):
     """The queues that may be using a buffer. `tracking.Tracker` describes the methods."""
 
     def add(self, queue: cl.CommandQueue) -> None: ...
-    def set_home(self, queue: cl.CommandQueue) -> None: ...
+    def set_home(self, queue: cl.CommandQueue, may_replace: bool = True) -> None: ...
     def queues(self) -> list[cl.CommandQueue]: ...
     def take_recent(self, part: cl.MemoryObjectHolder) -> list[cl.CommandQueue]: ...
 
@@ -43,7 +43,7 @@ class _Context:
                 wait_on(queue, oldest)
                 self._named.pop(oldest.int_ptr, None)
 
-    def set_home(self, queue: cl.CommandQueue) -> None:
+    def set_home(self, queue: cl.CommandQueue, may_replace: bool = True) -> None:
         warn_once(queue.device, "enqueue the work of a group or a network only on its own queue")
         self.add(queue)
 

@@ -28,7 +28,7 @@ cdef extern from "intercept/intercept.h" nogil:
     Buffer* start_tracking(void* mem, int quirks)
     void stop_tracking(Buffer* buffer)
     int add_queue(Buffer* buffer, void* queue)
-    int set_home_queue(Buffer* buffer, void* queue)
+    int set_home_queue(Buffer* buffer, void* queue, bint may_replace)
     int region_queues(Buffer* buffer, Queue** found)
     int take_recent_queues(void* mem, Queue** found)
     int end_use(Buffer* block, long holders_at_rest, bint may_reuse_at_once, Queue** found)
@@ -115,16 +115,16 @@ cdef class Tracker:
         """Count a queue among them before it has used the buffer."""
         check(add_queue(self.record, handle_of(queue)), "recording a queue")
 
-    def set_home(self, queue):
-        """Make commands on any other queue take turns with this one. It must wait for the last."""
-        check(set_home_queue(self.record, handle_of(queue)), "recording a queue")
+    def set_home(self, queue, bint may_replace=True):
+        """Order the commands of any other queue with this one's. It must wait for the last."""
+        check(set_home_queue(self.record, handle_of(queue), may_replace), "recording a queue")
 
     def queues(self):
         cdef Queue* found[MAX_QUEUES + 1]
         return wrap_and_drop(found, region_queues(self.record, found))
 
     def take_recent(self, part):
-        """Those that have used `part` since the last call, and not in turns with a home queue."""
+        """Those that the host must wait for before it uses `part`, since the last call."""
         cdef Queue* found[MAX_QUEUES + 1]
         return wrap_and_drop(found, take_recent_queues(handle_of(part), found))
 

@@ -108,6 +108,7 @@ class ClAllocator(IAllocator):
             if allocation is None:  # a subclass made the cl_mem itself
                 buffer = wrap_buffer(checked_address(handle, 1, self))
                 storage = import_buffer(self._queue, buffer, size, self.alignment, writable=True)
+                storage.shares_buffer = storage.buffer.int_ptr != handle
             elif (available := allocation.size) < size:
                 raise MemoryImportError(f"it has {available:,} bytes, and {size:,} are needed")
             else:

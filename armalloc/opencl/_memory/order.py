@@ -26,11 +26,11 @@ class ClQueueOrder:
     def __init__(self, default: cl.CommandQueue) -> None:
         self._default = default
         self._last: cl.CommandQueue | None = None
-        self._trackers: list[Tracker] = []
+        self._trackers: list[tuple[Tracker, bool]] = []
         _orders.setdefault(id(self), self)
 
     def cover(self, storages: list[Any]) -> None:
-        self._trackers = [storage.tracker for storage in storages]
+        self._trackers = [(storage.tracker, storage.shares_buffer) for storage in storages]
         for storage in storages:
             storage.is_planned = True
 
@@ -48,7 +48,8 @@ class ClQueueOrder:
             )
         if self._last is not None:
             wait_on(queue, self._last)
-        for tracker in self._trackers:
-            tracker.set_home(queue)
+        for tracker, is_shared in self._trackers:
+            # Another pool in the same buffer relies on the home queue that the buffer has.
+            tracker.set_home(queue, may_replace=not is_shared)
         self._last = own_handle(queue)
         return self._last

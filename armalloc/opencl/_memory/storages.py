@@ -18,7 +18,7 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over, bytes_over
-from armalloc.opencl._driver.deferred_release import Keeper, reap
+from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, reap
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
@@ -47,6 +47,7 @@ class ClStorage(Storage):
     owner: object = None  # a caller's object, kept as long as this one
     is_custom = False  # whether its backing is a block of a user's allocator
     is_planned = False  # whether it is a region of a planned pool
+    shares_buffer = False  # whether a user's allocator made it of a part of a larger buffer
     # Whether kernels and the owner of imported memory need `take_from_owner` and `give_to_owner`.
     needs_handover = True
     excludes_owner = False  # whether imported memory is out of its owner's reach until given back
@@ -224,6 +225,10 @@ class ClView(MappableView):
         return array
 
     def renew(self) -> bool:
+        # The event of a transfer waits for it when it is dropped, and keeps the GIL meanwhile.
+        events = (event for array in self._arrays.values() for event in array.events)
+        if transfers := [event for event in events if isinstance(event, cl.NannyEvent)]:
+            keep_until_idle(self.storage.tracker.queues(), transfers)
         self._arrays.clear()
         self.cl_array = None
         return super().renew()

@@ -31,12 +31,13 @@ Buffer *start_tracking(void *mem, int quirks);
 void stop_tracking(Buffer *buffer);
 
 int add_queue(Buffer *buffer, void *queue);
-/* From now on, commands on the region from any other queue take turns with this one. */
-int set_home_queue(Buffer *buffer, void *queue);
+/* From now on, commands on the region from any other queue take turns with this one.
+ * Unless `may_replace`, a region that has a home queue keeps it. */
+int set_home_queue(Buffer *buffer, void *queue, bool may_replace);
 
 /* These fill `found`, which has room for MAX_QUEUES + 1, and return the count. Drop each. */
 int region_queues(Buffer *buffer, Queue **found);
-/* Those that have used the buffer since the last call, unless they took turns with its home. */
+/* Those that the host must wait for before it uses the buffer, since the last call. */
 int take_recent_queues(void *mem, Queue **found);
 /* Those on which a fence must pass before a freed block is used again; -1 if it is still held. */
 int end_use(Buffer *block, long holders_at_rest, bool may_reuse_at_once, Queue **found);

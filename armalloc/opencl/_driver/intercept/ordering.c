@@ -15,6 +15,8 @@ enum {
     FIRST_COOLDOWN = 16,
     /* clFinish never returns while the queue waits for a user event that this thread is to set. */
     RECOVERY_MILLISECONDS = 10000,
+    /* Time for idle queues to be found idle, before the program can give them work that blocks. */
+    HEAD_START_MILLISECONDS = 100,
 };
 
 static _Thread_local cl_command_queue run_queue;
@@ -36,6 +38,7 @@ static Queue *hold_queue(cl_command_queue handle) {
     if (is_new) {
         queue->context = context, queue->device = device;
         queue->is_in_order = !(properties & OUT_OF_ORDER);
+        queue->failures = user_event_failures;
     }
     if (queue) queue->references++;
     unlock();
@@ -141,7 +144,8 @@ static cl_int learn(Region *region, cl_command_queue handle) {
     lock();
     if (!queue) return OUT_OF_HOST_MEMORY;
     cl_int status = 0;
-    if (region->trackers && slot_of(region, handle) < 0) {
+    bool is_invalid = region->count && queue->context != region->queues[0]->context;
+    if (region->trackers && !is_invalid && slot_of(region, handle) < 0) {
         if (region->count && !region->cooldown) region->cooldown = FIRST_COOLDOWN;
         /* A driver moves whole regions between devices, so those must never work at once. */
         if (region->count && !region->home && queue->device != region->queues[0]->device)
@@ -178,56 +182,69 @@ static cl_int take_turns(const Region *region, cl_command_queue queue, cl_comman
     return status;
 }
 
-/* Make the queue in `slot` wait for the work on blocks that were reused at once. */
-static cl_int catch_up(Region *region, int slot) {
-    Queue *waiting = share(region->queues[slot]);
+/* Make a queue wait for the work on blocks that were reused at once. `bit` is 0 if it has no slot. */
+static cl_int catch_up(Region *region, Queue *waiting, Slots bit) {
     Queue *earlier = share(region->queues[__builtin_ctz(region->backlog)]);
     uint64_t reuses = region->reuses;
+    share(waiting);
     cool_down(region);
     unlock();
     cl_int status = order(queue_handle(earlier), queue_handle(waiting), region->quirks);
     drop_queue(earlier);
     drop_queue(waiting);
     lock();
-    if (!status && reuses == region->reuses) region->caught_up |= (Slots)1 << slot;
+    if (!status && reuses == region->reuses) region->caught_up |= bit;
     return status;
 }
 
+/* A command that fails lets later ones on its queue overtake earlier ones, markers included.
+ * Only clFinish waits for those, so it runs on a thread for which others can stop waiting. */
 static void *drain(void *record) {
-    Buffer *buffer = record;
-    Queue *found[MAX_QUEUES + 1];
+    Queue *queue = record;
     lock();
     unsigned failures = user_event_failures;
-    int count = list_all_queues(buffer->region, found);
     unlock();
-    while (count--) {
-        real(queue_handle(found[count]))->clFinish(queue_handle(found[count]));
-        drop_queue(found[count]);
-    }
+    real(queue_handle(queue))->clFinish(queue_handle(queue));
     lock();
-    buffer->region->failures = failures, buffer->region->is_draining = false;
-    drop_buffer(buffer);
+    queue->failures = failures, queue->is_draining = false;
     unlock();
+    drop_queue(queue);
     return NULL;
 }
 
-/* A command that fails lets later ones on its queue overtake earlier ones, markers included.
- * Only clFinish waits for those, so it runs on a thread for which this can stop waiting. */
-static cl_int await_drain(Buffer *buffer) {
-    Region *region = buffer->region;
-    for (int waited = 0; region->failures != user_event_failures; waited++) {
-        if (waited == RECOVERY_MILLISECONDS) return EXEC_STATUS_ERROR;
-        if (!region->is_draining) {
-            pthread_t thread;
-            if (pthread_create(&thread, NULL, drain, buffer)) return OUT_OF_HOST_MEMORY;
-            pthread_detach(thread);
-            buffer->references++, region->is_draining = true;
-        }
-        unlock();
-        usleep(1000);
-        lock();
+/* Whether it has been empty since the last failure. If not, this sets about finding it so. */
+static bool is_drained(Queue *queue) {
+    if (!queue || queue->is_ignored || queue->failures == user_event_failures) return true;
+    pthread_t thread;
+    if (!queue->is_draining && !pthread_create(&thread, NULL, drain, queue)) {
+        pthread_detach(thread);
+        share(queue)->is_draining = true;
     }
-    return 0;
+    return false;
+}
+
+static bool are_all_drained(void) {
+    bool all = true;
+    for (size_t index = 0; index < queues.capacity; index++)
+        for (Node *node = queues.buckets[index]; node; node = node->next)
+            all &= is_drained((Queue *)node);
+    return all;
+}
+
+static void sleep_a_millisecond(void) {
+    unlock();
+    usleep(1000);
+    lock();
+}
+
+static cl_int await_drain(Region *region) {
+    for (int waited = 0; waited < RECOVERY_MILLISECONDS; waited++) {
+        bool all = is_drained(region->home);
+        for (int slot = 0; slot < region->count; slot++) all &= is_drained(region->queues[slot]);
+        if (all) return region->failures = user_event_failures, 0;
+        sleep_a_millisecond();
+    }
+    return EXEC_STATUS_ERROR;
 }
 
 /* Record that `queue` is about to use a buffer, and order it as the buffer's region needs. */
@@ -240,7 +257,7 @@ static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
 
     cl_int status = 0;
     if (region->failures != user_event_failures && (region->home || region->is_pooled))
-        status = await_drain(buffer);
+        status = await_drain(region);
     if (!status && run_queue && run_queue != queue)
         status = take_turns(region, queue, run_queue, waiters);
     if (!status && slot < 0 && region->trackers && !region->home) status = learn(region, queue);
@@ -251,7 +268,8 @@ static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
     slot = slot_of(region, counted);
     if (slot < 0 && !region->home) counted = queue_handle(region->queues[slot = 0]);
     Slots bit = slot < 0 ? 0 : (Slots)1 << slot;
-    if (region->backlog && bit & ~region->caught_up) status = catch_up(region, slot);
+    if (region->backlog && !(bit & region->caught_up))
+        status = catch_up(region, slot < 0 ? region->home : region->queues[slot], bit);
     if (!status && counted != queue && find(&queues, counted))
         status = take_turns(region, queue, counted, waiters);
     bool is_in_block = false;
@@ -304,9 +322,14 @@ cl_int after(cl_command_queue queue, Waiter *waiter, cl_int status) {
 
 /* It counts on both sides, since a region may be drained just before the failure takes effect. */
 cl_int on_clSetUserEventStatus(cl_event event, cl_int state) {
-    lock(), user_event_failures += state < 0, unlock();
+    if (state >= 0) return real(event)->clSetUserEventStatus(event, state);
+    lock(), user_event_failures++, unlock();
     cl_int status = real(event)->clSetUserEventStatus(event, state);
-    lock(), user_event_failures += state < 0, unlock();
+    lock();
+    user_event_failures++;
+    for (int waited = 0; waited < HEAD_START_MILLISECONDS && !are_all_drained(); waited++)
+        sleep_a_millisecond();
+    unlock();
     return status;
 }
 
@@ -328,7 +351,7 @@ void stop_tracking(Buffer *buffer) {
         memcpy(known, region->queues, sizeof region->queues);
         count = region->count;
         known[count++] = region->home;
-        *region = (Region){region->quirks, .is_draining = region->is_draining};
+        *region = (Region){.quirks = region->quirks};
     }
     drop_buffer(buffer);
     unlock();
@@ -342,14 +365,15 @@ int add_queue(Buffer *buffer, void *queue) {
     return status;
 }
 
-int set_home_queue(Buffer *buffer, void *handle) {
+int set_home_queue(Buffer *buffer, void *handle, bool may_replace) {
     Queue *queue = hold_queue(handle);
     if (!queue) return OUT_OF_HOST_MEMORY;
     lock();
-    Queue *old = buffer->region->home;
-    buffer->region->home = queue;
+    Queue *unused = buffer->region->home;
+    if (may_replace || !unused) buffer->region->home = queue;
+    else unused = queue;
     unlock();
-    drop_queue(old);
+    drop_queue(unused);
     return 0;
 }
 
@@ -364,8 +388,10 @@ int take_recent_queues(void *mem, Queue **found) {
     lock();
     Buffer *buffer = find(&buffers, mem);
     int count = 0;
-    if (buffer && !buffer->is_block && !buffer->region->home) {
-        count = list_queues(buffer->region, buffer->users, found);
+    if (buffer && !buffer->is_block) {
+        const Region *region = buffer->region;
+        count = list_queues(region, region->backlog | (region->home ? 0 : buffer->users), found);
+        if (region->home) found[count++] = share(region->home);
         buffer->users = 0;
     }
     unlock();
@@ -407,7 +433,7 @@ void *exchange_run_queue(void *queue) {
 
 int recover(Buffer *buffer) {
     lock();
-    cl_int status = await_drain(buffer);
+    cl_int status = await_drain(buffer->region);
     unlock();
     return status;
 }

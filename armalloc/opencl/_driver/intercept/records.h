@@ -24,7 +24,8 @@ struct Queue {
     Node node;
     long references; /* to this record */
     void *context, *device;
-    bool is_in_order, is_ignored;
+    unsigned failures; /* of user events, as of the last time that it was empty */
+    bool is_in_order, is_ignored, is_draining;
 };
 
 typedef struct {
@@ -39,8 +40,8 @@ typedef struct {
     uint64_t reuses;      /* counts the blocks that were reused at once */
     uint64_t cooldown;    /* frees to go before that is done again */
     unsigned waits;       /* counts the queues that had to catch up */
-    unsigned failures; /* of user events, as of the last time that its queues were empty */
-    bool is_draining, is_pooled;
+    unsigned failures;    /* of user events, as of the last time that all its queues were empty */
+    bool is_pooled;
 } Region;
 
 struct Buffer {
