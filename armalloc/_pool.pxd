@@ -14,12 +14,12 @@ cdef enum Holder:
 @cython.final
 cdef class ViewEntry:
     cdef View view
-    cdef uint64_t checked_turn  # the last in which the view's arrays were found as they were made
+    cdef uint64_t checked_acquisition  # the last in which the view's arrays were found intact
     cdef tuple shape
     cdef object dtype
     cdef object cl_array
     cdef tuple cl_fields  # what `cl_array` was made with
-    cdef void* used_before  # the entry that was first used before this one, in this turn
+    cdef void* used_before  # the entry that was first used before this one, in this acquisition
 
     cdef bint renew(self) except -1
     cdef bint is_intact(self) except -1
@@ -28,9 +28,9 @@ cdef class ViewEntry:
 @cython.final
 cdef class ViewTable:
     cdef int64_t version  # of the lifetimes that were planned
-    cdef uint64_t turn  # counts the times that a group has acquired this table's pool
+    cdef uint64_t acquisition  # counts the times that a group has acquired this table's pool
     cdef list entries  # by tensor; None until first used
-    cdef void* last_used  # the head of a list of the entries that this turn has used
+    cdef void* last_used  # the head of a list of the entries that this acquisition has used
     cdef tuple lives
     cdef tuple regions
     cdef object placement
@@ -38,7 +38,7 @@ cdef class ViewTable:
     cdef View view(self, Py_ssize_t index, manager)
     cdef int note_cl_array(self, Py_ssize_t index, array) except -1
     cdef list renew_views(self)
-    cdef list end_turn(self)
+    cdef list take_kept_arrays(self)
 
 
 cdef class PlannedPool:
@@ -114,15 +114,15 @@ cdef inline bint is_cl_array_kept(void* entry) noexcept:
     return array != <void*>None and Py_REFCNT(<object>array) > 3
 
 
-cdef inline void begin_turn(void* table) noexcept:
-    (<ViewTable>table).turn += 1
+cdef inline void begin_acquisition(void* table) noexcept:
+    (<ViewTable>table).acquisition += 1
     (<ViewTable>table).last_used = NULL  # another thread may have used a tensor during the release
 
 
-cdef inline bint end_turn_quickly(void* table) noexcept:
+cdef inline bint skip_unkept_entries(void* table) noexcept:
     """Forget which entries were used, up to one whose arrays the program has kept.
 
-    Each step here was paid for by the first use of a tensor in this turn.
+    Each step here was paid for by the first use of a tensor in this acquisition.
     """
     cdef void* entry = (<ViewTable>table).last_used
     while entry != NULL and not is_array_kept(entry) and not is_cl_array_kept(entry):

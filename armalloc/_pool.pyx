@@ -61,7 +61,7 @@ cdef class ViewEntry:
 
 @cython.final
 cdef class ViewTable:
-    """One group's views of one pool. Each is made when first used, and kept for later turns."""
+    """One group's views of one pool. Each is made when first used, and then kept."""
 
     def __cinit__(self, version, tuple lives not None, placement, tuple regions not None):
         self.version = version
@@ -72,7 +72,11 @@ cdef class ViewTable:
 
     cdef View view(self, Py_ssize_t index, manager):
         cdef ViewEntry found, entry = <ViewEntry>self.entries[index]
-        if entry is not None and entry.checked_turn != self.turn and not entry.is_intact():
+        if (
+            entry is not None
+            and entry.checked_acquisition != self.acquisition
+            and not entry.is_intact()
+        ):
             entry.renew()
         if entry is None:
             entry = ViewEntry.__new__(ViewEntry)
@@ -84,15 +88,15 @@ cdef class ViewTable:
             if self.entries[index] is None:  # else another thread may have been first
                 self.entries[index] = entry
             found = <ViewEntry>self.entries[index]
-            if found.checked_turn != self.turn:
-                found.checked_turn, found.used_before = self.turn, self.last_used
+            if found.checked_acquisition != self.acquisition:
+                found.checked_acquisition, found.used_before = self.acquisition, self.last_used
                 self.last_used = <void*>found
         return found.view
 
-    cdef list end_turn(self):
-        """Return the arrays of this turn that the program has kept."""
+    cdef list take_kept_arrays(self):
+        """Return the arrays of this acquisition that the program has kept."""
         cdef list kept = []
-        while not end_turn_quickly(<void*>self):
+        while not skip_unkept_entries(<void*>self):
             if is_array_kept(self.last_used):
                 kept.append((<ViewEntry>self.last_used).view.array)
             if is_cl_array_kept(self.last_used):
@@ -237,10 +241,10 @@ cdef class PoolManager:
                 (<PlannedPool>pop_free(self, NOBODY)).registered = False
             removed.extend(self.pools)
             del self.pools[:]
-        departures = [region._whole.await_departure for pool in removed for region in pool.regions]
+        waiters = [region._whole.wait_for_release for pool in removed for region in pool.regions]
         del removed[:]
-        for await_departure in filter(None, departures):
-            await_departure()
+        for wait_for_release in filter(None, waiters):
+            wait_for_release()
 
     def _register(self, list pools not None, bint as_first=False):
         """Add all of `pools`, or none."""

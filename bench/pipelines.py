@@ -60,7 +60,7 @@ def many_shapes(backend: str, queue: Any) -> Iterator[Figure]:
 
 def sub_buffers(queue: Any) -> Figure:
     """With kernels on views, which need sub-buffers. NVIDIA's driver must keep every one."""
-    from armalloc.opencl._driver.sub_buffers import Cutter
+    from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
     net, double = am.Network(), doubling_layer(queue, (1,))  # or PoCL compiles for each shape
     value = net.add_input("x", am.TensorInfo(4096, np.float32), resizable=True)
@@ -71,7 +71,9 @@ def sub_buffers(queue: Any) -> Figure:
         inputs, outputs = imported(loaded)
         x, y = inputs["x"], outputs["y"]
         loaded.run(inputs, outputs)
-        with mock.patch.object(Cutter, "cut", autospec=True, side_effect=Cutter.cut) as cut:
+        with mock.patch.object(
+            SubBufferFactory, "create", autospec=True, side_effect=SubBufferFactory.create
+        ) as cut:
             for count in range(1, 1001):
                 loaded.run({"x": x[: 3072 + count]}, {"y": y[:count]})
     name = "GpuAcc, 1,000 shapes with views, cut after the first"

@@ -1,4 +1,4 @@
-# Keeps the garbage collector, and so any finalizer, out of a stretch that runs no Python code.
+# Keeps the garbage collector, and so any finalizer, out of a section that runs no Python code.
 
 cdef extern from "Python.h":
     """

@@ -1,4 +1,4 @@
-# Locks for short stretches of C. Under one, never run Python, wait, or take another: then it cannot
+# Locks for short sections of C. Under one, never run Python, wait, or take another: then it cannot
 # deadlock with the GIL or the garbage collector, and fork() can collect them all.
 
 cdef extern from *:

@@ -1,1 +1,1 @@
-"""Locks for short stretches of C. Only other Cython modules use it."""
+"""Locks for short sections of C. Only other Cython modules use it."""

@@ -1,1 +1,1 @@
-"""Planned pools: groups record their tensors' lifetimes, and take turns in planned memory."""
+"""Planned pools: groups record their tensors' lifetimes, and share planned memory."""

@@ -176,7 +176,7 @@ class LifetimeManager(Uncopyable):
 
 
 class BlobLifetimeManager(LifetimeManager):
-    """Tensors take turns in whole regions. Every kind of memory allows it."""
+    """Tensors use whole regions, one after the other. Every kind of memory allows it."""
 
     _at_offsets = False
 

@@ -8,8 +8,8 @@ from armalloc._pool cimport (
     PoolManager,
     ViewEntry,
     ViewTable,
-    begin_turn,
-    end_turn_quickly,
+    begin_acquisition,
+    skip_unkept_entries,
     mark_block,
     pop_free,
     push_free,
@@ -39,7 +39,7 @@ cdef class PoolHold:
     cdef PoolManager pools
     cdef readonly object queue
     cdef bint debug
-    cdef bint by_overrides  # `pools` is of a subclass, so every turn goes through its methods
+    cdef bint by_overrides  # `pools` is of a subclass, so every acquire goes through its methods
     # The critical section of `pools` guards the rest.
     cdef Versioned _lifetimes
     cdef HoldState state
@@ -47,7 +47,7 @@ cdef class PoolHold:
     cdef void* pool
     cdef void* table
     cdef Py_ssize_t open_maps
-    cdef list mapped  # the arrays that this turn's maps gave, or None
+    cdef list mapped  # the arrays that this acquisition's maps gave, or None
     cdef Py_ssize_t prune_at
 
     cdef int acquire_slowly(self, timeout, bint as_block) except -1
@@ -71,14 +71,17 @@ cdef inline void* planned_table(void* pool, void* lifetimes) noexcept:
 
 
 cdef inline void* checked_view(PoolHold hold, Py_ssize_t index) noexcept:
-    """A view that was already used in this turn, or NULL. Needs the pools' critical section."""
+    """A view that this acquisition has used, or NULL. Needs the pools' critical section."""
     if hold.state != HELD or hold.table == NULL:
         return NULL
     cdef void* entries = <void*>(<ViewTable>hold.table).entries
     if index >= PyList_GET_SIZE(<object>entries):
         return NULL
     cdef void* entry = PyList_GET_ITEM(<object>entries, index)
-    if entry == <void*>None or (<ViewEntry>entry).checked_turn != (<ViewTable>hold.table).turn:
+    if (
+        entry == <void*>None
+        or (<ViewEntry>entry).checked_acquisition != (<ViewTable>hold.table).acquisition
+    ):
         return NULL
     return <void*>(<ViewEntry>entry).view
 
@@ -94,7 +97,7 @@ cdef inline bint acquire_quickly(PoolHold hold, PoolManager pools, bint as_block
         if table != NULL:
             hold.pool = pop_free(pools, GROUP)
             hold.table = table
-            begin_turn(table)
+            begin_acquisition(table)
             hold.state = HELD
             if as_block:
                 mark_block(hold.pool)
@@ -111,7 +114,7 @@ cdef inline bint release_quickly(PoolHold hold, PoolManager pools) noexcept:
             or hold.by_overrides
             or PyList_GET_SIZE(<object><void*>pools.waiters)
         )
-        is_plain = is_plain and end_turn_quickly(hold.table)
+        is_plain = is_plain and skip_unkept_entries(hold.table)
         if is_plain:
             push_free(pools, hold.pool)
             hold.pool = hold.table = NULL

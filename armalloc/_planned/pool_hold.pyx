@@ -4,7 +4,14 @@ cimport cython
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport Py_REFCNT
 
-from armalloc._pool cimport GROUP, PlannedPool, PoolManager, ViewTable, begin_turn, mark_block
+from armalloc._pool cimport (
+    GROUP,
+    PlannedPool,
+    PoolManager,
+    ViewTable,
+    begin_acquisition,
+    mark_block,
+)
 from armalloc.memory._expired cimport expire
 
 import warnings
@@ -119,7 +126,7 @@ cdef class PoolHold:
         with cython.critical_section(self.pools):
             if pool is not None:
                 self.pool, self.table = <void*>pool, table
-                begin_turn(table)
+                begin_acquisition(table)
             self.state = HELD
         return 0
 
@@ -150,7 +157,7 @@ cdef class PoolHold:
         with cython.critical_section(self.pools):
             if self.mapped is None:
                 self.mapped, self.prune_at = [], 0
-            if len(self.mapped) >= self.prune_at:  # since a long turn may map without end
+            if len(self.mapped) >= self.prune_at:  # since a long acquisition may map without end
                 earlier, self.mapped = self.mapped, []
                 for index in range(len(earlier)):
                     if Py_REFCNT(<object>PyList_GET_ITEM(earlier, index)) > 1:
@@ -163,7 +170,7 @@ cdef class PoolHold:
         """The next holder's data must not show through an array that the program has kept."""
         kept, self.mapped = self.mapped or [], None
         if self.table != NULL:
-            kept += (<ViewTable>self.table).end_turn()
+            kept += (<ViewTable>self.table).take_kept_arrays()
         for array in kept:
             if type(array) is array_type:
                 expire(array, expired_dtype)

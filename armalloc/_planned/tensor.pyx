@@ -156,10 +156,10 @@ cdef class Tensor:
             view, self.own_view = self.own_view, view
             imported, self.imported = self.imported, False
         if view is not None:
-            await_departure = view.dismiss() if imported else view.await_departure
+            wait_for_release = view.dismiss() if imported else view.wait_for_release
             view = None
-            if await_departure is not None:
-                await_departure()
+            if wait_for_release is not None:
+                wait_for_release()
 
     def _view(self):
         return self.view()

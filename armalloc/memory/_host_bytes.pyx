@@ -1,4 +1,4 @@
-"""A stretch of host memory, and whatever keeps it valid."""
+"""A range of host memory, and whatever keeps it valid."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo

@@ -44,7 +44,7 @@ class MappableView(View, ABC):
 
     # To call after the last reference to the view has gone: waits until a user's allocator has its
     # block back, if no queue is busy. None where that needs no wait.
-    await_departure: Callable[[], None] | None = None
+    wait_for_release: Callable[[], None] | None = None
 
     def __init__(self, info: TensorInfo) -> None:
         self.info = info

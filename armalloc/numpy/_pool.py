@@ -60,7 +60,7 @@ class Pool(DropInPool, Scope):
         if host is None or host.takes_ordinary_pages:
             core = PageCore(*bounds, debug, alignment, huge, never_overcommits())
         else:
-            core = SharedCore(*bounds, debug, alignment, huge, host.new_stretch, host.complain)
+            core = SharedCore(*bounds, debug, alignment, huge, host.new_region, host.complain)
         self._start(core)
         self._allocator = Handler(core, alignment)
         self._serve_from(core, self._allocator.make_capsule())

@@ -67,8 +67,8 @@ cpdef View view_of(operand, sizes):
 cdef class RunQueue:
     """A context's queue. This base class serves networks that have no device.
 
-    Between `enter` and `leave`, this thread's commands on other queues take turns with it. So a
-    layer may use a queue of its own.
+    Between `enter` and `leave`, this thread's commands on other queues are serialized with it.
+    So a layer may use a queue of its own.
     """
 
     cdef int wait(self) except -1:

@@ -79,9 +79,11 @@ class DeviceBlocks:
         return found
 
     def stale_view(self, block):
-        from armalloc.opencl._driver.sub_buffers import Cutter
+        from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
-        return Cutter.of(block.associated_memobject, self.queues).window(block.offset, block.size)
+        return SubBufferFactory.of(block.associated_memobject, self.queues).window(
+            block.offset, block.size
+        )
 
     def overrun(self, block):
         end = block.offset + block.size

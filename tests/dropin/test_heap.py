@@ -173,7 +173,7 @@ def test_blocks_outlive_their_pool(blocks):
 
 @pytest.mark.parametrize("limit", [-1, 1.5, "plenty"])
 def test_a_bad_limit_is_refused(blocks, limit):
-    with pytest.raises(am.TraceError, match="limit|plenty"):
+    with pytest.raises(am.TraceError, match=r"limit|plenty"):
         blocks.make_pool(limit=limit)
 
 

@@ -30,13 +30,13 @@ def on_device(queue, buffer, size):
     return copy
 
 
-def sub_buffer_cutter(queue, buffer):
+def sub_buffer_maker(queue, buffer):
     """As a user would cut, unless the driver crashes by itself on sub-buffers that overlap."""
     from armalloc.opencl._driver.quirks import tracks_overlaps
-    from armalloc.opencl._driver.sub_buffers import Cutter
+    from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
     if tracks_overlaps(queue.context):
-        return Cutter.of(buffer, [queue]).window
+        return SubBufferFactory.of(buffer, [queue]).window
     return buffer.get_sub_region
 
 
@@ -51,7 +51,7 @@ def test_maps_in_any_order_agree_with_one_array(allocator, queue, steps):
     region.map()[:] = 0
     region.unmap()
     # Each way to a region's bytes: itself, its buffer, and sub-buffers that the user cuts.
-    cut = sub_buffer_cutter(queue, region.buffer)
+    cut = sub_buffer_maker(queue, region.buffer)
     views = [
         (tensor_over(memory, end - start, allocator), model[start:end])
         for memory, start, end in (

@@ -325,17 +325,17 @@ def test_overlapping_buffers_may_be_dropped_in_any_order(allocator, cl, context,
 
 def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, context):
     from armalloc.memory._host_bytes import Lease
-    from armalloc.opencl._driver.deferred_release import Keeper
-    from armalloc.opencl._driver.sub_buffers import Cutter
+    from armalloc.opencl._driver.deferred_release import DeferredRelease
+    from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
-    cutter = Cutter(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), chained=True)
-    parts, destroyed = [cutter.window(0, size) for size in (1, 2, 3, 4)], []
+    factory = SubBufferFactory(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), chained=True)
+    parts, destroyed = [factory.window(0, size) for size in (1, 2, 3, 4)], []
     for size in (1, 2, 3, 4):
-        Keeper(parts[size - 1], Lease(destroyed.append, size))
+        DeferredRelease(parts[size - 1], Lease(destroyed.append, size))
     third, queue = parts[2], cl.CommandQueue(context)
-    cutter.tracker.add(queue)
+    factory.tracker.add(queue)
     with blocked(queue):
-        del cutter, parts
+        del factory, parts
         time.sleep(0.05)
         assert destroyed == []
     assert eventually(lambda: destroyed == [4])

@@ -13,7 +13,7 @@ cl = pytest.importorskip("pyopencl")
 from armalloc.memory._host_bytes import Lease  # noqa: E402
 from armalloc.opencl import ClAllocator  # noqa: E402
 from armalloc.opencl._driver import sub_buffers  # noqa: E402
-from armalloc.opencl._driver.deferred_release import Keeper  # noqa: E402
+from armalloc.opencl._driver.deferred_release import DeferredRelease  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def own(context):
 def watched_import(queue, memory, size, destroyed):
     tensor = am.Tensor(size, np.uint8, allocator=ClAllocator(queue))
     tensor.import_memory(memory)
-    Keeper(tensor.buffer, Lease(destroyed.append, size))
+    DeferredRelease(tensor.buffer, Lease(destroyed.append, size))
     return tensor
 
 
@@ -59,7 +59,7 @@ def test_the_parts_of_a_region_go_only_with_it(own):
 def test_a_caller_s_sub_buffer_outlives_the_window_within_it(own):
     region, destroyed = ClAllocator(own, "device").make_region(4096), []
     part = region.buffer.get_sub_region(0, 2048)
-    Keeper(part, Lease(destroyed.append, "the caller's"))
+    DeferredRelease(part, Lease(destroyed.append, "the caller's"))
     tensor = watched_import(own, part, 100, destroyed)
     window = cl.Buffer.from_int_ptr(tensor.buffer.int_ptr)
     del tensor, part, region

@@ -80,10 +80,10 @@ PARTS = st.sampled_from([slice(256), slice(128, 384), slice(256, 512), slice(Non
 def test_parts_of_one_opencl_array(load, queue, source, target, sub_buffers, ahead):
     import pyopencl.array as cla
 
-    from armalloc.opencl._driver.sub_buffers import Cutter
+    from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
     def sub_buffer(where):
-        return cutter.window(whole[where].offset, 1024)  # NVIDIA's driver needs a cutter's care
+        return factory.window(whole[where].offset, 1024)  # NVIDIA's driver needs a factory's care
 
     def part(where):
         if where.step or not sub_buffers:
@@ -92,7 +92,7 @@ def test_parts_of_one_opencl_array(load, queue, source, target, sub_buffers, ahe
 
     expected = np.arange(512, dtype="i4")
     whole = cla.to_device(queue, expected)
-    cutter = Cutter.of(whole.data, [queue])
+    factory = SubBufferFactory.of(whole.data, [queue])
     expected[target] = expected[source].copy()
     with load(chain(copy)) as loaded:
         if ahead:  # the same bytes as the offset Array, but usable in place

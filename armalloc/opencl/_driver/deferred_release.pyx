@@ -5,7 +5,7 @@ It should also mean that the old ones have ended, but Rusticl calls it as soon a
 them. So a fence on every queue that has used the buffer must then pass.
 
 The callback comes on any thread, perhaps under the driver's locks or after the interpreter has
-gone. So it only links its keeper into a list, and `reap` does the rest.
+gone. So it only links its release into a list, and `reap` does the rest.
 """
 
 cimport cython
@@ -42,14 +42,14 @@ cdef double RETRY_SECONDS = 0.1  # a marker that fails may call no callback
 
 cdef struct Link:
     Link* next
-    void* keeper  # owns one reference
+    void* release  # owns one reference
 
 cdef Link* destroyed = NULL  # a lock-free stack, so that neither fork nor exit finds a lock held
 cdef sem_t wake_reaper
 sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
-cdef object fenced = deque()  # of Deferrals. A thread pops one before it touches it.
-cdef set unfinished = set()  # the same Deferrals, popped or not
+cdef object fenced = deque()  # of FencedReleases. A thread pops one before it touches it.
+cdef set unfinished = set()  # the same FencedReleases, popped or not
 cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
@@ -66,7 +66,7 @@ cdef void on_marker(void* _event, int32_t _status, void* _user_data) noexcept no
 
 
 @cython.no_gc
-cdef class Deferral:
+cdef class FencedRelease:
     """Owners that are dropped once a fence on some queues has passed."""
 
     cdef list owners
@@ -106,7 +106,7 @@ cdef class Deferral:
 
 @cython.final
 @cython.no_gc
-cdef class Keeper(Deferral):
+cdef class DeferredRelease(FencedRelease):
     """Holds `owner` until the driver has destroyed `buffer`, and the queues have caught up.
 
     Memory must be kept by a parent: PoCL may report a sub-buffer destroyed while a kernel uses it.
@@ -119,7 +119,7 @@ cdef class Keeper(Deferral):
         start_reaper()
         self.owners, self.queues = [owner], {}
         self.tracker, self.context = tracker, buffer.context
-        self.link.keeper = <void*>self
+        self.link.release = <void*>self
         cdef void* mem = <void*><uintptr_t>buffer.int_ptr
         check(
             cl.clSetMemObjectDestructorCallback(mem, on_destroyed, &self.link),
@@ -129,7 +129,7 @@ cdef class Keeper(Deferral):
 
     cdef int start(self) except -1:
         self.queues, self.tracker = self.queues_in_use(), None
-        return Deferral.start(self)
+        return FencedRelease.start(self)
 
     cdef dict queues_in_use(self):
         tracker = self.tracker
@@ -158,10 +158,10 @@ def keep_until_idle(list queues not None, list owners not None):
     if interpreter_is_exiting():
         return
     start_reaper()
-    cdef Deferral deferral = Deferral.__new__(Deferral)
-    deferral.owners, deferral.queues = owners, by_handle(queues)
-    deferral.context = queues[0].context if queues else None
-    deferral.start()
+    cdef FencedRelease release = FencedRelease.__new__(FencedRelease)
+    release.owners, release.queues = owners, by_handle(queues)
+    release.context = queues[0].context if queues else None
+    release.start()
     Py_DECREF(owners)
     reap()
 
@@ -179,11 +179,11 @@ def drop_when_idle(tracker, list owners not None):
 
 cpdef bint are_idle(dict queues) except -1:
     """Queues that prove busy are remembered until they catch up, and so are waited for once."""
-    cdef Deferral busy
+    cdef FencedRelease busy
     for busy in unfinished.copy():
         if not busy.owners and busy.queues and busy.queues.keys() <= queues.keys():
             return False
-    busy = Deferral.__new__(Deferral)
+    busy = FencedRelease.__new__(FencedRelease)
     busy.owners, busy.queues = [], queues
     if busy.has_passed() or busy.fence is not None and busy.fence.wait(IDLE_SECONDS):
         return True
@@ -193,33 +193,33 @@ cpdef bint are_idle(dict queues) except -1:
 
 
 cdef int pass_fences() except -1:
-    cdef Deferral deferral
+    cdef FencedRelease release
     cdef bint passed
     for _ in range(len(fenced)):
         try:
-            deferral = fenced.popleft()
+            release = fenced.popleft()
         except IndexError:  # another thread was quicker
             break
         passed = False
         try:
-            passed = deferral.has_passed()
+            passed = release.has_passed()
         finally:
             if not passed:
-                fenced.append(deferral)
+                fenced.append(release)
         if passed:
-            deferral.end()
+            release.end()
     return 0
 
 
 cdef int start_destroyed() except -1:
     cdef Link* link = take_all(&destroyed)
-    cdef Keeper keeper
+    cdef DeferredRelease release
     while link != NULL:
-        keeper = <Keeper>link.keeper
+        release = <DeferredRelease>link.release
         link = link.next
-        keeper.start()
-        Py_DECREF(keeper)
-        if link == NULL:  # an owner may have been a buffer with a keeper of its own
+        release.start()
+        Py_DECREF(release)
+        if link == NULL:  # an owner may have been a buffer with a deferred release of its own
             link = take_all(&destroyed)
     return 0
 

@@ -234,7 +234,7 @@ cdef class Fence:
                 self.drain.join(until - time)
                 if not (self.drain.is_alive() or self.drain.succeeded):
                     return False  # the queues are beyond waiting for
-            elif self.rings:  # a post that is left from an earlier wait only costs a turn
+            elif self.rings:  # a post that is left from an earlier wait only costs an iteration
                 with nogil:
                     sleep_on(&marker_ended, until - time)
             else:

@@ -1,9 +1,9 @@
-"""Cuts sub-buffers, and lets them die only in a way that the driver survives.
+"""Creates sub-buffers, and lets them die only in a way that the driver survives.
 
 NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have been used are destroyed
 in any order but youngest first, or while a command on one of them is pending. So there, none goes
-before its cutter has and the queues have caught up. Each then keeps the one before it, until the
-driver reports it destroyed. A new cutter carries on a chain that is still waiting to go.
+before its factory has and the queues have caught up. Each then keeps the one before it, until the
+driver reports it destroyed. A new factory carries on a chain that is still waiting to go.
 """
 
 import threading
@@ -14,7 +14,7 @@ import pyopencl as cl
 from armalloc._native.finalizer import finalizer
 from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.deferred_release import (
-    Keeper,
+    DeferredRelease,
     are_idle,
     by_handle,
     keep_until_idle,
@@ -25,7 +25,7 @@ from armalloc.opencl._driver.interception import track
 from armalloc.opencl._driver.quirks import tracks_overlaps
 
 # Both are by the parent's handle, and only for drivers that need chains.
-_shared: "WeakValues[int, Cutter]" = WeakValues()
+_shared: "WeakValues[int, SubBufferFactory]" = WeakValues()
 _chains: "WeakValues[int, _Chain]" = WeakValues()
 
 
@@ -37,40 +37,40 @@ class _Chain:
         self.windows: dict[tuple[int, ...], cl.Buffer] = {}
         self.links: set[int] = set()  # by handle
         self._youngest: cl.Buffer | None = None
-        self.awaited: list[cl.CommandQueue] = []  # since its last cutter died
+        self.awaited: list[cl.CommandQueue] = []  # since its last factory died
 
     def link(self, part: cl.Buffer) -> None:
         if self._youngest is not None:
-            Keeper(part, self._youngest)
+            DeferredRelease(part, self._youngest)
         self._youngest = part
         self.links.add(part.int_ptr)
 
 
 def _let_go_if_idle(parent: cl.Buffer) -> None:
-    """Else cutters that follow one another closely would lengthen one chain for ever."""
+    """Else factories that follow one another closely would lengthen one chain for ever."""
     queues = getattr(_chains.get(parent.int_ptr), "awaited", None)
     if queues and are_idle(by_handle(queues)):
         reap()
 
 
-class Cutter:
+class SubBufferFactory:
     _chain: _Chain
     # Whether even a lone sub-buffer must wait for the queues, since a later one may overlap it.
     may_die_busy = False
 
     @staticmethod
-    def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "Cutter":
-        cutter = Cutter(parent, tracks_overlaps(parent.context))
-        if cutter._chained:
+    def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "SubBufferFactory":
+        factory = SubBufferFactory(parent, tracks_overlaps(parent.context))
+        if factory._chained:
             if shared := _shared.get(parent.int_ptr):
-                cutter = shared
+                factory = shared
             else:
                 _let_go_if_idle(parent)
-                cutter._chain = _chains.setdefault(parent.int_ptr, cutter._chain)
-                cutter = _shared.setdefault(parent.int_ptr, cutter)
+                factory._chain = _chains.setdefault(parent.int_ptr, factory._chain)
+                factory = _shared.setdefault(parent.int_ptr, factory)
         for queue in queues:
-            cutter.tracker.add(queue)
-        return cutter
+            factory.tracker.add(queue)
+        return factory
 
     def __init__(self, parent: cl.Buffer, chained: bool) -> None:
         self.parent = parent
@@ -92,7 +92,7 @@ class Cutter:
     def chain_length(self) -> int:
         return len(self._chain.links)
 
-    def cut(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+    def create(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
         with self._chain.lock:
             part = self.parent.get_sub_region(origin, size, flags)
@@ -101,24 +101,24 @@ class Cutter:
             return part
 
     def adopt(self, part: cl.MemoryObjectHolder, origin: int, size: int) -> None:
-        """Make a caller's sub-buffer outlive the window that is about to be cut within it."""
+        """Make a caller's sub-buffer outlive the window that is about to be made within it."""
         chain = self._chain
         with chain.lock:
             is_new = part.int_ptr not in chain.links and (origin, size, 0) not in chain.windows
             if self._chained and is_new:
                 chain.link(wrap_buffer(part.int_ptr))
 
-    def cut_sparingly(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
-        """As `cut`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
-        return (self._cut_once if self._chained else self.cut)(origin, size, flags)
+    def create_or_share(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+        """As `create`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
+        return (self._create_once if self._chained else self.create)(origin, size, flags)
 
     def window(self, origin: int, size: int) -> cl.Buffer:
         """A handle of the caller's own, to a sub-buffer that equal windows share."""
-        return wrap_buffer(self._cut_once(origin, size, 0).int_ptr)
+        return wrap_buffer(self._create_once(origin, size, 0).int_ptr)
 
-    def _cut_once(self, *window: int) -> cl.Buffer:
+    def _create_once(self, *window: int) -> cl.Buffer:
         chain = self._chain
         with chain.lock:
             if window not in chain.windows:
-                chain.windows[window] = self.cut(*window)
+                chain.windows[window] = self.create(*window)
             return chain.windows[window]

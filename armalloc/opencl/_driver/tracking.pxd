@@ -7,8 +7,8 @@ cdef long holders_of(void* mem) noexcept
 cdef int end_block_use(void* block, long holders, bint at_once, list busy) except -2
 cdef void await_recovery(void* block) noexcept
 
-# While a thread runs a network's layers, its commands on tracked buffers take turns with the run's
-# queue. Swap that queue in before the layers, and the result back in after them.
+# While a thread runs a network's layers, its commands on tracked buffers are serialized with the
+# run's queue. Swap that queue in before the layers, and the result back in after them.
 cdef void* swap_run_queue(void* queue) noexcept nogil
 
 cdef void report_allocations_to(void (*function)(void* mem) noexcept nogil) noexcept

@@ -85,9 +85,9 @@ def quirks_of(context):
     )
 
 
-def mark(buffer, int quirks):
-    """Make commands on a caller's buffer take turns with a run's queue, like those on our own."""
-    check(mark_buffer(handle_of(buffer), quirks), "tracking a buffer")
+def mark(buffer, int quirk_bits):
+    """Serialize commands on a caller's buffer with a run's queue, like those on our own."""
+    check(mark_buffer(handle_of(buffer), quirk_bits), "tracking a buffer")
 
 
 @cython.final
@@ -101,9 +101,9 @@ cdef class Tracker:
     cdef Buffer* record
     cdef object context  # on Intel's driver, a queue does not keep its context alive
 
-    def __cinit__(self, buffer, int quirks, context):
+    def __cinit__(self, buffer, int quirk_bits, context):
         self.context = context
-        self.record = start_tracking(handle_of(buffer), quirks)
+        self.record = start_tracking(handle_of(buffer), quirk_bits)
         if self.record == NULL:
             raise MemoryError("there is no memory to track a buffer")
 

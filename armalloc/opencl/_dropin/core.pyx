@@ -31,7 +31,7 @@ from armalloc._checks import checked_count
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.opencl._driver.observer import Unrecorded
 from armalloc.opencl._driver.status import is_exhaustion
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 from armalloc.opencl._dropin.guards import Guards
 from armalloc.opencl._dropin.probe import cut_type_in
 
@@ -54,7 +54,7 @@ cdef enum:
 cdef class Parent:
     """What a region's handle points to."""
 
-    cdef object cutter
+    cdef object factory
     cdef uint64_t origin  # of the region within the buffer
     cdef dict cuts  # by a hash of offset and size
 
@@ -114,7 +114,7 @@ cdef class DeviceCore(RegionCore):
         try:
             with Unrecorded():
                 buffer = self.make_buffer(region.size + parent.origin)
-            parent.cutter = Cutter.of(buffer, self.queues)
+            parent.factory = SubBufferFactory.of(buffer, self.queues)
         except (MemoryError, pyopencl.MemoryError):
             return False
         self.parents.add(parent)
@@ -158,7 +158,7 @@ cdef class DeviceCore(RegionCore):
                 cut.failures = failure_count[0]
                 await_recovery(cut.record)
             if self.guards is not None:
-                self.guards.arm(<uintptr_t>block, cut.cutter, cut.offset, size)
+                self.guards.arm(<uintptr_t>block, cut.factory, cut.offset, size)
             wrapper = cut.lend()
         except BaseException as error:
             if cut is not None:
@@ -232,7 +232,7 @@ cdef class DeviceCore(RegionCore):
         cdef Parent parent
         queues = set(self.queues)
         for parent in self.parents.copy():
-            queues.update(parent.cutter.tracker.queues())
+            queues.update(parent.factory.tracker.queues())
         cdef Fence fence = Fence(queues)
         if fence.wait(LAST_RESORT_SECONDS):
             self.catch_up()
@@ -259,7 +259,7 @@ cdef class DeviceCore(RegionCore):
     cdef Cut make_slot(self, Block* block, key, uint64_t offset, uint64_t size):
         cdef HeapRegion* region = block.region
         cdef Parent other, parent = <Parent>region.handle
-        cdef uint64_t chain = parent.cutter.chain_length
+        cdef uint64_t chain = parent.factory.chain_length
         cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
         lock(self.mutex)
         region.worn |= chain > LONGEST_IDLE_CHAIN // 2 + 2 * region.users
@@ -278,7 +278,7 @@ cdef class DeviceCore(RegionCore):
             if sum([len(other.cuts) for other in parents]) > most + self.counters.active_blocks:
                 for other in parents:
                     other.cuts.clear()
-        cdef Cut cut = self.cut_type(parent.cutter, offset, size)
+        cdef Cut cut = self.cut_type(parent.factory, offset, size)
         cut.on_return = take_back
         parent.cuts[key] = cut
         return cut

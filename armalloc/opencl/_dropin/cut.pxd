@@ -6,7 +6,7 @@ from armalloc._dropin.block cimport Block
 # A sub-buffer of a region, kept for the next block of the same offset and size. Whoever owns that
 # block owns the cut, so a cut needs no lock.
 cdef class Cut:
-    cdef readonly object cutter
+    cdef readonly object factory
     cdef readonly uint64_t offset
     cdef readonly uint64_t size
     cdef object owner  # the pool's own reference to the sub-buffer

@@ -3,13 +3,13 @@
 import pyopencl as cl
 from typing_extensions import disjoint_base
 
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
 @disjoint_base
 class Cut:
-    def __init__(self, cutter: Cutter, offset: int, size: int) -> None: ...
+    def __init__(self, factory: SubBufferFactory, offset: int, size: int) -> None: ...
     @property
-    def cutter(self) -> Cutter: ...
+    def factory(self) -> SubBufferFactory: ...
     @property
     def offset(self) -> int: ...
     @property

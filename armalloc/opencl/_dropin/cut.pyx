@@ -23,9 +23,9 @@ cdef inline void* handle_of(buffer) except NULL:
 cdef class Cut:
     """This class lends by the plain route, with a new pyopencl wrapper for each loan."""
 
-    def __init__(self, cutter, uint64_t offset, uint64_t size):
-        self.cutter, self.offset, self.size = cutter, offset, size
-        self.owner = cutter.cut(offset, size)
+    def __init__(self, factory, uint64_t offset, uint64_t size):
+        self.factory, self.offset, self.size = factory, offset, size
+        self.owner = factory.create(offset, size)
         self.mem = handle_of(self.owner)
         self.record, self.busy = block_record(self.mem), []
         self.references = self.count_holders(self.mem)
@@ -43,7 +43,7 @@ cdef class Cut:
         """OpenCL has no sub-buffer of a sub-buffer, so cut it from the region."""
         if not 0 <= origin < origin + size <= self.size:
             raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
-        part = self.cutter.cut_sparingly(self.offset + origin, size, flags)
+        part = self.factory.create_or_share(self.offset + origin, size, flags)
         entry = part, self.count_holders(handle_of(part))
         wrapper = wrap_buffer(part.int_ptr)
         with cython.critical_section(self):

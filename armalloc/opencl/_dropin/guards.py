@@ -4,7 +4,7 @@ import pyopencl as cl
 
 from armalloc._dropin.debug import GUARD_PATTERN, POISON_PATTERN, Ledger
 from armalloc.opencl._driver.device import new_private_queue
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
 _LONGEST_FILL = 1 << 30  # NVIDIA's driver hangs in a fill of many GiB with a one-byte pattern
 
@@ -18,8 +18,8 @@ class Guards:
         # For each key, a sub-buffer of the block and its guard, and the ledger's entry.
         self._armed: dict[int, tuple[cl.Buffer, tuple[int, str]]] = {}
 
-    def arm(self, key: int, cutter: Cutter, offset: int, size: int) -> None:
-        buffer = cutter.cut_sparingly(offset, size + len(GUARD_PATTERN))
+    def arm(self, key: int, factory: SubBufferFactory, offset: int, size: int) -> None:
+        buffer = factory.create_or_share(offset, size + len(GUARD_PATTERN))
         self._fill(buffer, POISON_PATTERN, 0, size)
         self._fill(buffer, GUARD_PATTERN[:1], size, buffer.size)
         self._armed[key] = buffer, self._ledger.add(key, size)

@@ -7,7 +7,7 @@ import pyopencl as cl
 from armalloc.opencl._driver.device import READ_WRITE
 from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.status import driver_resources
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 from armalloc.opencl._dropin.cut import Cut
 
 
@@ -22,5 +22,5 @@ def _probe(context: cl.Context) -> type[Cut]:
         return Cut
     quick: type[Cut] = quick_loans.QuickCut
     with driver_resources("resources to set up a pool"):
-        cutter = Cutter.of(cl.Buffer(context, READ_WRITE, 256), [])
-        return quick if quick_loans.passes_trial(cutter) else Cut
+        factory = SubBufferFactory.of(cl.Buffer(context, READ_WRITE, 256), [])
+        return quick if quick_loans.passes_trial(factory) else Cut

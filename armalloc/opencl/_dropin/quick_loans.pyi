@@ -4,7 +4,7 @@ from typing import final
 
 import pyopencl as cl
 
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 from armalloc.opencl._dropin.cut import Cut
 
 @final
@@ -12,4 +12,4 @@ class QuickCut(Cut): ...
 
 PooledBuffer: type[cl.Buffer]
 
-def passes_trial(cutter: Cutter) -> bool: ...
+def passes_trial(factory: SubBufferFactory) -> bool: ...

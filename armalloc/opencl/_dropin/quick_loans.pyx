@@ -104,8 +104,8 @@ cdef class QuickCut(Cut):
     cdef object released  # a wrapper that the program released, and may still refer to
     cdef tuple size_and_hash  # what a released wrapper still tells
 
-    def __init__(self, cutter, offset, size):
-        Cut.__init__(self, cutter, offset, size)
+    def __init__(self, factory, offset, size):
+        Cut.__init__(self, factory, offset, size)
         self.size_and_hash = self.size, hash(self.owner)
 
     def __dealloc__(self):
@@ -270,10 +270,10 @@ cdef void count_return(Cut cut) noexcept:
     (<list>cut.core).append(None)
 
 
-def passes_trial(cutter):
+def passes_trial(factory):
     """Whether a real loan comes back, both when it is dropped and when it is released."""
-    cdef QuickCut cut = QuickCut(cutter, 0, 1)
-    cdef Cut plain = Cut(cutter, 0, 1)  # to count with, once `cut` is gone
+    cdef QuickCut cut = QuickCut(factory, 0, 1)
+    cdef Cut plain = Cut(factory, 0, 1)  # to count with, once `cut` is gone
     cdef void* mem = cut.mem
     owner, at_rest, returns = cut.owner, cut.references, []
     if type(Buffer.from_int_ptr(<uintptr_t>mem)) is not Buffer:

@@ -18,8 +18,8 @@ from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.imports import import_buffer, import_storage, region_storages
+from armalloc.opencl._memory.registered import DriverMemory
 from armalloc.opencl._memory.storages import ClStorage, DeviceStorage
-from armalloc.opencl._memory.stretches import DriverStretch
 
 # By cl_mem, until `free`. A subclass may put that off, and hand one out for region after region.
 _allocations: dict[int, ClStorage] = {}
@@ -97,8 +97,8 @@ class ClAllocator(IAllocator):
                 storage = mechanism.allocate(queue, round_up(size, CACHE_LINE), alignment)
                 if not isinstance(mechanism, mechanisms.Importer) and not storage.needs_handover:
                     # So that an import finds the arrays that a map gives.
-                    stretch = DriverStretch(storage.part(queue, storage.origin, storage.size))
-                    storage.host_bytes = stretch.host_bytes(storage.size)
+                    registered = DriverMemory(storage.part(queue, storage.origin, storage.size))
+                    storage.host_bytes = registered.host_bytes(storage.size)
                 return storage
         return DeviceStorage(queue, device.new_buffer(size), size)
 
@@ -127,5 +127,5 @@ class ClAllocator(IAllocator):
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
         storage = import_storage(self._queue, memory, size, alignment, writable)
         storage.claim()
-        storage.cutter.may_die_busy = True  # nothing waits for a tensor that is merely dropped
+        storage.factory.may_die_busy = True  # nothing waits for a tensor that is merely dropped
         return storage

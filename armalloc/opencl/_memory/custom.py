@@ -31,7 +31,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         self._custom = custom
         self._source = source_of(custom, _SOURCES)
         # No WeakKeyDictionary: without the GIL, that hides a lease while it is still being ended.
-        self._departures: dict[weakref.ref[Lease], Callable[[], None]] = {}
+        self._release_waiters: dict[weakref.ref[Lease], Callable[[], None]] = {}
         if self._source is MemorySource.MALLOC:
             self._importer = mechanisms.for_imports(self._device) or mechanisms.HOST_POINTER
             self._divisible = self._importer.divisible
@@ -95,16 +95,18 @@ class ClCustomAllocatorWrapper(ClAllocator):
         else:
             storage = self._importer.over_own(self._queue, host_bytes)
         storage.is_custom = True
-        self._departures[weakref.ref(lease_of(host_bytes), self._departures.pop)] = (
-            storage.departure()
+        self._release_waiters[weakref.ref(lease_of(host_bytes), self._release_waiters.pop)] = (
+            storage.release_waiter()
         )
         return storage
 
     def _settle(self) -> None:
         """Wait until the blocks that nothing refers to have been freed. Queues must be idle."""
-        for lease, await_departure in self._departures.copy().items():
-            await_departure()
+        for lease, wait_for_release in self._release_waiters.copy().items():
+            wait_for_release()
             # Without the GIL, the thread that made the lease may still be ending it.
             deadline = time.monotonic() + DESTRUCTION_SECONDS
-            while lease() is None and lease in self._departures and time.monotonic() < deadline:
+            while (
+                lease() is None and lease in self._release_waiters and time.monotonic() < deadline
+            ):
                 time.sleep(1e-4)

@@ -18,11 +18,11 @@ from armalloc.opencl._driver import extensions
 from armalloc.opencl._driver.device import READ_WRITE, Device, Place
 from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.dma_bufs import dma_buf_storage
+from armalloc.opencl._memory.registered import DriverMemory, registered_around
 from armalloc.opencl._memory.storages import (
     ClStorage,
     DeviceStorage,
 )
-from armalloc.opencl._memory.stretches import DriverStretch, stretch_around
 
 # By cl_mem, so that a sub-buffer that a user cut from a region shares that region's maps.
 region_storages: "dict[int, weakref.ref[ClStorage]]" = {}
@@ -70,9 +70,9 @@ def _import_array(
     alignment: int,
     writable: bool,
 ) -> ClStorage:
-    stretch = stretch_around(address_of(array), size)
-    if isinstance(stretch, DriverStretch) and stretch.storage.device.context == device.context:
-        return stretch.part(queue, borrow(array, size, alignment, writable))
+    registered = registered_around(address_of(array), size)
+    if isinstance(registered, DriverMemory) and registered.storage.device.context == device.context:
+        return registered.part(queue, borrow(array, size, alignment, writable))
     importer = mechanisms.for_imports(device)
     if importer is None:
         borrow(array, size, 1, writable)  # a fault of the memory's own is the better reason
@@ -84,7 +84,7 @@ def _import_array(
     owner = _owner_of(array)
     if size % terms.size_multiple:
         # The upkeep of a cache line could undo a write to a neighbour in that line.
-        is_padded = stretch is not None or _is_padded_by_a_pool(owner, terms.size_multiple)
+        is_padded = registered is not None or _is_padded_by_a_pool(owner, terms.size_multiple)
         if not is_padded or _end_of(owner) != host_bytes.address + size:
             raise MemoryImportError(
                 f"this driver shares only multiples of {terms.size_multiple} bytes; "
@@ -135,11 +135,11 @@ def _is_writable(owner: Any) -> bool:
 def place_of(array: NDArray[Any], device: Device) -> Place | None:
     """The buffer and offset from which `device` can copy `array` without the host, if any."""
     address = address_of(array)
-    stretch = stretch_around(address, array.nbytes) if array.flags.c_contiguous else None
-    if not isinstance(stretch, DriverStretch) or stretch.storage.needs_handover:
+    registered = registered_around(address, array.nbytes) if array.flags.c_contiguous else None
+    if not isinstance(registered, DriverMemory) or registered.storage.needs_handover:
         return None
-    is_ours = stretch.storage.device.context == device.context
-    return (stretch.storage.buffer, stretch.origin_of(address)) if is_ours else None
+    is_ours = registered.storage.device.context == device.context
+    return (registered.storage.buffer, registered.origin_of(address)) if is_ours else None
 
 
 def root_of(buffer: Any) -> tuple[cl.MemoryObjectHolder, int]:
@@ -177,11 +177,11 @@ def import_buffer(
         source = region()
     if source is not None:
         storage = source.part(queue, origin + start, size)
-        _ = source.cutter  # one for all its parts, whose order of death may matter
+        _ = source.factory  # one for all its parts, whose order of death may matter
     else:
         whole = extensions.wrap_buffer(root.int_ptr)
         storage = DeviceStorage(queue, whole, size, origin=origin + start)
     if root is not buffer:
-        storage.cutter.adopt(buffer, origin + start, size)
+        storage.factory.adopt(buffer, origin + start, size)
     storage.owner = memory, source
     return storage

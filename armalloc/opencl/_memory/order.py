@@ -1,4 +1,4 @@
-"""Orders the queues that take turns with one pool."""
+"""Orders the queues that use one pool after one another."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Host memory that is born shared with a device: single arrays, and stretches for a pool."""
+"""Host memory that is born shared with a device: single arrays, and regions for a pool."""
 
 import logging
 from typing import Any
@@ -16,8 +16,13 @@ from armalloc.memory._storage import array_over
 from armalloc.opencl._driver.device import Device, own_handle
 from armalloc.opencl._memory import mechanisms, probes
 from armalloc.opencl._memory.mechanisms import Importer, Mechanism
+from armalloc.opencl._memory.registered import (
+    DriverMemory,
+    NonCoherentMemory,
+    PersistentlyMappedMemory,
+    RegisteredMemory,
+)
 from armalloc.opencl._memory.storages import MappedStorage
-from armalloc.opencl._memory.stretches import DriverStretch, HandedStretch, HeldStretch, Stretch
 
 _logger = logging.getLogger("armalloc")
 
@@ -32,7 +37,7 @@ def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
         size = round_up(info.nbytes, terms.size_multiple)
         pages = new_host_bytes(size, max(terms.alignment, PAGE_SIZE))
         if size != info.nbytes:
-            pages = Stretch(pages.address, size, pages).host_bytes(info.nbytes)
+            pages = RegisteredMemory(pages.address, size, pages).host_bytes(info.nbytes)
         return array_over(pages, info)
     try:
         storage = mechanism.allocate(device.queue, info.nbytes, device.alignment)
@@ -41,11 +46,11 @@ def new_shared_array(device: Device, info: TensorInfo) -> NDArray[Any]:
     if storage is None or not storage.zero_copy:
         return array_over(new_host_bytes(info.nbytes, PAGE_SIZE), info)
     if isinstance(storage, MappedStorage) and storage.needs_handover:
-        stretch: Stretch = HeldStretch(storage)
+        registered: RegisteredMemory = PersistentlyMappedMemory(storage)
     else:
-        stretch = DriverStretch(storage)
-    keeper = ForkCopy(stretch.address, info.nbytes, stretch)
-    return array_over(HostBytes(stretch.address, info.nbytes, keeper), info)
+        registered = DriverMemory(storage)
+    copied_on_fork = ForkCopy(registered.address, info.nbytes, registered)
+    return array_over(HostBytes(registered.address, info.nbytes, copied_on_fork), info)
 
 
 def new_result_array(device: Device, info: TensorInfo) -> NDArray[Any]:
@@ -63,7 +68,7 @@ class SharedHost:
     The pool must start each array at a multiple of `alignment`, and put nothing else before the
     next multiple after its end. An import keeps the array alive for as long as kernels may use it.
 
-    If `takes_ordinary_pages`, any anonymous memory will do. Otherwise only `new_stretch` gives such
+    If `takes_ordinary_pages`, any anonymous memory will do. Otherwise only `new_region` gives such
     memory, in which an import finds an array by its address. It is the driver's, is slow to make,
     and must not be remapped, advised or given back in parts.
     """
@@ -88,7 +93,7 @@ class SharedHost:
         if self.alignment > PAGE_SIZE:
             raise MemoryImportError(f"it aligns to {self.alignment:,} bytes, which is over a page")
 
-    def new_stretch(self, size: int) -> HostBytes:
+    def new_region(self, size: int) -> HostBytes:
         """Whole pages, which need not be zero. They are valid for as long as the result is kept.
 
         Raises OutOfMemoryError, or MemoryImportError if the driver will not share these.
@@ -98,12 +103,12 @@ class SharedHost:
         except cl.Error as error:
             raise MemoryImportError(str(error)) from error
         if not storage.zero_copy:
-            raise MemoryImportError(f"the driver does not share a stretch of {size:,} bytes")
-        kind = HandedStretch if storage.needs_handover else DriverStretch
+            raise MemoryImportError(f"the driver does not share a region of {size:,} bytes")
+        kind = NonCoherentMemory if storage.needs_handover else DriverMemory
         return kind(storage, is_pooled=True).host_bytes(size)
 
     def complain(self, reason: str) -> None:
-        """Say, the first time, that ordinary pages stand in for a stretch."""
+        """Say, the first time, that ordinary pages stand in for a region."""
         if not self._has_complained:
             self._has_complained = True
             _logger.warning("some of this pool's arrays are not shared with the device: %s", reason)

@@ -18,13 +18,13 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.memory._host_bytes import CACHE_LINE, HostBytes
 from armalloc.memory._storage import MappableView, Storage, array_over, bytes_over
-from armalloc.opencl._driver.deferred_release import Keeper, keep_until_idle, reap
+from armalloc.opencl._driver.deferred_release import DeferredRelease, keep_until_idle, reap
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
 from armalloc.opencl._driver.interception import track
 from armalloc.opencl._driver.status import device_allocation
-from armalloc.opencl._driver.sub_buffers import Cutter
+from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 from armalloc.opencl._memory.maps import Maps
 from armalloc.opencl._memory.order import ClQueueOrder
 from armalloc.opencl._memory.staging import Staging
@@ -71,7 +71,9 @@ class ClStorage(Storage):
         self.view_alignment = self.device.alignment
         try:
             self.tracker = track(buffer)
-            self._keeper = None if backing is None else Keeper(buffer, backing, self.tracker)
+            self._deferred_release = (
+                None if backing is None else DeferredRelease(buffer, backing, self.tracker)
+            )
         except BaseException:
             if backing is not None:
                 buffer.release()  # before the backing can go
@@ -86,13 +88,13 @@ class ClStorage(Storage):
                 self.release()
         finally:
             # The rest stays for views, which the collector may finalize later.
-            self.__dict__.pop("cutter", None)
+            self.__dict__.pop("factory", None)
             self.__dict__.pop("buffer", None)
             reap()
 
     @cached_property
-    def cutter(self) -> Cutter:
-        return Cutter.of(self.buffer, [])
+    def factory(self) -> SubBufferFactory:
+        return SubBufferFactory.of(self.buffer, [])
 
     def twin(self) -> "ClStorage":
         """The same memory, reached in the same way, in an object with a life of its own."""
@@ -100,18 +102,18 @@ class ClStorage(Storage):
         vars(twin).update(vars(self))
         return twin
 
-    def departure(self) -> Callable[[], None]:
+    def release_waiter(self) -> Callable[[], None]:
         """Return a function to call once all references have been dropped.
 
         It waits until the backing has been let go, unless a view is held or a queue is busy.
         """
-        storage, keeper = weakref.ref(self), self._keeper
+        storage, deferred = weakref.ref(self), self._deferred_release
 
-        def await_departure() -> None:
-            if keeper and storage() is None:
-                keeper.wait()
+        def wait_for_release() -> None:
+            if deferred and storage() is None:
+                deferred.wait()
 
-        return await_departure
+        return wait_for_release
 
     def view(self, offset: int, info: TensorInfo) -> "ClView":
         return ClView(self, offset, info)
@@ -192,7 +194,7 @@ class ClView(MappableView):
         self._unfinished: list[cl.CommandQueue] = []  # left over from a wait that was cut short
         self.storage = storage
         self.offset = offset
-        self.await_departure = storage.departure() if storage.is_custom else None
+        self.wait_for_release = storage.release_waiter() if storage.is_custom else None
         self._arrays: dict[int, pyopencl.array.Array] = {}
         if not info.nbytes:
             return
@@ -200,7 +202,7 @@ class ClView(MappableView):
             self.buffer = wrap_buffer(storage.buffer.int_ptr)
         else:
             with device_allocation(info.nbytes):
-                self.buffer = storage.cutter.window(storage.origin + offset, info.nbytes)
+                self.buffer = storage.factory.window(storage.origin + offset, info.nbytes)
         self.buffer._armalloc_storage = storage
         # The wrapper is handed out again and again, and would crash the driver once released.
         self.buffer.release = _refuse_release
@@ -237,7 +239,7 @@ class ClView(MappableView):
         if self.info.nbytes and not self.maps:
             self._await_other_queues(self.storage.queue)
             self.storage.publish(self, self.storage.queue)
-        return self.storage.departure()
+        return self.storage.release_waiter()
 
     def prepare_reimport(self, memory: Any) -> None:
         storage = self.storage

@@ -78,7 +78,7 @@ cdef class ClRunQueue(RunQueue):
         self.quirks = quirks_of(queue.context) if is_intercepted(queue.context) else None
 
     def borrow(self, buffer, /):
-        """The memory of a caller's buffer. Commands on it take turns too, as those on ours do."""
+        """The memory of a caller's buffer. Commands on it are serialized, like those on ours."""
         if buffer is not None and self.quirks is not None:
             mark(buffer, self.quirks)
         return DeviceMemory(buffer, self.queue)

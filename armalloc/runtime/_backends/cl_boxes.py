@@ -38,7 +38,7 @@ class Boxes:
         origin = whole.storage.origin + whole.offset + box.start
         if origin % self._device.alignment:
             return None
-        return DeviceMemory(whole.storage.cutter.cut_sparingly(origin, box.nbytes), queue)
+        return DeviceMemory(whole.storage.factory.create_or_share(origin, box.nbytes), queue)
 
     def copy(self, queue: cl.CommandQueue, source: Box, target: Box) -> None:
         """Copy between boxes of one shape."""

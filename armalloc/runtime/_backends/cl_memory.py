@@ -107,7 +107,7 @@ class ClImport(Import):
                 self._give_to_owner(self._storage.device.queue)
 
     def release_waiter(self) -> Callable[[], None]:
-        return self._storage.departure()
+        return self._storage.release_waiter()
 
     def _give_to_owner(self, queue: cl.CommandQueue) -> None:
         if not self._runs:

@@ -130,7 +130,7 @@ class ClBackend(Backend):
             return _ArrayImport(argument.adapter)
         (memory, writable), info = memory_of(argument), argument.port.info
         storage = import_storage(self._queue, memory, info.nbytes, 1, writable)
-        if argument.port.resizable and storage.cutter.chain_length >= _MOST_SUB_BUFFERS:
+        if argument.port.resizable and storage.factory.chain_length >= _MOST_SUB_BUFFERS:
             raise MemoryImportError(
                 "this driver keeps a sub-buffer for each of its shapes, and more would slow its "
                 "kernels down; import it ahead at its largest shape"

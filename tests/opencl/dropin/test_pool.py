@@ -339,8 +339,8 @@ def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch
                 blocks.mark(live[name], name)
         assert_disjoint(map(blocks.span, live.values()))
         assert pool.stats().managed_bytes < 4 << 20  # which also checks the heap
-        cutters = [c for c in sub_buffers._shared.values() if c.parent.size < 4 << 20]
-        longest = max(longest, *(cutter.chain_length for cutter in cutters))
+        factories = [c for c in sub_buffers._shared.values() if c.parent.size < 4 << 20]
+        longest = max(longest, *(factory.chain_length for factory in factories))
     assert 128 < longest < 200
     live.clear()
     queue.finish()

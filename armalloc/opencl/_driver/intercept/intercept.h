@@ -10,7 +10,8 @@
 typedef struct Buffer Buffer; /* the record of a tracked cl_mem */
 typedef struct Queue Queue;   /* the record of a queue, which retains it */
 
-enum { MAX_QUEUES = 16 }; /* that one region knows. Any further queue takes turns with the first. */
+/* The queues that one region records. Any further one is serialized with the first. */
+enum { MAX_QUEUES = 16 };
 
 enum Quirk {
     COPIES_BY_PARENT = 1, /* rectangular and image copies mishandle sub-buffers */
@@ -31,7 +32,7 @@ Buffer *start_tracking(void *mem, int quirks);
 void stop_tracking(Buffer *buffer);
 
 int add_queue(Buffer *buffer, void *queue);
-/* From now on, commands on the region from any other queue take turns with this one.
+/* From now on, commands on the region from any other queue are serialized with this one.
  * Unless `may_replace`, a region that has a home queue keeps it. */
 int set_home_queue(Buffer *buffer, void *queue, bool may_replace);
 
@@ -52,8 +53,8 @@ Buffer *as_block(void *mem);
 /* The program's handles to it, and the images over it. Commands do not count. */
 long count_holders(void *mem);
 
-/* Until the next call, this thread's commands on tracked buffers take turns with `queue`, which
- * may be NULL. Returns the queue of the call before. */
+/* Until the next call, this thread's commands on tracked buffers are serialized with `queue`,
+ * which may be NULL. Returns the queue of the call before. */
 void *exchange_run_queue(void *queue);
 
 /* It is called for each new buffer and image with memory of its own, in the thread that made it. */

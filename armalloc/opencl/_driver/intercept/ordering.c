@@ -3,7 +3,7 @@
  * - A drop-in pool reuses a block at once if only one in-order queue has used it. That queue may
  *   still have work on the block, so any other first waits for it.
  * - A planned pool reuses memory in the order of its home queue, and a network's run has a queue
- *   too. A command on any other takes turns: it waits for that queue, which then waits for it. */
+ *   too. A command on any other is serialized: it waits for that queue, which then waits for it. */
 #include "records.h"
 
 #include <pthread.h>
@@ -160,7 +160,7 @@ static cl_int learn(Region *region, cl_command_queue handle) {
 }
 
 /* Make `queue` wait for `home` now, and `home` wait for it after the command. */
-static cl_int take_turns(const Region *region, cl_command_queue queue, cl_command_queue home,
+static cl_int serialize(const Region *region, cl_command_queue queue, cl_command_queue home,
                          Waiter **waiters) {
     for (Waiter *waiter = *waiters; waiter; waiter = waiter->next)
         if (waiter->queue->node.handle == home) return 0;
@@ -182,7 +182,7 @@ static cl_int take_turns(const Region *region, cl_command_queue queue, cl_comman
     return status;
 }
 
-/* Make a queue wait for the work on blocks that were reused at once. `bit` is 0 if it has no slot. */
+/* Make a queue wait for work on blocks that were reused at once. `bit` is 0 if it has no slot. */
 static cl_int catch_up(Region *region, Queue *waiting, Slots bit) {
     Queue *earlier = share(region->queues[__builtin_ctz(region->backlog)]);
     uint64_t reuses = region->reuses;
@@ -259,11 +259,11 @@ static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
     if (region->failures != user_event_failures && (region->home || region->is_pooled))
         status = await_drain(region);
     if (!status && run_queue && run_queue != queue)
-        status = take_turns(region, queue, run_queue, waiters);
+        status = serialize(region, queue, run_queue, waiters);
     if (!status && slot < 0 && region->trackers && !region->home) status = learn(region, queue);
     if (status || !(region->count || region->home)) return status;
 
-    /* A command that takes turns counts as one of the queue that it takes turns with. */
+    /* A command that is serialized with another queue is recorded as that queue's. */
     cl_command_queue counted = region->home ? queue_handle(region->home) : queue;
     slot = slot_of(region, counted);
     if (slot < 0 && !region->home) counted = queue_handle(region->queues[slot = 0]);
@@ -271,7 +271,7 @@ static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
     if (region->backlog && !(bit & region->caught_up))
         status = catch_up(region, slot < 0 ? region->home : region->queues[slot], bit);
     if (!status && counted != queue && find(&queues, counted))
-        status = take_turns(region, queue, counted, waiters);
+        status = serialize(region, queue, counted, waiters);
     bool is_in_block = false;
     for (; buffer; buffer = buffer->parent) buffer->users |= bit, is_in_block |= buffer->is_block;
     if (!is_in_block) region->outside_blocks |= bit;

@@ -82,14 +82,14 @@ def test_what_the_driver_refuses_comes_from_ordinary_pages(queue, driver, caplog
 @in_modes("nvidia")
 @pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit, TimeoutError, GeneratorExit])
 def test_a_signal_that_strikes_while_the_pool_grows_is_heard(queue, monkeypatch, ending, caplog):
-    new_stretch, signals = SharedHost.new_stretch, [ending]
+    new_region, signals = SharedHost.new_region, [ending]
 
     def struck(host, size):
         if signals:
             raise signals.pop()
-        return new_stretch(host, size)
+        return new_region(host, size)
 
-    monkeypatch.setattr(SharedHost, "new_stretch", struck)
+    monkeypatch.setattr(SharedHost, "new_region", struck)
     with pytest.raises(ending), Pool(shared_with=queue):
         np.ones(COUNT).sum()
     assert caplog.messages == []
@@ -100,7 +100,7 @@ def test_an_error_that_recurs_is_a_refusal(queue, monkeypatch, caplog):
     def broken(host, size):
         raise OSError("out of order")
 
-    monkeypatch.setattr(SharedHost, "new_stretch", broken)
+    monkeypatch.setattr(SharedHost, "new_region", broken)
     with Pool(shared_with=queue):
         assert np.ones(COUNT).sum() == COUNT
     assert "out of order" in caplog.text

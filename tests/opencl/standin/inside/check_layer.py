@@ -11,7 +11,7 @@ import pytest
 
 import armalloc as am
 from armalloc.opencl._driver import extensions
-from armalloc.opencl._driver.deferred_release import Keeper
+from armalloc.opencl._driver.deferred_release import DeferredRelease
 from armalloc.opencl._driver.entry_points import loader
 from tests.opencl.standin.inside.kit import (
     COUNT,
@@ -157,7 +157,7 @@ def test_arm_import_shares_but_its_old_version_has_no_transfers(
     for transfer in transfers:
         transfer()
     queue.finish()
-    Keeper(buffer, array)
+    DeferredRelease(buffer, array)
 
 
 @in_modes("arm_1_1")
@@ -176,14 +176,14 @@ def test_arm_host_rules(context, queue, kernels, breaking):
     with breaking("kernel writes a read-only import"):
         kernels.ramp(queue, read_only)
     for buffer in (first, whole, read_only):
-        Keeper(buffer, pages)
+        DeferredRelease(buffer, pages)
 
 
 @in_modes("arm_1_1")
 def test_protected_rules(context, queue, kernels, breaking):
     memory = dma_buf()
     buffer = extensions.arm_import_dma_buf(context, FLAGS.READ_WRITE, memory.fd, SIZE, True, False)
-    Keeper(buffer, memory)
+    DeferredRelease(buffer, memory)
     kernels.ramp(queue, buffer)
     with breaking("host access to protected memory"):
         cl.enqueue_copy(queue, np.empty(1), buffer)
@@ -249,7 +249,7 @@ def test_card_works_on_a_copy_of_host_pointers(context, queue, kernels, driver, 
     assert not queue.device.host_unified_memory
     array = host_array()
     buffer = over(context, array)
-    Keeper(buffer, array)
+    DeferredRelease(buffer, array)
     kernels.ramp(queue, buffer).wait()
     assert not array.any()
     with driver.growing("bytes_moved", 2 * SIZE), mapped(queue, buffer) as view:
@@ -306,7 +306,7 @@ def test_intel_shares_only_whole_lines_from_the_start_of_a_page(context, queue, 
     ):
         array = np.frombuffer(mmap.mmap(-1, 2 * HALF), np.uint8, size, start)
         buffer = cl.Buffer(context, flags, hostbuf=array)
-        Keeper(buffer, array)
+        DeferredRelease(buffer, array)
         kernels.ramp(queue, buffer).wait()
         assert array.any() == shares
 

@@ -12,7 +12,7 @@ import armalloc as am
 from armalloc.memory._host_bytes import new_host_bytes
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device
-from armalloc.opencl._memory import mechanisms, stretches
+from armalloc.opencl._memory import mechanisms
 from armalloc.opencl._memory.shared_host import SharedHost
 from tests.opencl.standin.inside.check_failures import each_failure
 from tests.opencl.standin.inside.check_regions import assert_round_trip
@@ -243,23 +243,23 @@ def test_ctrl_c_in_a_hand_over_loses_no_later_write(queue, kernels):
             assert (y == step + 4).all()
 
 
-def born_in(stretch, offset):
-    """An array such as a pool makes: nothing but its address leads to the stretch."""
+def born_in(registered, offset):
+    """An array such as a pool makes: nothing but its address leads to its region."""
 
     class Bare:
         def __init__(self):
-            data = stretch.address + offset, False
+            data = registered.address + offset, False
             self.__array_interface__ = {"shape": (1024,), "typestr": "<i4", "data": data}
 
     return np.asarray(Bare())
 
 
 @in_modes("nvidia", "adreno")
-def test_arrays_in_a_stretch_are_found_by_address(queue, kernels, driver):
+def test_arrays_in_registered_memory_are_found_by_address(queue, kernels, driver):
     host = SharedHost(queue)
-    stretch = host.new_stretch(3 * 4096)
-    assert stretch.address % host.alignment == 0
-    x, neighbour, y = (born_in(stretch, 4096 * index) for index in range(3))
+    registered = host.new_region(3 * 4096)
+    assert registered.address % host.alignment == 0
+    x, neighbour, y = (born_in(registered, 4096 * index) for index in range(3))
     source, target = new_tensor(queue, 1024), new_tensor(queue, 1024)
     with driver.growing("bytes_moved", 0):
         for frame in range(2):
@@ -278,8 +278,8 @@ def test_arrays_in_a_stretch_are_found_by_address(queue, kernels, driver):
 @pytest.mark.parametrize("again", ["import_memory", "can_be_imported"])
 def test_importing_the_same_memory_again_keeps_the_kernels_results(again, queue, kernels):
     host = SharedHost(queue)
-    stretch = new_host_bytes(4096, 4096) if host.takes_ordinary_pages else host.new_stretch(4096)
-    array = born_in(stretch, 0)
+    registered = new_host_bytes(4096, 4096) if host.takes_ordinary_pages else host.new_region(4096)
+    array = born_in(registered, 0)
     array[:COUNT] = RAMP
     handle = am.ClImportTensorHandle(am.TensorInfo(1024, np.int32), queue)
     handle.import_memory(array)
@@ -292,9 +292,9 @@ def test_importing_the_same_memory_again_keeps_the_kernels_results(again, queue,
 
 
 @in_modes("adreno")
-def test_arrays_that_overlap_in_a_stretch_are_lent_without_loss(queue, kernels):
-    stretch = SharedHost(queue).new_stretch(2 * 4096)
-    first, second = born_in(stretch, 0), born_in(stretch, 2048)
+def test_arrays_that_overlap_in_registered_memory_reach_the_device_without_loss(queue, kernels):
+    registered = SharedHost(queue).new_region(2 * 4096)
+    first, second = born_in(registered, 0), born_in(registered, 2048)
     first[:], second[:] = 1, 1
     early, late = new_tensor(queue, 1024), new_tensor(queue, 1024)
     early.import_memory(first)
@@ -314,11 +314,11 @@ def test_a_device_that_cannot_serve_a_pool_says_why(reason, queue):
 
 
 @in_modes("nvidia", "adreno")
-def test_an_array_keeps_its_place_in_a_stretch_until_its_kernels_end(
+def test_an_array_keeps_its_place_in_registered_memory_until_its_kernels_end(
     context, queue, other_queue, kernels
 ):
-    stretch = SharedHost(queue).new_stretch(2 * 4096)
-    array, tensor, gate = born_in(stretch, 0), new_tensor(queue, 1024), cl.UserEvent(context)
+    registered = SharedHost(queue).new_region(2 * 4096)
+    array, tensor, gate = born_in(registered, 0), new_tensor(queue, 1024), cl.UserEvent(context)
     tensor.import_memory(array)
     alive = weakref.ref(array)
     try:
@@ -333,11 +333,11 @@ def test_an_array_keeps_its_place_in_a_stretch_until_its_kernels_end(
 
 
 @in_modes("nvidia")
-def test_places_in_a_stretch_are_limited_where_sub_buffers_pile_up(queue, monkeypatch):
-    monkeypatch.setattr(stretches, "tracks_overlaps", lambda context: True)
-    monkeypatch.setattr(stretches, "_MOST_PLACES", 2)
-    stretch, tensor = SharedHost(queue).new_stretch(3 * 4096), new_tensor(queue, 1024)
+def test_places_in_registered_memory_are_limited_where_sub_buffers_pile_up(queue, monkeypatch):
+    monkeypatch.setattr("armalloc.opencl._memory.registered.tracks_overlaps", lambda context: True)
+    monkeypatch.setattr("armalloc.opencl._memory.registered._MOST_PLACES", 2)
+    registered, tensor = SharedHost(queue).new_region(3 * 4096), new_tensor(queue, 1024)
     for offset in (0, 4096, 0):
-        tensor.import_memory(born_in(stretch, offset))
+        tensor.import_memory(born_in(registered, offset))
     with pytest.raises(am.MemoryImportError, match="2 other places"):
-        tensor.import_memory(born_in(stretch, 8192))
+        tensor.import_memory(born_in(registered, 8192))
