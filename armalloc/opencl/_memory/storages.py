@@ -229,7 +229,8 @@ class ClView(MappableView):
     def renew(self) -> bool:
         # The event of a transfer waits for it when it is dropped, and keeps the GIL meanwhile.
         events = (event for array in self._arrays.values() for event in array.events)
-        if transfers := [event for event in events if isinstance(event, cl.NannyEvent)]:
+        transfers: list[object] = [event for event in events if isinstance(event, cl.NannyEvent)]
+        if transfers:
             keep_until_idle(self.storage.tracker.queues(), transfers)
         self._arrays.clear()
         self.cl_array = None
