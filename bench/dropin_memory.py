@@ -9,6 +9,7 @@ import numpy as np
 
 import armalloc.numpy
 from armalloc.planning import Trace, read_trace
+from bench.dropin_loops import play, script_of
 from bench.harness import Figure, Options, opencl_queue
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -86,6 +87,7 @@ WORKLOADS: dict[str, tuple[Callable[[Meter], None], float]] = {
     "growing sizes": (lambda allocate: temporaries(allocate, RISING), 1.5),
     "shrinking sizes": (lambda allocate: temporaries(allocate, RISING[::-1]), 1.5),
     "transformer, varying length": (transformer, 1.5),
+    "the same, 1,000 requests": (lambda allocate: transformer(allocate, requests=1000), 1.35),
     "random sizes (even) and lives": (
         lambda allocate: random_lives(allocate, lambda rng: rng.randint(KIB, 4 * MIB)),
         1.5,
@@ -118,25 +120,12 @@ WORKLOADS: dict[str, tuple[Callable[[Meter], None], float]] = {
 }
 
 
-def play(trace: Trace, allocate: Meter) -> None:
-    events = sorted(
-        [(upper, False, row) for row, upper in enumerate(trace.upper.tolist())]
-        + [(lower, True, row) for row, lower in enumerate(trace.lower.tolist())]
-    )
-    live, sizes = {}, trace.size.tolist()
-    for _, begins, row in events:
-        if begins:
-            live[row] = allocate(sizes[row])
-        else:
-            del live[row]
-
-
 def replayed(trace: Trace, pool: Any) -> Meter:
     """The peaks of a pass that follows the recorded one."""
     for _ in range(2):
         meter = Meter(pool)
         with pool.planned():
-            play(trace, meter)
+            play(script_of(trace), meter)
     return meter
 
 
@@ -219,10 +208,7 @@ def figures(options: Options) -> Iterator[Figure]:
         if trace.lower_bound > queue.device.global_mem_size // 2:
             print(f"  not run: {path.stem} needs {trace.lower_bound:,} bytes on the device")
             continue
-        for name, pool in ("numpy.Pool", armalloc.numpy.Pool()), ("opencl.Pool", Pool(queue)):
-            meter = replayed(trace, pool)
-            pool.trim()
-            figure = f"{name}, replaying {path.stem}"
-            # The NumPy pool holds memory in whole huge pages.
-            at_most = 1.02 + (4 * MIB / meter.live if name == "numpy.Pool" else 0)
-            yield Figure(figure, "B", [meter.held], "live", [meter.live], at_most)
+        meter = replayed(trace, Pool(queue))
+        meter.pool.trim()
+        name = f"opencl.Pool, replaying {path.stem}"
+        yield Figure(name, "B", [meter.held], "live", [meter.live], 1.02)

@@ -14,7 +14,6 @@ cdef enum:
 
 cdef enum State:
     HOLE  # idle memory
-    QUICK  # idle, and kept whole for the next request of its size
     TAKEN
     VACANT  # addresses with no pages under them
     CLAIMED  # vacant, and about to be filled
@@ -23,8 +22,9 @@ cdef struct HeapRegion:
     void* handle  # the supplier's
     char* address  # where the host sees it, if it does
     uint64_t size
+    uint64_t serial  # rises with each region that a heap takes
     uint64_t users  # blocks that are not holes
-    int tier
+    int kind
     bint worn  # it is returned, not kept, once it is empty
     Block* first
     HeapRegion* previous
@@ -37,7 +37,7 @@ cdef struct Block:
     uint64_t size
     Block* below
     Block* above
-    Block* previous  # these two link a list of idle blocks; while TAKEN they are the taker's
+    Block* previous  # these two link a list or tree of holes; while TAKEN they are the taker's
     Block* next
     State state
     # For a heap of pages:

@@ -1,90 +1,106 @@
 # cython: cdivision=True
-"""A two-level segregated-fit heap that keeps its books outside the memory."""
+"""A best-fit heap in regions that cannot move, and the rule by which it takes more of them.
+
+Within its budget, the heap just adds a region. Beyond it, the new region takes the place of all the
+empty ones:
+
+- While the program *changes*, the budget is a sixth over its peak. The new region *replaces* the
+  empty ones, and is only as large as the request.
+- Once it *repeats* itself, the budget is 5/16 over its peak. The new region *merges* the empty
+  ones, and is as large as they were together. So regions only become fewer and larger, and a loop
+  soon stops asking for any.
+
+A program repeats itself once it has needed three replacements with no new pair of successive sizes.
+
+With no region empty, the heap must pass its budget. If it then holds more than the larger budget,
+it *shrinks* as soon as half of it is empty: one region that fills that budget takes the place of
+the empty ones. It tries that only twice, since some loops do need more.
+"""
 
 from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
 from armalloc._dropin.block cimport (
     HOLE,
     LARGE_ALIGNMENT,
+    TAKEN,
     absorb_above,
     drop_node,
     end_of,
     free_nodes,
-    lowest_bit,
     new_node,
-    push_block,
+    round_down,
     split_block,
     unchain,
 )
+from armalloc._dropin.hole_tree cimport best_fit, tree_add, tree_remove
 
 
 cdef enum:
-    SMALL_BITS = 15  # tier 0 serves requests under 32 KiB
-    TIER_BITS = 3  # each later tier spans a factor of eight
-    SHARED_REGION = 1 << 20  # the largest region that is made to hold several blocks
-    # Of the most that was ever taken, the share that the heap tries to hold at most beyond that,
-    # and to leave unused at most in its busy regions.
+    LARGE_FROM = 32 << 10
+    SMALL_REGION = 1 << 20  # the largest region for small blocks, and too small to mind pinning
+    STEP_SHARE = 32  # a region is made for up to this share of the heap,
+    STEP_BLOCKS = 8  # and for up to so many large blocks
     BUDGET_SHARE = 6
-    OVERSIZED = 3  # times a block's size
-    SWAPS_PER_SIZE = 2
-    MAX_SWAPS = 16
+    LEAST_SLACK = 64 << 10  # the budget is at least so much over the peak
+    # Granted by each new pair of sizes. Every one may cost a loop another pass.
+    REPLACEMENTS = 3
+    SHRINKS = 2
+    MOST_PAIRS = 8 << FILTER_BITS  # the filter is then cleared, before 4% of new pairs look old
+    OVERSIZED = 3  # an empty region of so many times a request's size is worth leaving whole
+    LONE_OVERSIZED = 64  # the same for the only region, which a program may have made as a reserve
 
 
 # Sizes
 
-cdef inline int tier_of(uint64_t size) noexcept nogil:
-    if size < bit(SMALL_BITS):
-        return 0
-    return min(1 + (level_of(size) - SMALL_BITS) // TIER_BITS, TIERS - 1)
+cdef inline int kind_of(uint64_t size) noexcept nogil:
+    return SMALL if size < LARGE_FROM else LARGE
 
 
-cdef inline uint64_t unit_of(Heap* heap, int tier) noexcept nogil:
-    return max(heap.granule, <uint64_t>LARGE_ALIGNMENT) if tier else heap.granule
+cdef inline uint64_t unit_of(Heap* heap, int kind) noexcept nogil:
+    return heap.granule if kind == SMALL else max(heap.granule, <uint64_t>LARGE_ALIGNMENT)
 
 
 cdef uint64_t heap_tight_size(Heap* heap, uint64_t size) noexcept nogil:
     """The smallest region that can serve a request."""
-    return round_up(size, unit_of(heap, tier_of(class_size(heap, size))))
+    return round_up(size, unit_of(heap, kind_of(class_size(heap, size))))
 
 
-# Bins
+cdef inline uint64_t budget_for(Heap* heap, uint64_t size, bint repeats) noexcept nogil:
+    """The most that the heap tries to hold, once it has served this request."""
+    cdef uint64_t peak = max(heap.most_taken, heap.taken + size)
+    return peak + max(peak // 16 * 5 if repeats else peak // BUDGET_SHARE, <uint64_t>LEAST_SLACK)
+
+
+cdef inline bint is_within_budget(Heap* heap, uint64_t size) noexcept nogil:
+    return heap.held + size <= budget_for(heap, size, heap.replacements == 0)
+
+
+cdef inline void note_request(Heap* heap, uint64_t size) noexcept nogil:
+    """Single sizes would not do: a program whose shapes vary soon has seen them all."""
+    if size == heap.last_size:  # perhaps the same request, tried again
+        return
+    cdef uint64_t mixed = (heap.last_size * 0xC2B2AE3D27D4EB4FULL + size) * 0x9E3779B97F4A7C15ULL
+    cdef uint64_t* word = &heap.pairs_seen[mixed >> (64 - FILTER_BITS)]
+    cdef uint64_t mask = bit(mixed >> 48 & 63) | bit(mixed >> 42 & 63) | bit(mixed >> 36 & 63)
+    heap.last_size = size
+    if word[0] & mask == mask:
+        return
+    heap.replacements, heap.shrinks = REPLACEMENTS, SHRINKS
+    heap.pair_count += 1
+    if heap.pair_count % MOST_PAIRS == 0:
+        memset(heap.pairs_seen, 0, sizeof(heap.pairs_seen))
+    word[0] |= mask
+
 
 cdef inline void file_hole(Heap* heap, Block* block) noexcept nogil:
-    cdef Tier* tier = &heap.tiers[block.region.tier]
-    cdef int index = bin_of(block.size)
     block.state = HOLE
-    push_block(&tier.bins[index], block)
-    tier.step_bits[index >> STEP_BITS] |= bit(index & STEP_MASK)
-    tier.level_bits |= bit(index >> STEP_BITS)
+    tree_add(&heap.holes[block.region.kind], block)
 
 
 cdef inline void unfile_hole(Heap* heap, Block* block) noexcept nogil:
-    if block.next != NULL:
-        block.next.previous = block.previous
-    if block.previous != NULL:
-        block.previous.next = block.next
-        return
-    cdef Tier* tier = &heap.tiers[block.region.tier]
-    cdef int index = bin_of(block.size)
-    tier.bins[index] = block.next
-    if block.next == NULL:
-        tier.step_bits[index >> STEP_BITS] &= ~bit(index & STEP_MASK)
-        if tier.step_bits[index >> STEP_BITS] == 0:
-            tier.level_bits &= ~bit(index >> STEP_BITS)
-
-
-cdef inline Block* first_hole(Tier* tier, int index) noexcept nogil:
-    """A hole of the first bin, from `index` up, that has one."""
-    cdef int level = index >> STEP_BITS
-    cdef uint64_t levels, steps = tier.step_bits[level] & -bit(index & STEP_MASK)
-    if steps == 0:
-        levels = tier.level_bits & -bit(level + 1)
-        if levels == 0:
-            return NULL
-        level = lowest_bit(levels)
-        steps = tier.step_bits[level]
-    return tier.bins[level << STEP_BITS | lowest_bit(steps)]
+    tree_remove(&heap.holes[block.region.kind], block)
 
 
 # Blocks
@@ -94,7 +110,6 @@ cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
     if region.users == 0:
         move_region(region, &heap.busy)
         heap.empty_bytes -= region.size
-        heap.tiers[region.tier].empty -= region.size
     region.users += 1
     block.state = TAKEN
     heap.taken += block.size
@@ -103,63 +118,61 @@ cdef inline Block* occupy(Heap* heap, Block* block) noexcept nogil:
 
 
 cdef inline Block* carve(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
-    """Take the start of a hole; or all of it, if there is no memory to record the rest."""
+    """Take part of a hole; or all of it, if there is no memory to record the rest."""
     unfile_hole(heap, hole)
-    cdef Block* rest = NULL
+    # A block at the end of a region leaves one hole, not two, when the block before it is freed.
+    # So more loops fit in a merged region.
+    cdef bint at_end = heap.replacements == 0 and hole.above == NULL and hole.below != NULL
+    cdef uint64_t boundary = end_of(hole) - size if at_end else hole.offset + size
+    cdef Block* upper = NULL
     if hole.size > size:
-        rest = new_node(&heap.spare_nodes, hole.region, hole.offset + size)
-    if rest != NULL:
-        split_block(hole, rest)
-        file_hole(heap, rest)
-    return occupy(heap, hole)
-
-
-cdef inline Block* good_hole(Heap* heap, uint64_t size) noexcept nogil:
-    cdef int tier = tier_of(size), index = bin_of(size)
-    cdef Block* hole = first_hole(&heap.tiers[tier], index)
-    if hole == NULL and 0 < tier < TIERS - 1:
-        hole = first_hole(&heap.tiers[tier + 1], index)
-    return hole
-
-
-cdef inline bint is_within_budget(Heap* heap, uint64_t size) noexcept nogil:
-    """Whether a new region for this request may lie beside all the others."""
-    cdef uint64_t peak = max(heap.most_taken, heap.taken + size)
-    return heap.held + size <= peak + max(peak // BUDGET_SHARE, <uint64_t>(2 * SHARED_REGION))
+        upper = new_node(&heap.spare_nodes, hole.region, boundary)
+    if upper == NULL:
+        return occupy(heap, hole)
+    split_block(hole, upper)
+    file_hole(heap, hole if at_end else upper)
+    return occupy(heap, upper if at_end else hole)
 
 
 cdef inline bint is_better_spared(Heap* heap, Block* hole, uint64_t size) noexcept nogil:
-    """A block that pins a much larger region is what makes the heap grow at its next peak."""
-    return (
-        hole.size > max(OVERSIZED * size, <uint64_t>SHARED_REGION)
-        and hole.region.users == 0
-        and hole.size < heap.held  # a lone region is simply split
-        and (heap.held - heap.empty_bytes - heap.taken + hole.size - size) * BUDGET_SHARE
-        > heap.most_taken
-        and (heap.swaps > 0 or is_within_budget(heap, size))
-    )
+    """Whether to leave an empty region whole, and make one for the request.
+
+    A block that pins a much larger region makes the heap grow at its next peak. But a program that
+    repeats itself must make do with what it has, once the budget is spent.
+    """
+    if hole.region.users or hole.size <= max(OVERSIZED * size, <uint64_t>SMALL_REGION):
+        return False
+    if hole.size == heap.held and hole.size <= LONE_OVERSIZED * size:
+        return False
+    cdef uint64_t pinned_idle = heap.held - heap.empty_bytes - heap.taken + hole.size - size
+    if pinned_idle * BUDGET_SHARE <= heap.most_taken:
+        return False
+    return heap.replacements > 0 or is_within_budget(heap, size)
 
 
 cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
-    """A good fit, in constant time."""
     size = class_size(heap, size)
-    cdef Block* hole = good_hole(heap, size)
-    return NULL if hole == NULL or is_better_spared(heap, hole, size) else carve(heap, hole, size)
+    note_request(heap, size)
+    cdef Block* hole = best_fit(heap.holes[kind_of(size)], size)
+    if hole != NULL:
+        return NULL if is_better_spared(heap, hole, size) else carve(heap, hole, size)
+    if kind_of(size) == LARGE or heap.replacements or is_within_budget(heap, size):
+        return NULL
+    # A loop that has spent its budget cannot keep its small and its large blocks apart.
+    size = round_up(size, unit_of(heap, LARGE))
+    hole = best_fit(heap.holes[<int>LARGE], size)
+    return NULL if hole == NULL else carve(heap, hole, size)
 
 
-cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept nogil:
-    """A fit without rounding to a class, by a search through one bin of each tier."""
-    cdef int tier, own = tier_of(class_size(heap, size))
+cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint anywhere) noexcept nogil:
+    """A fit without rounding to a size class; with `anywhere`, even one that pins a region."""
+    cdef int kind, own = kind_of(class_size(heap, size))
     cdef uint64_t needed
     cdef Block* hole
-    for tier in range(min(own, 1) if any_tier else own, TIERS if any_tier else own + 1):
-        needed = round_up(size, unit_of(heap, tier))
-        hole = heap.tiers[tier].bins[bin_of(needed)]
-        while hole != NULL and hole.size < needed:
-            hole = hole.next
-        if hole == NULL:
-            hole = first_hole(&heap.tiers[tier], bin_of(needed) + 1)
-        if hole != NULL and (any_tier or not is_better_spared(heap, hole, class_size(heap, size))):
+    for kind in range(own, SEALED if anywhere else own + 1):
+        needed = round_up(size, unit_of(heap, kind))
+        hole = best_fit(heap.holes[kind], needed)
+        if hole != NULL and (anywhere or not is_better_spared(heap, hole, class_size(heap, size))):
             return carve(heap, hole, needed)
     return NULL
 
@@ -167,7 +180,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint any_tier) noexcept 
 cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil:
     """As `Core.divide`."""
     cdef HeapRegion* region = lower.region
-    if region.tier == SEALED:
+    if region.kind == SEALED:
         upper.size = end_of(lower) - upper.offset
         upper.state, lower.size = TAKEN, lower.size - upper.size
         lower.below = lower.above = NULL
@@ -181,12 +194,10 @@ cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil:
     unchain(&heap.spare_nodes, lower)
 
 
-cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
-    if block.state != TAKEN:
-        return False
+cdef void heap_give(Heap* heap, Block* block) noexcept nogil:
     cdef HeapRegion* region = block.region
     heap.taken -= block.size
-    if region.tier == SEALED:
+    if region.kind == SEALED:
         drop_node(&heap.spare_nodes, block)
     else:
         if block.above != NULL and block.above.state == HOLE:
@@ -198,15 +209,6 @@ cdef bint heap_merge(Heap* heap, Block* block) noexcept nogil:
             absorb_above(&heap.spare_nodes, block)
         file_hole(heap, block)
     heap_leave(heap, region)
-    return True
-
-
-cdef void heap_flush(Heap* heap) noexcept nogil:
-    """Merge the blocks of the quick lists."""
-    cdef int granules
-    for granules in range(QUICK_CLASSES):
-        while heap.quick[granules] != NULL:
-            heap_merge(heap, heap_take(heap, granules * heap.granule))
 
 
 # Regions
@@ -227,37 +229,44 @@ cdef inline void move_region(HeapRegion* region, HeapRegion* ring) noexcept nogi
     append_region(region, ring)
 
 
+cdef inline void set_kind(Heap* heap, HeapRegion* region, int kind) noexcept nogil:
+    heap.held_by_kind[region.kind] -= region.size
+    heap.held_by_kind[kind] += region.size
+    region.kind = kind
+
+
 cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept nogil:
     """Add a region of at least `heap_tight_size` and serve the request from it, or return it."""
-    region.tier, region.users = SEALED, 1
+    region.kind, region.users, region.serial = SEALED, 1, heap.regions_made
+    heap.regions_made += 1
     append_region(region, &heap.busy)
     heap.held += region.size
+    heap.held_by_kind[region.kind] += region.size
     cdef Block* hole = new_node(&heap.spare_nodes, region, 0)
     if hole == NULL:
         heap_return(heap, region)
         return NULL
     size = class_size(heap, size)
-    region.tier, region.first, hole.size = tier_of(size), hole, region.size
-    heap.tiers[region.tier].held += region.size
+    set_kind(heap, region, LARGE if region.size > SMALL_REGION else kind_of(size))
+    region.first, hole.size = hole, region.size
     file_hole(heap, hole)
-    carve(heap, hole, min(size, region.size))
+    carve(heap, hole, min(round_up(size, unit_of(heap, region.kind)), region.size))
     region.users = 1
     return hole
 
 
 cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil:
     """Give up the holes of a region that has a taken block, now and to come."""
-    if region.tier == SEALED:
+    if region.kind == SEALED:
         return
-    heap_flush(heap)
     cdef Block* block = region.first
     while block != NULL:
         if block.state == HOLE:
             unfile_hole(heap, block)
             drop_node(&heap.spare_nodes, block)
         block = block.above
-    heap.tiers[region.tier].held -= region.size
-    region.tier, region.first = SEALED, NULL
+    set_kind(heap, region, SEALED)
+    region.first = NULL
 
 
 cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
@@ -265,16 +274,18 @@ cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
     region.users -= 1
     if region.users:
         return
-    if region.tier == SEALED:
+    if region.kind == SEALED:
         heap_return(heap, region)
         return
     move_region(region, &heap.empty)
     heap.empty_bytes += region.size
-    heap.tiers[region.tier].empty += region.size
     if region.worn or region.size > heap.max_empty_bytes:
         heap_return(heap, region)
     while heap.empty_bytes > heap.max_empty_bytes:
         heap_return(heap, heap.empty.next)
+    if heap.shrinks and 2 * heap.empty_bytes >= heap.held > budget_for(heap, 0, True):
+        heap.shrinks, heap.is_shrinking = heap.shrinks - 1, True
+        return_empty_regions(heap, UINT64_MAX)
 
 
 cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil:
@@ -285,84 +296,62 @@ cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil:
             unfile_hole(heap, block)
         drop_node(&heap.spare_nodes, block)
         block = block.above
-    if region.tier != SEALED:
-        heap.tiers[region.tier].held -= region.size
-        if region.users == 0:
-            heap.empty_bytes -= region.size
-            heap.tiers[region.tier].empty -= region.size
+    if region.kind != SEALED and region.users == 0:
+        heap.empty_bytes -= region.size
+    heap.held_by_kind[region.kind] -= region.size
     heap.held -= region.size
     unlink_region(region)
     region.next = heap.returned
     heap.returned = region
 
 
-cdef void heap_trim(Heap* heap) noexcept nogil:
-    heap_flush(heap)
-    while heap.empty_bytes:
-        heap_return(heap, heap.empty.next)
-    free_nodes(&heap.spare_nodes)
-
-
-cdef void return_to_budget(Heap* heap, uint64_t size, uint64_t below) noexcept nogil:
-    """Return empty regions of under `below` bytes, the longest empty first."""
-    cdef HeapRegion* region = heap.empty.next
-    while region != &heap.empty and not is_within_budget(heap, size):
-        region = region.next
-        if region.previous.size < below:
-            heap_return(heap, region.previous)
-
-
-cdef void return_replaced(Heap* heap, uint64_t size) noexcept nogil:
-    """Within a tier a larger region replaces smaller ones, so a loop settles. Between tiers it need
-    not, so a tier that is seen to recur keeps a modest share.
-    """
-    cdef uint64_t peak = max(heap.most_taken, heap.taken + size)
-    cdef Tier* own = &heap.tiers[tier_of(size)]
-    cdef Tier* other
-    cdef bint replaced[TIERS]
-    cdef int tier
-    own.recurs |= own.evicted
-    for tier in range(TIERS):
-        other = &heap.tiers[tier]
-        replaced[tier] = other == own or not (
-            other.empty == 0
-            or other.empty // 8 > own.held + size  # a little growth costs no large regions
-            or other.recurs and other.empty <= max(peak // 5 * 2, <uint64_t>SHARED_REGION)
-        )
-        other.evicted |= replaced[tier] and other != own
-
+cdef uint64_t return_empty_regions(Heap* heap, uint64_t at_most) noexcept nogil:
+    """Return as many as come to `at_most` bytes together, and give their bytes."""
+    cdef uint64_t returned = 0
     cdef HeapRegion* region = heap.empty.next
     while region != &heap.empty:
         region = region.next
-        if replaced[region.previous.tier]:
+        if region.previous.size <= at_most - returned:
+            returned += region.previous.size
             heap_return(heap, region.previous)
+    return returned
 
 
-cdef void earn_swaps(Heap* heap, uint64_t size) noexcept nogil:
-    """A loop grows for the same sizes again and again, so it earns no more, and settles."""
-    cdef uint64_t recent
-    for recent in heap.recent_growths[:RECENT_GROWTHS]:
-        if recent == size:
-            return
-    heap.recent_growths[heap.oldest_growth] = size
-    heap.oldest_growth = (heap.oldest_growth + 1) % RECENT_GROWTHS
-    heap.swaps = min(heap.swaps + SWAPS_PER_SIZE, <int>MAX_SWAPS)
+cdef void heap_trim(Heap* heap) noexcept nogil:
+    return_empty_regions(heap, UINT64_MAX)
+    heap.is_shrinking = False
+    free_nodes(&heap.spare_nodes)
 
 
-cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size) noexcept nogil:
-    """Return the empty regions that a new one replaces, and choose its size."""
-    earn_swaps(heap, size)
+cdef uint64_t size_for_several(Heap* heap, uint64_t size) noexcept nogil:
+    """A large heap grows in larger steps. A multiple of the request leaves no stub behind."""
+    cdef uint64_t step = max(heap.held_by_kind[kind_of(size)] // STEP_SHARE, <uint64_t>LARGE_FROM)
+    step = min(step, <uint64_t>SMALL_REGION if kind_of(size) == SMALL else STEP_BLOCKS * size)
+    return size * max(step // size, <uint64_t>1)
+
+
+cdef uint64_t heap_prepare_growth(
+    Heap* heap, uint64_t size, uint64_t limit, uint64_t largest
+) noexcept nogil:
+    """Return the empty regions whose place a new one takes, and choose its size."""
     size = class_size(heap, size)
-    if good_hole(heap, size) == NULL:  # or else one is being spared
-        return_replaced(heap, size)
-    if heap.swaps > 0 and heap.empty_bytes and not is_within_budget(heap, size):
-        heap.swaps -= 1
-        return_to_budget(heap, size, size)
-        return_to_budget(heap, size, UINT64_MAX)
-
-    # A multiple of the request, which leaves no stub when sizes repeat.
-    cdef uint64_t share = max(heap.tiers[tier_of(size)].held // 16, bit(SMALL_BITS))
-    return size * max(min(share, <uint64_t>SHARED_REGION) // size, <uint64_t>1)
+    largest = min(largest, heap.max_empty_bytes)  # a larger region would not be kept
+    cdef uint64_t budget = min(budget_for(heap, size, heap.replacements == 0), limit)
+    cdef uint64_t total = 0  # that the heap should hold with the new region
+    cdef uint64_t least = size_for_several(heap, size)
+    if heap.is_shrinking and kind_of(size) == LARGE:
+        heap.is_shrinking = False
+        total = min(budget_for(heap, size, True), limit)
+    elif heap.held + size <= budget or heap.empty_bytes == 0:
+        return least
+    elif heap.replacements:
+        heap.replacements -= 1
+        return_empty_regions(heap, UINT64_MAX)
+    else:
+        total = max(heap.held, budget)
+        return_empty_regions(heap, largest)
+    total = min(total - min(heap.held, total), largest)
+    return max(least, round_down(total, unit_of(heap, LARGE)))
 
 
 # The whole
@@ -370,17 +359,11 @@ cdef uint64_t heap_prepare_growth(Heap* heap, uint64_t size) noexcept nogil:
 cdef Heap* heap_new(uint64_t granule, uint64_t max_empty_bytes) noexcept nogil:
     cdef Heap* heap = <Heap*>calloc(1, sizeof(Heap))
     if heap != NULL:
-        heap.granule = max(granule, bit(STEP_BITS))
-        heap.granule_bits = level_of(heap.granule)
-        heap_keep_at_most(heap, max_empty_bytes)
+        heap.granule = max(granule, bit(CLASS_BITS))
+        heap.max_empty_bytes = max_empty_bytes
         heap.busy.previous = heap.busy.next = &heap.busy
         heap.empty.previous = heap.empty.next = &heap.empty
     return heap
-
-
-cdef void heap_keep_at_most(Heap* heap, uint64_t max_empty_bytes) noexcept nogil:
-    heap.max_empty_bytes = max_empty_bytes
-    heap.quick_depth = QUICK_DEPTH if max_empty_bytes else 0
 
 
 cdef void heap_delete(Heap* heap) noexcept nogil:

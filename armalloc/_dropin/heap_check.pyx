@@ -4,18 +4,10 @@
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
-from armalloc._dropin.block cimport HOLE, QUICK, TAKEN, Block, HeapRegion, bit
+from armalloc._dropin.block cimport HOLE, TAKEN, Block, HeapRegion
 from armalloc._dropin.core cimport require
-from armalloc._dropin.heap cimport (
-    LEVELS,
-    QUICK_CLASSES,
-    SEALED,
-    STEP_BITS,
-    STEP_MASK,
-    TIERS,
-    Tier,
-    bin_of,
-)
+from armalloc._dropin.heap cimport SEALED
+from armalloc._dropin.hole_tree cimport precedes
 
 
 cdef uint64_t walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept nogil:
@@ -43,48 +35,24 @@ cdef uint64_t walk_region(Heap* heap, HeapRegion* region, Census* census) noexce
     return taken
 
 
-cdef uint64_t walk_bins(Heap* heap, int number, Census* census) noexcept nogil:
-    cdef Tier* tier = &heap.tiers[number]
-    cdef uint64_t holes = 0, steps
-    cdef Block* block
-    cdef int level, index
-    for level in range(LEVELS):
-        steps = tier.step_bits[level]
-        require(census, (steps != 0) == (tier.level_bits & bit(level) != 0), "a wrong level bit")
-        if steps == 0:
-            continue
-        for index in range(level << STEP_BITS, (level + 1) << STEP_BITS):
-            block = tier.bins[index]
-            require(census, (block != NULL) == (steps & bit(index & STEP_MASK) != 0), "a wrong bit")
-            while block != NULL:
-                require(census, block.state == HOLE, "a bin lists a block in use")
-                require(census, block.region.tier == number, "a hole in the wrong tier")
-                require(census, bin_of(block.size) == index, "a hole in the wrong bin")
-                require(census, block.next == NULL or block.next.previous == block, "a broken bin")
-                holes += 1
-                block = block.next
-    return holes
-
-
-cdef uint64_t walk_quick_list(Heap* heap, int granules, Census* census) noexcept nogil:
-    cdef int count = 0
-    cdef Block* block = heap.quick[granules]
-    while block != NULL:
-        require(census, block.state == QUICK, "a quick list has a block in use")
-        require(census, block.size == granules * heap.granule, "a block in the wrong quick list")
-        count += 1
-        block = block.next
-    require(census, count == heap.quick_count[granules], "a quick list is miscounted")
-    return count
+cdef uint64_t walk_tree(Block* hole, Block* low, Block* high, Census* census) noexcept nogil:
+    """Check a subtree that must lie between `low` and `high`, and return its bytes."""
+    if hole == NULL or census.fault != NULL:
+        return 0
+    require(census, hole.state == HOLE, "a block in use is listed as a hole")
+    require(census, low == NULL or precedes(low, hole), "holes are out of order")
+    require(census, high == NULL or precedes(hole, high), "holes are out of order")
+    cdef uint64_t before = walk_tree(hole.previous, low, hole, census)
+    return before + hole.size + walk_tree(hole.next, hole, high, census)
 
 
 cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
-    cdef uint64_t held[TIERS + 1]
-    cdef uint64_t empty[TIERS + 1]
+    cdef uint64_t held[SEALED + 1]
+    cdef uint64_t in_holes[SEALED + 1]
     memset(held, 0, sizeof(held))
-    memset(empty, 0, sizeof(empty))
+    memset(in_holes, 0, sizeof(in_holes))
 
-    cdef uint64_t taken = 0
+    cdef uint64_t taken = 0, empty = 0, in_use, listed
     cdef HeapRegion* ring
     cdef HeapRegion* region
     cdef int index
@@ -94,25 +62,24 @@ cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
         while region != ring:
             require(census, (region.users == 0) == index, "a region in the wrong ring")
             census.regions += 1
-            held[region.tier] += region.size
-            empty[region.tier] += region.size * index
-            if region.tier == SEALED:
+            held[region.kind] += region.size
+            empty += region.size * index
+            if region.kind == SEALED:
                 census.taken_blocks += region.users
             else:
-                taken += walk_region(heap, region, census)
+                in_use = walk_region(heap, region, census)
+                in_holes[region.kind] += region.size - in_use
+                taken += in_use
             region = region.next
 
-    cdef uint64_t listed = 0, all_held = held[<int>SEALED], all_empty = 0
-    for index in range(TIERS):
-        require(census, held[index] == heap.tiers[index].held, "a tier miscounts its bytes")
-        require(census, empty[index] == heap.tiers[index].empty, "a tier miscounts empty bytes")
+    cdef uint64_t all_held = 0
+    for index in range(SEALED + 1):
+        require(census, held[index] == heap.held_by_kind[index], "a kind's bytes are miscounted")
         all_held += held[index]
-        all_empty += empty[index]
-        listed += walk_bins(heap, index, census)
-    for index in range(QUICK_CLASSES):
-        listed += walk_quick_list(heap, index, census)
-    require(census, listed == census.idle_blocks, "an idle block is not listed")
+    for index in range(SEALED):
+        listed = walk_tree(heap.holes[index], NULL, NULL, census)
+        require(census, listed == in_holes[index], "a hole is not listed")
     require(census, all_held == heap.held, "held bytes are miscounted")
     require(census, taken <= heap.taken <= taken + held[<int>SEALED], "taken bytes are miscounted")
-    require(census, all_empty == heap.empty_bytes, "empty bytes are miscounted")
-    require(census, all_empty <= heap.max_empty_bytes, "too much is idle")
+    require(census, empty == heap.empty_bytes, "empty bytes are miscounted")
+    require(census, empty <= heap.max_empty_bytes, "too much is idle")

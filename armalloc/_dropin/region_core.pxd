@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 
 from armalloc._dropin.block cimport Block, HeapRegion
 from armalloc._dropin.core cimport Core, activate, count_free
-from armalloc._dropin.heap cimport Heap, heap_give, heap_take
+from armalloc._dropin.heap cimport Heap, heap_fit, heap_give
 from armalloc._dropin.tape cimport tape_listens
 
 
@@ -29,7 +29,7 @@ cdef inline Block* take(RegionCore core, uint64_t size) noexcept nogil:
     """As `Core.take`."""
     if tape_listens(&core.tape):
         return core.take(size)
-    cdef Block* block = heap_take(core.heap, size + core.guard)
+    cdef Block* block = heap_fit(core.heap, size + core.guard)
     if block != NULL:
         activate(core, block, size)
     return block

@@ -6,16 +6,16 @@ from libc.stdlib cimport calloc, free
 
 from armalloc._dropin.core cimport Census
 from armalloc._dropin.heap cimport (
-    STEP_BITS,
-    STEP_MASK,
-    bin_of,
+    CLASS_BITS,
+    CLASS_MASK,
+    class_of,
     class_size,
     heap_delete,
     heap_divide,
+    heap_fit,
     heap_fit_tightly,
-    heap_flush,
+    heap_give,
     heap_grow,
-    heap_keep_at_most,
     heap_new,
     heap_prepare_growth,
     heap_return,
@@ -99,19 +99,20 @@ cdef class RegionCore(Core):
         return region
 
     cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil:
-        return heap_fit_tightly(self.heap, size, False) if exact else heap_take(self.heap, size)
+        return heap_fit_tightly(self.heap, size, False) if exact else heap_fit(self.heap, size)
 
     cdef Block* grow(self, uint64_t size, bint exact) except? NULL nogil:
-        """Merge, grow, trim and grow by the least, or use any hole."""
-        heap_flush(self.heap)
-        cdef Block* block = NULL if exact else heap_take(self.heap, size)
+        """In turn: fit, grow by the heap's rule, trim and grow by the least, or use any hole."""
+        cdef Block* block = NULL if exact else heap_fit(self.heap, size)
         if block == NULL:
             block = heap_fit_tightly(self.heap, size, False)
         if block != NULL or size > self.max_region_size:
             return block
         cdef HeapRegion* region = NULL
         if not exact:
-            region = self.supply(heap_prepare_growth(self.heap, size))
+            region = self.supply(
+                heap_prepare_growth(self.heap, size, self.limit, self.max_region_size)
+            )
         if region == NULL:
             # Empty regions may be other arenas' own, so they stay unless the pool would swell.
             if not (exact and can_afford(self, size + self.heap.empty_bytes)):
@@ -133,7 +134,7 @@ cdef class RegionCore(Core):
         return block if block.size - block.size // 8 <= size <= block.size else NULL
 
     cdef void shrink(self) noexcept nogil:
-        heap_keep_at_most(self.heap, self.max_idle)
+        self.heap.max_empty_bytes = self.max_idle
         heap_trim(self.heap)
 
     cdef uint64_t held_bytes(self) noexcept nogil:
@@ -148,8 +149,8 @@ cdef class RegionCore(Core):
             census.fault = "the limit is passed"
 
     def bin_number(self, uint64_t size):
-        return bin_of(class_size(self.heap, max(size, <uint64_t>1)))
+        return class_of(class_size(self.heap, max(size, <uint64_t>1)))
 
     def alloc_size(self, bin_number):
-        steps = (1 << STEP_BITS) + (bin_number & STEP_MASK)
-        return steps << (bin_number >> STEP_BITS) >> STEP_BITS
+        steps = (1 << CLASS_BITS) + (bin_number & CLASS_MASK)
+        return steps << (bin_number >> CLASS_BITS) >> CLASS_BITS

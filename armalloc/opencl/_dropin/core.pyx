@@ -7,13 +7,21 @@ A thread pops a block from either before it looks at it, so that it has one owne
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport free
 
 from armalloc._dropin.block cimport SIZE_BITS, Block, HeapRegion, bit
 from armalloc._dropin.heap cimport heap_seal
 from armalloc._dropin.region_core cimport RegionCore, give, take
 from armalloc._dropin.tenancy cimport is_obstructed
+from armalloc._native.address_map cimport (
+    AddressMap,
+    address_map_add,
+    address_map_get,
+    address_map_pop,
+)
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc._recorder.lines cimport find_origin
 from armalloc._recorder.recorder cimport DEVICE, record_end, record_start, running
@@ -32,17 +40,33 @@ from armalloc.errors import OutOfMemoryError, StateError
 from armalloc.opencl._driver.observer import Unrecorded
 from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
+from armalloc.opencl._dropin import errors
 from armalloc.opencl._dropin.guards import Guards
 from armalloc.opencl._dropin.probe import cut_type_in
+
+
+cdef extern from "Python.h":
+    """
+    #define enable_vectorcall(kind, offset) \
+        ((kind)->tp_vectorcall_offset = (offset), (kind)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL)
+    """
+    ctypedef object (*vectorcallfunc)(object, PyObject* const*, size_t, PyObject*)
+    void enable_vectorcall(PyTypeObject* kind, Py_ssize_t offset)
+    Py_ssize_t PyVectorcall_NARGS(size_t flags)
+    object PyObject_Vectorcall(function, PyObject* const* arguments, size_t flags, PyObject* names)
 
 PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
 LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
 MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
 
 cdef enum:
-    # Chained sub-buffers go only with their region, and slow every launch as they pile up.
-    LONGEST_IDLE_CHAIN = 128
-    SHARED_POLLS = 2  # for each allocation
+    # On NVIDIA, sub-buffers go only with their region, and slow every launch as they pile up. A
+    # region is retired when it has so many, beyond two for each block that it has had at once.
+    # Retiring one unsettles a loop, so sizes that the pool has seen before count for less.
+    MOST_SUB_BUFFERS = 512
+    NEW_SIZE_WEIGHT = 8
+    SHARED_POLLS = 2  # blocks that each allocation may find still shared
+    BYTES_PER_POLL = 4096  # and before growth, one more for so many bytes
     # Arrays at one offset within a page compete for the same cache sets, which makes strided
     # kernels on a CPU three times slower. So blocks start at one of several shifts.
     SHIFT_BITS = 3
@@ -56,7 +80,19 @@ cdef class Parent:
 
     cdef object factory
     cdef uint64_t origin  # of the region within the buffer
-    cdef dict cuts  # by a hash of offset and size
+    cdef AddressMap cuts  # references, by a hash of offset and size. The core's lock guards it.
+    cdef uint64_t new_sizes  # sub-buffers of a size that the pool had not seen
+    cdef uint64_t most_users
+
+    def __dealloc__(self):
+        drop_all(self.cuts)
+
+
+cdef void drop_all(AddressMap references) noexcept:
+    cdef size_t index
+    for index in range(references.capacity):
+        Py_XDECREF(<PyObject*>references.entries[index].value)
+    free(references.entries)
 
 
 @cython.final
@@ -77,16 +113,17 @@ cdef class DeviceCore(RegionCore):
     cdef object cut_type
     cdef object guards  # None unless debugging
     cdef set parents
+    cdef set sizes_seen
     cdef object turns  # counts the parents made
     cdef object shared
     cdef object fenced
-    cdef Py_ssize_t slots_made  # since the kept ones were last counted; guarded by the lock
+    cdef Py_ssize_t slots_made  # since the kept ones were last counted
 
     def __cinit__(
         self, make_buffer, alignment, max_region_size, queues, fenced, reuses, limit, debug
     ):
         self.parents, self.shared, self.fenced = set(), deque(), deque()
-        self.turns = itertools.count()
+        self.turns, self.sizes_seen = itertools.count(), set()
         self.setup(limit, bit(SIZE_BITS), debug)
         self.make_heap(alignment)
         self.max_region_size = min(limit, max_region_size)
@@ -107,7 +144,6 @@ cdef class DeviceCore(RegionCore):
 
     cdef int open_parent(self, HeapRegion* region) except -1:
         cdef Parent parent = Parent.__new__(Parent)
-        parent.cuts = {}
         parent.origin = next(self.turns) % (1 << SHIFT_BITS) * self.stagger
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
@@ -198,7 +234,7 @@ cdef class DeviceCore(RegionCore):
         cdef Block* block = NULL
         cdef bint far_ahead = True
         cdef double lead
-        self.settle()
+        self.poll(SHARED_POLLS + size // BYTES_PER_POLL)
         # A host that runs far ahead of its queues would otherwise grow the pool without end.
         while block == NULL and far_ahead:
             lock(self.mutex)
@@ -250,60 +286,95 @@ cdef class DeviceCore(RegionCore):
         cdef uint64_t offset = (<Parent>block.region.handle).origin + block.offset
         if shift + size + self.guard <= block.size:  # where rounding has left the room
             offset += shift
-        key = (mixed + size * 0xC2B2AE3D27D4EB4FULL) >> 34
-        cdef Cut cut = <Cut>(<Parent>block.region.handle).cuts.get(key)
+        cdef void* key = <void*><uintptr_t>(mixed + size * 0xC2B2AE3D27D4EB4FULL | 1)
+        cdef Cut cut = None
+        lock_unless_gil(self.mutex)
+        cdef void* found = address_map_get(&(<Parent>block.region.handle).cuts, key)
+        if found != NULL:
+            cut = <Cut>found
+        unlock_unless_gil(self.mutex)
         if cut is None or cut.offset != offset or cut.size != size or cut.broken:
             return self.make_slot(block, key, offset, size)
         return cut
 
-    cdef Cut make_slot(self, Block* block, key, uint64_t offset, uint64_t size):
-        cdef HeapRegion* region = block.region
-        cdef Parent other, parent = <Parent>region.handle
-        cdef uint64_t chain = parent.factory.chain_length
-        cdef Py_ssize_t most = MAX_KEPT_SLOTS // 2
+    cdef Cut make_slot(self, Block* block, void* key, uint64_t offset, uint64_t size):
+        cdef Parent parent = <Parent>block.region.handle
+        self.retire_if_crowded(block, size)
         lock(self.mutex)
-        region.worn |= chain > LONGEST_IDLE_CHAIN // 2 + 2 * region.users
-        # A plan has only so many places, and a pass that differs needs the holes between them.
-        if chain > LONGEST_IDLE_CHAIN + 2 * region.users and block.arena == NULL:
-            heap_seal(self.heap, region)
         self.counters.driver_calls += 1
         self.slots_made += 1
-        cdef bint due = self.slots_made >= most
-        if due:
-            self.slots_made = 0
-        self.unlock_and_close()
-        if due:
-            # A cut in use lives on through its loan, so it is safe to forget them all.
-            parents = self.parents.copy()
-            if sum([len(other.cuts) for other in parents]) > most + self.counters.active_blocks:
-                for other in parents:
-                    other.cuts.clear()
+        unlock(self.mutex)
+        if self.slots_made >= MAX_KEPT_SLOTS // 2:
+            self.forget_slots_if_many()
         cdef Cut cut = self.cut_type(parent.factory, offset, size)
         cut.on_return = take_back
-        parent.cuts[key] = cut
+        lock(self.mutex)
+        cdef void* replaced = address_map_pop(&parent.cuts, key)
+        if address_map_add(&parent.cuts, key, <void*>cut):
+            Py_INCREF(cut)
+        unlock(self.mutex)
+        Py_XDECREF(<PyObject*>replaced)
         return cut
+
+    cdef int retire_if_crowded(self, Block* block, uint64_t size) except -1:
+        """For drivers whose sub-buffers go only with their region, before a block gets another."""
+        cdef Parent parent = <Parent>block.region.handle
+        cdef uint64_t load = parent.factory.chain_length
+        if load == 0:
+            return 0
+        cdef bint is_new = size not in self.sizes_seen
+        self.sizes_seen.add(size)
+        lock(self.mutex)
+        parent.new_sizes += is_new
+        parent.most_users = max(parent.most_users, block.region.users)
+        load -= min(load, 2 * parent.most_users)
+        load += (NEW_SIZE_WEIGHT - 1) * min(load, parent.new_sizes)
+        block.region.worn |= load > MOST_SUB_BUFFERS
+        # A plan has only so many places, and a pass that differs needs the holes between them.
+        if load > 2 * MOST_SUB_BUFFERS and block.arena == NULL:
+            heap_seal(self.heap, block.region)
+        self.unlock_and_close()
+        return 0
+
+    cdef int forget_slots_if_many(self) except -1:
+        """That is safe even for one in use, which its pooled buffer keeps alive."""
+        cdef Parent parent
+        cdef AddressMap forgotten
+        cdef size_t kept = 0, most = MAX_KEPT_SLOTS // 2
+        self.slots_made = 0
+        if len(self.sizes_seen) > MAX_KEPT_SLOTS:
+            self.sizes_seen.clear()
+        parents = self.parents.copy()
+        for parent in parents:
+            kept += parent.cuts.count
+        for parent in parents if kept > most + self.counters.active_blocks else ():
+            lock(self.mutex)
+            forgotten, parent.cuts = parent.cuts, AddressMap(NULL, 0, 0)
+            unlock(self.mutex)
+            drop_all(forgotten)
+        return 0
 
     # Freeing
 
-    cdef int advance(self, Cut cut) except -1:
-        """Move on a freed block. After an error it waits to be tried again."""
+    cdef bint advance(self, Cut cut) except -1:
+        """Move on a freed block, unless it is shared. After an error it is tried again later."""
         cdef FencedCut waiter
         try:
             if not cut.end_use(not self.needs_fences):
                 self.shared.append(cut)
-                return 0
+                return False
             if cut.busy or self.needs_fences:
                 waiter = FencedCut.__new__(FencedCut)
                 waiter.cut = cut
                 waiter.fence = Fence({*cut.busy, *self.queues} if self.needs_fences else cut.busy)
                 cut.busy.clear()
                 self.fenced.append(waiter)
-                return 0
+                return True
         except BaseException:
             self.shared.append(cut)
             raise
         self.reclaim(cut)
-        return 0
+        return True
 
     cdef inline void reclaim(self, Cut cut) noexcept:
         lock(self.mutex)
@@ -331,17 +402,22 @@ cdef class DeviceCore(RegionCore):
                 self.reclaim(waiter.cut)
         return passed
 
-    cdef int poll(self, Py_ssize_t shared_polls) except -1:
-        for _ in range(min(shared_polls, len(self.shared))):
+    cdef int poll(self, Py_ssize_t patience) except -1:
+        """Move on the waiting blocks, in turn, until `patience` of them are found still shared."""
+        for _ in range(len(self.shared)):
             cut = pop_oldest(self.shared)
-            if cut is not None:
-                self.advance(cut)
+            patience -= cut is None or not self.advance(cut)
+            if patience <= 0:
+                break
         while self.pass_fence(0):
             pass
         return 0
 
     def settle(self):
         self.poll(len(self.shared))
+
+    def exhausted(self, size):
+        return errors.OutOfMemoryError(*RegionCore.exhausted(self, size).args)
 
     def inspect_guards(self):
         self.drain()
@@ -393,9 +469,10 @@ cdef class Lender:
     """The part of `Pool` that must be quick."""
 
     cdef DeviceCore core
+    cdef vectorcallfunc vectorcall
 
     def _lend_from(self, DeviceCore core not None):
-        self.core = core
+        self.core, self.vectorcall = core, call_lender
 
     def __call__(self, size):
         if self.core is None:
@@ -405,3 +482,16 @@ cdef class Lender:
     def allocate(self, size):
         """A buffer of `size` bytes, as `pool(size)` gives."""
         return self(size) if self.core is None else self.core.allocate(size)
+
+
+cdef object call_lender(pool, PyObject* const* arguments, size_t flags, PyObject* names):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
+    if count == 1 and names == NULL:
+        return (<Lender>pool).core.allocate(<object>arguments[0])
+    return PyObject_Vectorcall(Lender.__call__.__get__(pool), arguments, count, names)
+
+
+# A call through `__call__` builds a tuple, which is a tenth of an allocation's time. From Python
+# 3.12, a subclass that keeps `__call__` inherits the vectorcall protocol, which builds none.
+cdef Lender sample = Lender.__new__(Lender)
+enable_vectorcall(<PyTypeObject*>Lender, <char*>&sample.vectorcall - <char*><void*>sample)
