@@ -17,8 +17,8 @@ Alter = Callable[[Array], None] | None  # changes a copy of an input in place
 # value, for floats of 16 bits, of 32 bits, and of more.
 EPSILONS = {16: 2, 32: 16}
 EPSILONS_OF_DOUBLES = 4096
-# Where large values cancel, those set the rounding. Results may also differ by so many times what
-# they do when the inputs' last bits change, but not by more than this share of the largest result.
+# Where large values cancel, those set the rounding. Results may also differ by so many times the
+# rounding that is measured, but not by more than this share of the largest result.
 NOISE_FACTOR, MOST_NOISE = 16, 0.01
 SAMPLES = 4096
 
@@ -87,36 +87,45 @@ def allowance(gap: float, compute: Callable[[Alter], Array]) -> float:
     allowed = rounding(result)
     if gap <= allowed or result.dtype.kind not in "fc":
         return allowed
-    every, most = result.size // SAMPLES | 1, largest(result)
-    sample, shape = result.flat[::every], result.shape
+    every, most, shape = result.size // SAMPLES | 1, largest(result), result.shape
+    sample = result.flat[::every]
     del result  # since the next takes its room
-    nudge = _Nudge("fc")
-    try:
+
+    def change(nudge: _Nudge) -> Array:
         nudged = compute(nudge)
-        if not nudge.step:
-            del nudged
-            nudged = compute(nudge := _Nudge("iu"))
+        with np.errstate(all="ignore"):
+            return nudged.reshape(shape).flat[::every] - sample  # type: ignore[no-any-return]
+
+    try:
+        changes, noise = change(nudge := _Nudge("fc", 1)), 0.0
+        if nudge.step:
+            # Two opposite changes add up to nothing but rounding.
+            with np.errstate(all="ignore"):
+                noise = NOISE_FACTOR * _typical(changes + change(_Nudge("fc", -1)))
+        else:
+            changes = change(nudge := _Nudge("iu", 1))
     except (IndexError, ValueError):  # the function may refuse that data
         return allowed
-    if not nudge.step or nudged.shape != shape:
+    if not nudge.step:
         return allowed
-    with np.errstate(all="ignore"):
-        changes = np.abs(nudged.flat[::every] - sample)
-    # The median, since a threshold turns a few changes of one bit into large ones.
-    change = float(np.median(np.nan_to_num(changes, posinf=0)))
-    relative, cancelled = _relative_rounding(sample.dtype), change / nudge.step
-    noise = max(relative * cancelled, NOISE_FACTOR * change if nudge.kinds == "fc" else 0)
+    relative, cancelled = _relative_rounding(sample.dtype), _typical(changes) / nudge.step
+    noise = max(noise, relative * cancelled)
     # A result may be nothing but rounding, as a high-pass of a flat area is.
     if most <= min(noise, relative * nudge.largest):
         return noise
     return max(allowed, min(noise, MOST_NOISE * most))
 
 
-class _Nudge:
-    """Changes the last bit of some elements, in the inputs whose types are of these kinds."""
+def _typical(changes: Array) -> float:
+    """The median, since a threshold turns a few small changes into large ones."""
+    return float(np.median(np.nan_to_num(np.abs(changes), posinf=0)))
 
-    def __init__(self, kinds: str) -> None:
-        self.kinds = kinds
+
+class _Nudge:
+    """Changes some elements a little, in the inputs whose types are of these kinds."""
+
+    def __init__(self, kinds: str, sign: int) -> None:
+        self.kinds, self.sign = kinds, sign
         self.largest = 0.0  # of those inputs
         self.step = 0.0  # the most that it changed one, as a share of that one's largest value
 
@@ -128,9 +137,10 @@ class _Nudge:
             some ^= 1
             step = 1 / max(most, 1)
         else:
-            step = float(np.finfo(array.dtype).eps)
+            # A long sum notices this much, and yet its square is less than rounding.
+            step = math.sqrt(np.finfo(array.dtype).eps) / 4
             with np.errstate(all="ignore"):
-                some *= 1 + np.finfo(array.dtype).eps
+                some += some * (self.sign * step)
         self.largest, self.step = max(self.largest, most), max(self.step, step)
 
 

@@ -16,8 +16,8 @@ from armalloc._tiles.geometry import Axis, Grid
 
 # Calling the function, and each array operation in it, costs as much as this many bytes.
 CALL = 16 << 10
-# Threads hand the GIL over around each array operation. For a tile, that costs this many bytes,
-# and no other thread can run Python meanwhile.
+# Threads hand the GIL over around each array operation. For a tile, that costs this many bytes
+# among many threads, and a quarter of it between two. No other thread can run Python meanwhile.
 HANDOVER = 128 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
 ROW = 128
@@ -182,4 +182,4 @@ def _time(grid: Grid, cost: Cost, threads: int, cached: int) -> float:
     doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
     halo = max((axis.reach.halo for axis in grid.axes if axis.reach), default=0)
     tile = CALL + _work(grid, cost) * (1 + min(HALO * halo, MOST_FOR_HALO) + CACHE_MISS * doublings)
-    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads)
+    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads) ** 2

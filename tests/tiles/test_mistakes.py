@@ -199,3 +199,17 @@ def test_rounding_is_no_seam_where_a_flat_area_cancels(dtype):
     np.testing.assert_allclose(am.map_tiles(high_pass, x, halo=2), high_pass(x), atol=1e-3)
     with pytest.raises(am.LayerError, match="reaches further"):
         am.map_tiles(high_pass, np.pad(noise(1800, 401).astype(dtype), 600), halo=1)
+
+
+def test_rounding_is_no_seam_where_long_running_sums_cancel():
+    def mean(x):
+        sums = np.cumsum(np.pad(x, ((2, 1), (0, 0)), "edge"), 0)
+        return (sums[3:] - sums[:-3]) / 3
+
+    def variance(x):
+        return mean(x * x) - mean(x) ** 2
+
+    x = np.random.default_rng(0).uniform(0.6, 1, (2048, 512)).astype(np.float32)
+    np.testing.assert_allclose(am.map_tiles(variance, x, halo=1), variance(x), atol=1e-3)
+    with pytest.raises(am.LayerError, match="reaches further"):
+        am.map_tiles(variance, x, halo=0)
