@@ -8,8 +8,8 @@ from contextlib import suppress
 from armalloc._profile.figures import Figures, memory_figures
 from armalloc._profile.resident import resident_bytes
 from armalloc._recorder.lines import start_afresh
+from armalloc._recorder.numpy_observer import update_allocators
 from armalloc._recorder.recorder import Recorder, is_recording
-from armalloc.numpy._observer import update_allocators
 
 # A report warns if it saw under half, unless the process grew by less than this beside what it saw.
 _NEGLIGIBLE_BYTES = 32 << 20

@@ -1,1 +1,1 @@
-"""Notes which line of the program made each allocation, for reports and for ``debug=True``."""
+"""Follows a whole program's allocations: for reports, for ``debug=True`` and to trim idle pools."""

@@ -90,8 +90,9 @@ cdef uint32_t look_up(PyFrameObject* frame, code) noexcept:
             file = names.get("__file__", file)
         line = kind_of(file, names.get("__name__"))
         place = file, PyFrame_GetLineNumber(frame), code.co_name
-        # A comprehension is a function of its own, but no line of its own.
-        key = place[:2]
+        # A comprehension is a function of its own, but no line of its own. The kind tells the
+        # user's "<string>" from a library's.
+        key = file, place[1], line
         if key not in numbers and len(places) < MOST_LINES:
             places.append(place)
             numbers[key] = (len(places) - 1) << KIND_BITS | line

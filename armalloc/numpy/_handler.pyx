@@ -42,8 +42,8 @@ from armalloc._native.address_map cimport (
     address_map_pop,
     address_map_put,
 )
+from armalloc._native.nep49 cimport PyDataMem_Handler, PyDataMemAllocator
 from armalloc._native.spinlock cimport FREE_THREADED, lock, unlock
-from armalloc.numpy._nep49 cimport PyDataMem_Handler, PyDataMemAllocator
 from armalloc.numpy._slabs cimport (
     CELL_BITS,
     CLASSES,

@@ -19,8 +19,8 @@ import sys
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token
 
+from armalloc._recorder.numpy_observer import add_pool
 from armalloc.errors import StateError
-from armalloc.numpy._observer import add_pool
 
 cnp.import_array()
 

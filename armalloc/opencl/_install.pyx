@@ -1,14 +1,18 @@
 """`install()`. It is compiled, so that it adds no frame to an Array's warnings and little time."""
 
+from armalloc._recorder.trimming cimport LARGE, make_room
+
 import threading
 from functools import wraps
 
 import pyopencl
 import pyopencl.array
 
+from armalloc._recorder.numpy_observer import update_allocators
+from armalloc._recorder.trimming import set_device_pools
 from armalloc.opencl._driver.device import new_queue
 from armalloc.opencl._driver.interception import is_intercepted
-from armalloc.opencl._driver.observer import Unrecorded
+from armalloc.opencl._driver.observer import Unrecorded, uses_host_memory
 from armalloc.opencl._dropin.pool import Pool
 
 
@@ -19,13 +23,21 @@ cdef enum:
 cdef dict pools = {}  # by the handles of context and device; None where arrays cannot be pooled
 cdef object changing = threading.RLock()
 cdef object construct = None  # pyopencl's own `Array.__init__`
+cdef size_t bytes_since_room_was_made = 0
+
+
+class InstalledPool(Pool):
+    # The driver frees its own memory as the last command on it ends, just as without a pool. Ours
+    # would go a command later, and so raise the peak.
+    _placement = "device"
 
 
 def install():
     """Pool every ``pyopencl.array.Array`` that is made from now on and names no allocator.
 
     That includes those of ``zeros``, ``to_device``, arithmetic and any library, on any queue. Each
-    context and device gets a `Pool` of its own. An array's ``allocator`` stays None.
+    context and device gets a `Pool` of its own. An array's ``allocator`` stays None. The pools
+    give idle memory back when other buffers or arrays would otherwise raise the program's peak.
     """
     global construct
     with changing:
@@ -39,6 +51,7 @@ def installed_pools():
 
 
 def pooled_init(self, cq, shape, dtype, order="C", allocator=None, data=None, *rest, **keywords):
+    global bytes_since_room_was_made
     if allocator is None and data is None:
         place = cq if cq is not None else keywords.get("_queue") or keywords.get("_context")
         pool = pool_for(place)
@@ -49,6 +62,10 @@ def pooled_init(self, cq, shape, dtype, order="C", allocator=None, data=None, *r
                 pass  # so that the driver has its try, and the program gets the error that it knows
             else:
                 self.allocator = None  # else arrays made from it on another device would inherit it
+                bytes_since_room_was_made += <size_t>self.nbytes
+                if bytes_since_room_was_made >= LARGE:
+                    bytes_since_room_was_made = 0
+                    make_room(0, pool)
                 return
     construct(self, cq, shape, dtype, order, allocator, data, *rest, **keywords)
 
@@ -73,9 +90,9 @@ cdef object add_pool(key, queue, context, device):
             unused = [each for each, pool in pools.items() if not (pool and pool.active_blocks)]
             for each in unused[:-MOST_UNUSED_POOLS]:
                 del pools[each]
-            for pool in installed_pools():
-                pool.trim()
             # Without interception, a pool is safe only on the queues that it is told of.
             can_pool = is_intercepted(context)
-            pools[key] = Pool(queue or new_queue(context, device)) if can_pool else None
+            pools[key] = InstalledPool(queue or new_queue(context, device)) if can_pool else None
+            set_device_pools(tuple(installed_pools()), can_pool and uses_host_memory(device))
+            update_allocators()
         return pools[key]

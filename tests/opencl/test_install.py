@@ -7,12 +7,13 @@ import textwrap
 
 import pytest
 
+from armalloc.opencl._driver.observer import uses_host_memory
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("context")
 MIB = 1 << 20
 PRELUDE = """
-import ctypes, threading
+import ctypes, mmap
 import numpy as np
 import pyopencl as cl, pyopencl.array as cla
 context = cl.create_some_context(interactive=False)
@@ -87,3 +88,80 @@ with armalloc.profile() as report:
 print(report.device_peak_bytes, type(array.data).__name__)
 """
     assert run_python(source) == f"{MIB} Buffer\n"
+
+
+@pytest.mark.parametrize(
+    ("other", "is_trimmed"),
+    [
+        (f"cl.Buffer(context, cl.mem_flags.READ_WRITE, {32 * MIB})", True),
+        ("cl.create_image(context, cl.mem_flags.READ_WRITE, form, (2048, 1024))", True),
+        (f"cla.empty(elsewhere, {32 * MIB}, 'u1')", True),
+        (f"np.empty({32 * MIB}, 'u1')", "where the memory is the host's"),
+        (f"cl.Buffer(context, cl.mem_flags.READ_WRITE, {2 * MIB})", False),
+    ],
+    ids=["buffer", "image", "context", "numpy", "small"],
+)
+def test_idle_memory_makes_way_for_what_would_raise_the_peak(other, is_trimmed, context):
+    source = f"""
+        import armalloc.opencl
+        from armalloc.opencl._install import installed_pools
+        armalloc.opencl.install()
+        form = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+        elsewhere = cl.CommandQueue(cl.Context(context.devices))
+        def held_beside_other():
+            cla.empty(queue, {32 * MIB}, "u1")
+            other = {other}
+            return installed_pools()[0].managed_bytes >> 20
+        print(held_beside_other())
+        both = cla.empty(queue, {32 * MIB}, "u1"), {other}  # a peak with room for both
+        del both
+        print(held_beside_other())
+    """
+    if is_trimmed not in (True, False):
+        is_trimmed = uses_host_memory(context.devices[0])
+    assert run_python(PRELUDE + textwrap.dedent(source)) == (
+        "0\n32\n" if is_trimmed else "32\n32\n"
+    )
+
+
+def test_a_forked_child_trims_no_pool():
+    source = f"""
+        import os, armalloc.opencl
+        armalloc.opencl.install()
+        cla.empty(queue, {32 * MIB}, "u1")
+        if not os.fork():
+            armalloc.opencl.Pool.trim = lambda _: os._exit(1)
+            np.empty({64 * MIB}, "u1")
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run_python(PRELUDE + textwrap.dedent(source)) == "0\n"
+
+
+def test_ctrl_c_during_a_trim_is_not_lost():
+    source = f"""
+        import signal, time, armalloc.opencl
+        armalloc.opencl.install()
+        cla.empty(queue, {32 * MIB}, "u1")
+        armalloc.opencl.Pool.trim = lambda _: signal.raise_signal(signal.SIGINT)
+        try:
+            cl.Buffer(context, cl.mem_flags.READ_WRITE, {64 * MIB})
+            time.sleep(0)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_python(PRELUDE + textwrap.dedent(source)) == "interrupted\n"
+
+
+def test_under_run_numpys_idle_memory_makes_way_for_a_device_that_shares_it(context):
+    source = f"""
+        cla.empty(queue, 1, "u1")
+        np.ones({64 * MIB}, "u1")
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+        before = resident()
+        untouched = cla.empty(queue, {64 * MIB}, "u1")
+        print(before - resident() > {48 * MIB})
+    """
+    command = [sys.executable, "-m", "armalloc", "run", "-c", PRELUDE + textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == f"{uses_host_memory(context.devices[0])}\n", done.stderr

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 from armalloc._profile.recording import Recording, classify_files
 from armalloc._profile.resident import resident_bytes
+from armalloc._recorder.trimming import set_numpy_pool
 from armalloc.cli._pooled import children, output
 from armalloc.cli._pooled.endings import Endings, end_when_a_thread_is_refused
 from armalloc.numpy import Pool
@@ -60,6 +61,7 @@ class Pooling:
         from armalloc.opencl._driver.observer import observe
 
         install()
+        set_numpy_pool(self._pool)
         if self._records:
             observe(False)
 

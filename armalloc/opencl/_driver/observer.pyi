@@ -1,8 +1,11 @@
-"""Tells the recorders of each buffer and image that a driver makes, for Python or for C."""
+"""Tells the recorders and `trimming` of each buffer and image that is made, by Python or by C."""
 
 from typing import final
 
+import pyopencl
+
 def observe(existing: bool) -> None: ...
+def uses_host_memory(device: pyopencl.Device) -> bool: ...
 def saw_only_host_memory() -> bool: ...
 
 @final

@@ -1,4 +1,4 @@
-"""Tells the recorders of each buffer and image that a driver makes, for Python or for C.
+"""Tells the recorders and `trimming` of each buffer and image that is made, by Python or by C.
 
 A drop-in pool records its blocks itself, so its regions are left out.
 """
@@ -8,6 +8,7 @@ from libc.stdint cimport uint32_t
 
 from armalloc._recorder.lines cimport NO_LINE, Origin, find_origin
 from armalloc._recorder.recorder cimport DEVICE, record_end, record_start, running
+from armalloc._recorder.trimming cimport LARGE, count_end, count_start, is_counted, make_room
 from armalloc.opencl._driver.entry_points cimport cl
 from armalloc.opencl._driver.tracking cimport report_allocations_to
 
@@ -25,6 +26,9 @@ cdef extern from "Python.h":
 cdef extern from *:
     """
     static __thread int unrecorded_depth;
+    /* Odd, and so no address. A handle may be in use again before its destructor callback comes. */
+    static uintptr_t last_key = 1;
+    #define new_key() ((void *)__atomic_add_fetch(&last_key, 2, __ATOMIC_RELAXED))
     /* nanobind's classes construct through this, and so pass by an __init__ that is set later. */
     static void drop_vectorcall(PyObject *kind) {
         Py_ssize_t offset = Py_TYPE(kind)->tp_vectorcall_offset;
@@ -32,13 +36,14 @@ cdef extern from *:
     }
     """
     int unrecorded_depth
+    void* new_key() nogil
     void drop_vectorcall(object kind)
 
 cdef enum:
     MEM_SIZE = 0x1102
 
 cdef bint is_observing = False
-cdef set uses_host_memory = set()  # the answers of the devices that were seen
+cdef set answers = set()  # of `uses_host_memory`, for the devices that were seen
 
 
 def observe(bint existing):
@@ -50,7 +55,6 @@ def observe(bint existing):
     if is_observing:
         return
     is_observing = True
-    report_allocations_to(on_created)
     make_context = pyopencl.Context.__init__
 
     @wraps(make_context)
@@ -69,17 +73,20 @@ def observe(bint existing):
 
 
 cdef int note_devices(devices) except -1:
-    for device in devices:
-        is_unified = False
-        with suppress(pyopencl.Error):
-            is_unified = bool(device.host_unified_memory)
-        uses_host_memory.add(is_unified or bool(device.type & pyopencl.device_type.CPU))
+    answers.update(map(uses_host_memory, devices))
     return 0
+
+
+def uses_host_memory(device):
+    with suppress(pyopencl.Error):
+        if device.host_unified_memory:
+            return True
+    return bool(device.type & pyopencl.device_type.CPU)
 
 
 def saw_only_host_memory():
     """Whether the devices' buffers are part of the process's resident memory."""
-    return uses_host_memory == {True}
+    return answers == {True}
 
 
 @cython.final
@@ -95,21 +102,46 @@ cdef class Unrecorded:
         unrecorded_depth -= 1
 
 
+cdef inline bint may_take_gil() noexcept nogil:
+    """A library's own thread must not wait for it: its holder may be waiting for that thread."""
+    return PyGILState_GetThisThreadState() != NULL
+
+
+cdef void on_coming(size_t size) noexcept nogil:
+    """A driver may take and fill the memory at once, so there must be room before."""
+    if size >= LARGE and is_counted[DEVICE] and not unrecorded_depth and may_take_gil():
+        with gil:
+            make_room(size, DEVICE)
+
+
 cdef void on_created(void* mem) noexcept nogil:
     cdef size_t size = 0
     cdef Origin origin
-    if not running[DEVICE] or unrecorded_depth:
+    if unrecorded_depth or not (running[DEVICE] or is_counted[DEVICE]):
+        return
+    cl.clGetMemObjectInfo(mem, <uint32_t>MEM_SIZE, sizeof(size), &size, NULL)
+    cdef bint counts = size >= LARGE and is_counted[DEVICE]
+    cdef void* key = new_key()
+    if not (counts or running[DEVICE]):
+        return
+    if cl.clSetMemObjectDestructorCallback(mem, on_destroyed, key):
         return
     origin.user = origin.library = NO_LINE
     origin.in_worker = False
-    # A library's own thread must not wait for the GIL: its holder may be waiting for that thread.
-    if PyGILState_GetThisThreadState() != NULL:
+    if counts:
+        count_start(key, size)
+    if may_take_gil():
         with gil:
-            origin = find_origin()
-    cl.clGetMemObjectInfo(mem, <uint32_t>MEM_SIZE, sizeof(size), &size, NULL)
-    if not cl.clSetMemObjectDestructorCallback(mem, on_destroyed, NULL):
-        record_start(DEVICE, mem, size, origin)
+            if counts:
+                make_room(0, DEVICE)
+            if running[DEVICE]:
+                origin = find_origin()
+    record_start(DEVICE, key, size, origin)
 
 
-cdef void on_destroyed(void* mem, void* _data) noexcept nogil:
-    record_end(DEVICE, mem)
+cdef void on_destroyed(void* _mem, void* key) noexcept nogil:
+    record_end(DEVICE, key)
+    count_end(key)
+
+
+report_allocations_to(on_coming, on_created)

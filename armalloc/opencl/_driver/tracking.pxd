@@ -11,4 +11,6 @@ cdef void await_recovery(void* block) noexcept
 # run's queue. Swap that queue in before the layers, and the result back in after them.
 cdef void* swap_run_queue(void* queue) noexcept nogil
 
-cdef void report_allocations_to(void (*function)(void* mem) noexcept nogil) noexcept
+cdef void report_allocations_to(
+    void (*before)(size_t size) noexcept nogil, void (*after)(void* mem) noexcept nogil
+) noexcept

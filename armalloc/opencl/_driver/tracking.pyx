@@ -38,7 +38,9 @@ cdef extern from "intercept/intercept.h" nogil:
     Buffer* as_block(void* mem)
     long count_holders(void* mem)
     void* exchange_run_queue(void* queue)
-    void set_allocation_callback(void (*function)(void* mem) noexcept nogil)
+    void set_allocation_callbacks(
+        void (*before)(size_t size) noexcept nogil, void (*after)(void* mem) noexcept nogil
+    )
     unsigned user_event_failures
     int recover(Buffer* buffer)
 
@@ -180,5 +182,7 @@ cdef void* swap_run_queue(void* queue) noexcept nogil:
     return exchange_run_queue(queue)
 
 
-cdef void report_allocations_to(void (*function)(void* mem) noexcept nogil) noexcept:
-    set_allocation_callback(function)
+cdef void report_allocations_to(
+    void (*before)(size_t size) noexcept nogil, void (*after)(void* mem) noexcept nogil
+) noexcept:
+    set_allocation_callbacks(before, after)

@@ -1,7 +1,7 @@
 """The OpenCL drop-in pool."""
 
 from collections.abc import Iterable
-from typing import cast
+from typing import Literal, cast
 
 import pyopencl as cl
 
@@ -39,6 +39,7 @@ class Pool(DropInPool, Lender):
     """
 
     __module__ = "armalloc.opencl"
+    _placement: Literal["auto", "device"] = "auto"
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Pool(DropInPool, Lender):
         handles = own_handles([queue, *named])
         reuses = bool(named) or is_intercepted(handles[0].context)
         # Only the driver can keep memory for a queue that is unknown, and only its own memory.
-        allocator = ClAllocator(handles[0], "auto" if reuses else "device")
+        allocator = ClAllocator(handles[0], self._placement if reuses else "device")
         core = DeviceCore(
             lambda size: allocator.make_region(size).buffer,
             allocator.alignment,

@@ -157,6 +157,8 @@ static cl_mem create_image(cl_context context, const cl_ulong *const *properties
         if (status_ret) *status_ret = INVALID_OPERATION;
         return NULL;
     }
+    if (!parent)
+        expect_image(changed.width, changed.height, changed.type == IMAGE_3D ? changed.depth : 1);
     cl_mem whole = quirks & IMAGES_BY_ADDRESS ? whole_buffer_over(context, parent, buffer) : NULL;
     if (whole) changed.mem_object = whole, description = (void *)&changed;
     cl_mem image = properties

@@ -57,8 +57,9 @@ long count_holders(void *mem);
  * which may be NULL. Returns the queue of the call before. */
 void *exchange_run_queue(void *queue);
 
-/* It is called for each new buffer and image with memory of its own, in the thread that made it. */
-void set_allocation_callback(void (*function)(void *mem));
+/* They are called before and after a buffer or image is made with memory of its own, in the thread
+ * that makes it. An image's size is a guess. */
+void set_allocation_callbacks(void (*before)(size_t size), void (*after)(void *mem));
 
 extern unsigned user_event_failures;
 /* After a user event has failed, wait for the region's queues. */

@@ -97,7 +97,8 @@ cl_int after(cl_command_queue queue, Waiter *waiters, cl_int status);
     cl_int status = admission; \
     return after(queue, waiters, status ? status : call)
 
-/* allocations.c. Returns `mem`, which may be NULL. */
+/* allocations.c. The second returns `mem`, which may be NULL. */
+void expect_image(size_t width, size_t height, size_t depth);
 cl_mem announce(cl_mem mem);
 
 /* calls.c. The driver's own functions, for any of its handles. */

@@ -1,4 +1,4 @@
-"""Tells the recorders of NumPy's arrays, whether its own allocator makes them or a pool does."""
+"""Tells the recorders and `trimming` of NumPy's arrays, whichever allocator makes them."""
 
 from armalloc.numpy._scope import Scope
 

@@ -1,6 +1,6 @@
-"""Tells the recorders of NumPy's arrays, whether its own allocator makes them or a pool does.
+"""Tells the recorders and `trimming` of NumPy's arrays, whichever allocator makes them.
 
-While a recorder runs, the functions here stand in each allocator's record and pass every call on.
+While either listens, the functions here stand in each allocator's record and pass every call on.
 So no thread or context has to change its allocator, and nothing costs time afterwards.
 """
 
@@ -8,6 +8,7 @@ cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport PyObject
 
+from armalloc._native.nep49 cimport PyDataMem_Handler, PyDataMemAllocator
 from armalloc._recorder.lines cimport find_origin
 from armalloc._recorder.recorder cimport (
     HOST,
@@ -17,7 +18,7 @@ from armalloc._recorder.recorder cimport (
     record_start,
     running,
 )
-from armalloc.numpy._nep49 cimport PyDataMem_Handler, PyDataMemAllocator
+from armalloc._recorder.trimming cimport LARGE, count_end, count_start, is_counted, make_room
 
 import weakref
 from functools import partial
@@ -38,7 +39,7 @@ def add_pool(pool):
 
 
 def update_allocators():
-    """Call it after a recorder has started or stopped."""
+    """Call it after a listener has come or gone."""
     update(<object>PyDataMem_DefaultHandler)
     for reference in pools.copy().values():
         if (pool := reference()) is not None:
@@ -53,7 +54,7 @@ cdef int update(capsule) except -1:
     if original.malloc == NULL:
         original[0] = handler.allocator
     cdef PyDataMemAllocator functions = original[0]
-    if running[HOST]:
+    if running[HOST] or is_counted[HOST]:
         functions = PyDataMemAllocator(
             NULL, observed_malloc, observed_calloc, observed_realloc, observed_free
         )
@@ -66,11 +67,17 @@ cdef inline PyDataMemAllocator* original_for(void* context) noexcept nogil:
     return &originals[context != NULL]
 
 
-cdef void note(void* address, size_t size) noexcept with gil:
-    if address == NULL:
-        record_refusal(HOST, size, find_origin())
-    else:
-        record_start(HOST, address, size, find_origin())
+cdef inline void note(void* address, size_t size) noexcept nogil:
+    if running[HOST]:
+        with gil:
+            if address == NULL:
+                record_refusal(HOST, size, find_origin())
+            else:
+                record_start(HOST, address, size, find_origin())
+    if size >= LARGE and is_counted[HOST] and address != NULL:
+        count_start(address, size)
+        with gil:
+            make_room(0, HOST)
 
 
 cdef void* observed_malloc(void* context, size_t size) noexcept nogil:
@@ -89,6 +96,8 @@ cdef void* observed_realloc(void* context, void* old_address, size_t size) noexc
     """A resized array ends, and starts anew at the line that resized it."""
     cdef char meanwhile  # its address is the array's key, since another thread may get the old one
     change_key(HOST, old_address, &meanwhile)
+    if is_counted[HOST]:
+        count_end(old_address)
     cdef void* address = original_for(context).realloc(context, old_address, size)
     if address == NULL:
         change_key(HOST, &meanwhile, old_address)
@@ -99,5 +108,8 @@ cdef void* observed_realloc(void* context, void* old_address, size_t size) noexc
 
 
 cdef void observed_free(void* context, void* address, size_t size) noexcept nogil:
-    record_end(HOST, address)
+    if running[HOST]:
+        record_end(HOST, address)
+    if size >= LARGE and is_counted[HOST]:
+        count_end(address)
     original_for(context).free(context, address, size)

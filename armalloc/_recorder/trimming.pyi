@@ -1,0 +1,6 @@
+"""Trims the pools of a whole program when their idle memory would raise its peak."""
+
+from typing import Any
+
+def set_device_pools(pools: tuple[Any, ...], use_host_memory: bool) -> None: ...
+def set_numpy_pool(pool: Any) -> None: ...
