@@ -7,7 +7,9 @@ from armalloc._text import printable, rounded_bytes
 
 MOST_ROWS = 20
 _MOST_LIBRARY_ROWS = 3  # under each, and only those with a hundredth of the peak
+_MOST_CHILD_ROWS = 128
 _SOURCE_WIDTH = 60
+_LEAST_GROWTH = 1 << 20  # of resident bytes; the share of any less says nothing
 
 
 def describe(figures: Figures, most_rows: int = MOST_ROWS) -> str:
@@ -20,18 +22,12 @@ def counted(count: int, noun: str) -> str:
 
 def _rows(figures: Figures, most_rows: int) -> Iterator[str]:
     host, device = figures["host"], figures["device"]
-    before, share = figures["resident_bytes_before"], _percent(figures["share_seen"])
     is_section = "limit" not in figures
     where = "this section" if is_section else "this process"
     if figures.get("rank") is not None:
         where = f"rank {figures['rank']}"
-    resident = figures["peak_resident_bytes"]
-    if figures["missed_most"]:
-        whole = "by which resident memory grew" if is_section else "that were resident at the peak"
-        size = rounded_bytes(resident - before)
-        yield f"armalloc: this report saw only {share} of the {size} {whole}."
-        yield "The rest is Python's objects, or libraries' own code and memory: memray can find it."
-        yield ""
+    if warnings := list(_warnings(figures, is_section)):
+        yield from ("armalloc: " + warnings[0], *warnings[1:], "")
     made = f"armalloc: NumPy made {counted(host['allocations'], 'array')} in {where}"
     yield made + (f", and OpenCL {counted(device['allocations'], 'buffer')}" if device else "")
     end = "end" if is_section else "exit"
@@ -43,14 +39,17 @@ def _rows(figures: Figures, most_rows: int) -> Iterator[str]:
     }
     if device:
         sizes |= {"device peak": device["peak_bytes"], f"device at {end}": device["live_bytes"]}
-    sizes["peak resident"] = resident
+    sizes["peak resident"] = figures["peak_resident_bytes"]
     cells = [
         (name, f"{size:,} bytes", rounded_bytes(size), "")
         for name, size in sizes.items()
         if size is not None
     ]
-    growth = f"its growth by {rounded_bytes(max(resident - before, 0))}" if is_section else "it"
-    cells[-1] = (*cells[-1][:3], f"this report saw {share} of {growth}")
+    seen = f"this report saw {_percent(figures['share_seen'])}"
+    if not is_section:
+        cells[-1] = (*cells[-1][:3], f"{seen} of it")
+    elif (growth := _growth(figures)) >= _LEAST_GROWTH:
+        cells[-1] = (*cells[-1][:3], f"it grew by {rounded_bytes(growth)}, of which {seen}")
     yield from _table(cells, "<>><")
     yield from _remarks(figures, "")
     if figures["had_children"] and "children" not in figures:
@@ -59,6 +58,21 @@ def _rows(figures: Figures, most_rows: int) -> Iterator[str]:
     yield from _peaks(figures, "", most_rows)
     if "children" in figures:
         yield from _children(figures, most_rows)
+
+
+def _growth(figures: Figures) -> int:
+    return int(figures["peak_resident_bytes"] - figures["resident_bytes_before"])
+
+
+def _warnings(figures: Figures, is_section: bool) -> Iterator[str]:
+    """Of several processes, the largest decides: a parent that only waits has little to see."""
+    largest = max([figures, *figures.get("children", ())], key=_growth)
+    if largest["missed_most"]:
+        whole = "by which resident memory grew" if is_section else "that were resident at the peak"
+        whose = "" if largest is figures else f" of child {largest['pid']}"
+        share, size = _percent(largest["share_seen"]), rounded_bytes(_growth(largest))
+        yield f"this report saw only {share} of the {size} {whole}{whose}."
+        yield "The rest is Python's objects, or libraries' own code and memory: memray can find it."
 
 
 def _remarks(figures: Figures, prefix: str) -> Iterator[str]:
@@ -103,7 +117,8 @@ def _lines(memory: Figures, noun: str, most_rows: int) -> Iterator[str]:
 
 
 def _children(figures: Figures, most_rows: int) -> Iterator[str]:
-    children = figures["children"]
+    ranked = sorted(figures["children"], key=_peak_bytes, reverse=True)
+    children, smaller = ranked[:_MOST_CHILD_ROWS], len(ranked) - _MOST_CHILD_ROWS
     yield ""
     if children:
         cells = [("process", "peak live", "device peak", "peak resident", "seen")]
@@ -114,6 +129,8 @@ def _children(figures: Figures, most_rows: int) -> Iterator[str]:
             cells.append((name, live, on_device, resident, _percent(each["share_seen"])))
         has_device = any(each["device"] for each in (figures, *children))
         yield from _table([row if has_device else row[:2] + row[3:] for row in cells], "<>>>>")
+    if smaller > 0:
+        yield f"and {smaller:,} smaller; --json saves them all"
     if silent := figures["children_unreported"]:
         who = f"{silent:,} child process{'es' * (silent > 1)}"
         yield f"no figures from {who}: killed, or still running"
@@ -122,8 +139,11 @@ def _children(figures: Figures, most_rows: int) -> Iterator[str]:
     for child in children:
         yield from _remarks(child, f"child {child['pid']}: ")
     if children:
-        largest = max(children, key=lambda each: each["host"]["peak_bytes"] + _device_peak(each))
-        yield from _peaks(largest, f" of child {largest['pid']}, the largest", most_rows)
+        yield from _peaks(children[0], f" of child {children[0]['pid']}, the largest", most_rows)
+
+
+def _peak_bytes(figures: Figures) -> int:
+    return int(figures["host"]["peak_bytes"]) + _device_peak(figures)
 
 
 def _device_peak(figures: Figures) -> int:

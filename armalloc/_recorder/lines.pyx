@@ -14,6 +14,7 @@ from armalloc._native.collector cimport pause_collector, resume_collector
 from armalloc._native.spinlock cimport FREE_THREADED
 
 import os
+import sys
 
 
 cdef extern from "frameobject.h":
@@ -44,6 +45,11 @@ cdef struct CachedCall:
 
 cdef frozenset ARRAY_LIBRARIES = frozenset(["armalloc", "numpy", "pyopencl", "pytools"])
 cdef tuple CELLS = ("<ipython-input-", "<python-input-", "<stdin", "<timed ", "<doctest ")
+# `multiprocessing` starts its workers with `python -c`, and that code is not the user's.
+cdef bint IS_SPAWNED = any(
+    ".spawn import spawn_main" in word or ".forkserver import main" in word
+    for word in sys.orig_argv
+)
 cdef tuple STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""),)
 
 cdef tuple own_prefixes = (), library_prefixes = STANDARD_LIBRARY
@@ -74,7 +80,8 @@ cdef uint32_t kind_of(file, module) except 0:
     if file.startswith(own_prefixes):
         return USER
     if file.startswith("<"):  # typed in, or else frozen or generated
-        return USER if module == "__main__" or file.startswith(CELLS) else ARRAY_LIBRARY
+        is_typed = module == "__main__" and not IS_SPAWNED or file.startswith(CELLS)
+        return USER if is_typed else ARRAY_LIBRARY
     if isinstance(module, str) and module.partition(".")[0] in ARRAY_LIBRARIES:
         return ARRAY_LIBRARY
     if file.startswith(library_prefixes) or "/site-packages/" in file or "/dist-packages/" in file:

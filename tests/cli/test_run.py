@@ -274,6 +274,30 @@ def test_cells_are_the_users_code(python):
     assert re.search(r"In\[1\]:2 +volume = ", report)
 
 
+def test_a_librarys_generated_code_is_not_taken_for_the_users(python):
+    code = f"import numpy; eval('ones(1)', vars(numpy)); x = numpy.ones({MIB})"
+    assert peak_in(python(*RUN, "-c", code)[2]) == [("<string>:1", 8)]
+
+
+def test_a_jupyter_kernel_is_reported_by_its_cells_and_can_profile_one(python, folder):
+    pytest.importorskip("ipykernel")
+    source = f"""
+        from jupyter_client.manager import KernelManager
+        manager = KernelManager(transport="ipc")
+        manager.start_kernel(extra_arguments=["--HistoryManager.enabled=False"])
+        (client := manager.client()).start_channels()
+        client.wait_for_ready()
+        client.execute_interactive("import armalloc, numpy; kept = numpy.ones({MIB})")
+        client.execute_interactive("with armalloc.profile() as r: numpy.ones({2 * MIB})\\nr")
+        manager.shutdown_kernel()
+    """
+    _, cell, report = python(*RUN, "--children", "script.py", source=source, HOME=str(folder))
+    assert (peak_in(cell), peak_in(report)) == (
+        [("In[2]:1", 16)],
+        [("In[2]:1", 16), ("In[1]:1", 8)],
+    )
+
+
 def test_import_hooks_and_the_programs_own_modules_are_left_alone(python, folder):
     for name in ("secrets", "copy", "json", "signal"):
         (folder / f"{name}.py").write_text(f"KEY = {name!r}")

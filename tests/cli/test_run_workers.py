@@ -60,6 +60,30 @@ def test_children_are_pooled_and_reported(python, folder, needs, start):
     assert not list(folder.glob("tmp/armalloc-*"))
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_code_that_starts_a_worker_is_not_blamed(python, method):
+    source = f"""
+        import multiprocessing, numpy
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(1) as workers:
+                workers.apply(numpy.ones, [{MIB}])
+    """
+    report = python(*RUN, "--children", "script.py", source=source)[2]
+    assert re.search(r"the largest:\n.* \(outside your code\)\n.*made by multiprocessing/", report)
+
+
+def test_the_largest_process_decides_whether_most_was_missed(python):
+    start = (
+        f"import os, numpy\nif not os.fork(): x = CHILD; os._exit(0)\nos.wait(); b'x' * {50 * MIB}"
+    )
+    seen, unseen = (
+        python(*RUN, "--children", "-c", start.replace("CHILD", child))[2]
+        for child in (f"numpy.ones({16 * MIB})", f"b'x' * {128 * MIB}")
+    )
+    assert "memray" not in seen
+    assert re.match(r"armalloc: this report saw only 0% .* of child \d+\.", unseen)
+
+
 def test_a_killed_child_is_mentioned(python):
     code = "import os, numpy\nif not os.fork(): os.kill(os.getpid(), 9)\nos.wait()"
     assert "no figures from 1 child process" in python(*RUN, "--children", "-c", code)[2]
