@@ -1,9 +1,8 @@
-"""Enhance a photograph in planned memory, check the result, and time it beside other ways."""
+"""Enhance a photograph in tiles, check the result, and measure it beside the plain ways."""
 
 import argparse
 import io
-import statistics
-import timeit
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,8 @@ from numpy.typing import NDArray
 
 import armalloc as am
 from armalloc.cli._console import NO_FIT, SUCCESS, complain, say
-from armalloc.cli._demo import PHOTOGRAPH, contenders, numpy_layers, pipeline
+from armalloc.cli._demo import PHOTOGRAPH, contenders
 from armalloc.planning._disk import require_writable, write_whole
-
-_FRAMES = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("armalloc-demo.png"),
         help="where the result goes, as PNG (default: %(default)s)",
     )
+    parser.add_argument(
+        "--megapixels",
+        type=int,
+        default=12,
+        help="a smaller picture is repeated to this size, to be measured (default: %(default)s)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,45 +36,35 @@ def run(args: argparse.Namespace) -> int:
         raise am.TraceError(f"the result would replace {args.image}; pass another --output")
     require_writable(args.output)
     photo = _read(args.image)
-    queue = _queue()
-    if queue is None:
-        layers, backend = numpy_layers.LAYERS, "CpuAcc"
-    else:
-        from armalloc.cli._demo import opencl_layers
+    frame = _repeated(photo, args.megapixels)
+    height, width = photo.shape[:2]
+    repeats = f", repeated to {frame.shape[1]} x {frame.shape[0]}" * (frame.size > photo.size)
+    say(f"Enhancing a picture of {width} x {height}{repeats}.")
 
-        layers, backend = opencl_layers.build(queue.context), "GpuAcc"
+    outcomes = contenders.on_numpy(frame)
+    _report("NumPy", outcomes)
+    if queue := _queue():
+        outcomes += (on_device := contenders.on_opencl(frame, queue))
+        _report(f"OpenCL on {queue.device.name.strip()}", on_device)
 
-    network = pipeline.as_network(layers, photo.shape)
-    with am.Runtime(queue=queue).load(network, backend) as loaded:
-        frame, result = loaded.empty("photo"), loaded.empty("result")
-        frame[...] = photo
-        loaded.run({"photo": frame}, {"result": result})
-
-        expected = np.empty_like(photo)
-        pipeline.run_directly(numpy_layers.LAYERS, np.empty, photo, expected)
-        difference = np.abs(result.astype(np.int16) - expected).max()
-        trace, copied = loaded.trace, loaded.bytes_copied
-        sharers = np.array([len(names.split(" = ")) for names in trace.ids])  # of each buffer
-        _report(
-            {
-                "device": "NumPy on the host" if queue is None else queue.device.name.strip(),
-                "pipeline": f"{photo.shape[1]} x {photo.shape[0]}, {sharers.sum()} intermediates",
-                "without reuse": f"{sharers @ trace.size:,} bytes",
-                "planned": f"{loaded.pool_bytes:,} bytes",
-                "lower bound": f"{trace.lower_bound:,} bytes",
-                "mapping copied": f"yes, {copied:,} bytes" if copied else "no, 0 bytes",
-                "against NumPy": f"differs by at most {difference} of 255",
-            }
-        )
-        if difference > 1:  # rounding may differ by one
-            complain("error: the result differs from NumPy's")
-            return NO_FIT
-        if queue is None:
-            _time(contenders.on_numpy(loaded, layers, photo))
-        else:
-            _time(contenders.on_opencl(loaded, layers, photo, queue))
-    _save(result, args.output)
+    plain, *others = (each.result for each in outcomes)
+    difference = max((np.maximum(plain, each) - np.minimum(plain, each)).max() for each in others)
+    say("", f"The results differ from the plain call's by at most {difference} of 255.")
+    if difference > 1:  # rounding may differ by one
+        complain("error: a result differs from NumPy's")
+        return NO_FIT
+    _save(others[-1][:height, :width], args.output)
     return SUCCESS
+
+
+def _repeated(photo: NDArray[np.uint8], megapixels: int) -> NDArray[np.uint8]:
+    """The photograph and its mirror images, so that it gains no new edge."""
+    (height, width), pixels = photo.shape[:2], megapixels * 10**6
+    if height * width >= pixels:
+        return photo
+    wide = max(width, min(math.isqrt(pixels * 4 // 3), pixels // height))
+    high = max(height, pixels // wide)
+    return np.pad(photo, ((0, high - height), (0, wide - width), (0, 0)), "symmetric")
 
 
 def _queue() -> Any:
@@ -80,7 +73,7 @@ def _queue() -> Any:
     try:
         return default_queue()
     except am.StateError as reason:
-        say(f"Running on NumPy: {reason}")
+        say("", f"OpenCL is left out: {reason}")
         return None
 
 
@@ -101,20 +94,12 @@ def _save(result: NDArray[np.uint8], path: Path) -> None:
     from PIL import Image
 
     encoded = io.BytesIO()
-    Image.fromarray(result).save(encoded, "PNG")
+    Image.fromarray(result).save(encoded, "PNG", compress_level=1)
     write_whole(path, encoded.getvalue())
-    _report({"saved": str(path)})
+    say(f"Saved {path}.")
 
 
-def _time(entrants: list[contenders.Contender]) -> None:
-    rounds = [
-        [timeit.timeit(each.frame, number=1) for each in entrants] for _ in range(_FRAMES + 1)
-    ]
-    say(f"time per frame, median of {_FRAMES}, and memory held:")
-    for each, seconds in zip(entrants, zip(*rounds[1:], strict=True), strict=True):
-        milliseconds = f"{1e3 * statistics.median(seconds):.2f} ms"
-        _report({f"  {each.name}": f"{milliseconds:<12}{each.bytes_held:,} bytes"})
-
-
-def _report(facts: dict[str, str]) -> None:
-    say(*(f"{name:<24}{fact}" for name, fact in facts.items()))
+def _report(title: str, outcomes: list[contenders.Outcome]) -> None:
+    say("", f"{title}: the time of a frame, and the memory beside the picture and its result")
+    for name, _, seconds, nbytes in outcomes:
+        say(f"  {name:<22}{1e3 * seconds:8.1f} ms{nbytes:14,} bytes")

@@ -10,13 +10,13 @@ import pyopencl as cl
 from armalloc.cli._demo.pipeline import Layers
 from armalloc.opencl._driver.device import build_quietly
 
-TILE = (32, 4)
+GROUP = (32, 4)
 
 
 def launch(kernel: cl.Kernel, queue: cl.CommandQueue, *arrays: Any) -> None:
     height, width = arrays[-1].shape[:2]
-    grid = (width + -width % TILE[0], height + -height % TILE[1])
-    kernel(queue, grid, TILE, *[a.data for a in arrays], height, width, *arrays[0].shape[:2])
+    grid = (width + -width % GROUP[0], height + -height % GROUP[1])
+    kernel(queue, grid, GROUP, *[a.data for a in arrays], height, width, *arrays[0].shape[:2])
 
 
 def build(context: cl.Context) -> Layers:

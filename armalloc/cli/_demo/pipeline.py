@@ -7,8 +7,11 @@ import numpy as np
 
 import armalloc as am
 
-LEVELS = 6
+LEVELS = 3
 IN_PLACE = {"boost", "add"}  # each pixel of their result needs only the same one of their inputs
+HALOS = {"shrink_y": 2, "grow_y": 1}  # the other kernels read only the row that they write
+# The whole pipeline reaches this many rows, and halves their number at each level.
+HALO, MULTIPLE = 3 * (2**LEVELS - 1), 2**LEVELS
 Layers = Mapping[str, Callable[..., object]]
 
 
@@ -37,29 +40,26 @@ def enhance(step: Callable[..., Any], photo: Any) -> Any:
 
 
 def as_network(layers: Layers, shape: tuple[int, ...]) -> am.Network:
-    """With armalloc: each step becomes a layer, and the runtime works out the lifetimes."""
+    """With armalloc: each step becomes a layer, and the runtime works out the tiles."""
     network = am.Network()
 
     def record(kernel: str, shape: Any, dtype: Any, *inputs: Any) -> Any:
-        info = am.TensorInfo(shape, dtype)
-        return network.add_layer(layers[kernel], inputs, info, inplace=kernel in IN_PLACE)
+        info, halo = am.TensorInfo(shape, dtype), HALOS.get(kernel, 0)
+        return network.add_layer(
+            layers[kernel], inputs, info, inplace=kernel in IN_PLACE, halo=halo
+        )
 
     photo = network.add_input("photo", am.TensorInfo(shape, np.uint8))
     network.add_output("result", enhance(record, photo))
     return network
 
 
-def run_directly(
-    layers: Layers, empty: Callable[..., Any], photo: Any, result: Any, *queue: Any
-) -> None:
+def run_directly(layers: Layers, empty: Callable[..., Any], photo: Any, *queue: Any) -> Any:
     """Without armalloc: a step works in place, or takes a new array from `empty`."""
 
     def run(kernel: str, shape: Any, dtype: Any, *inputs: Any) -> Any:
-        if kernel in IN_PLACE:
-            out = inputs[0]
-        else:
-            out = result if kernel == "recolour" else empty(shape, dtype)
+        out = inputs[0] if kernel in IN_PLACE else empty(shape, dtype)
         layers[kernel](*queue, *inputs, out)
         return out
 
-    enhance(run, photo)
+    return enhance(run, photo)
