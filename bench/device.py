@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import armalloc as am
-from armalloc.cli._demo import PHOTOGRAPH, contenders, pipeline
+from armalloc.cli._demo import PHOTOGRAPH, contenders
 from bench.harness import Figure, Options, in_turns, opencl_queue, timer
 
 MIB = 1 << 20
@@ -187,23 +187,12 @@ def staging(bench: Bench) -> Iterator[Figure]:
 
 
 def demo_at_4k(bench: Bench) -> Iterator[Figure]:
-    from armalloc.cli._demo import opencl_layers
-
     with Image.open(PHOTOGRAPH) as image:
         photo = np.array(image.resize((3840, 2160)))
-    layers = opencl_layers.build(bench.queue.context)
-    with am.Runtime(queue=bench.queue).load(
-        pipeline.as_network(layers, photo.shape), "GpuAcc"
-    ) as loaded:
-        frames = contenders.on_opencl(loaded, layers, photo, bench.queue)
-        number = 10 if bench.discrete else 1
-        ours, unpooled, pooled = in_turns(*(timer(f.frame, number) for f in frames), rounds=9)
-        yield Figure("the demo at 4K, a frame", "s", ours, "unpooled buffers", unpooled)
-        yield Figure("the demo at 4K, a frame", "s", ours, "MemoryPool", pooled, bench.on_card(1))
-        bound = [loaded.trace.lower_bound]
-        yield Figure(
-            "the demo at 4K, its pool", "B", [loaded.pool_bytes], "lower bound", bound, 1.02
-        )
+    *plain, ours = contenders.on_opencl(photo, bench.queue)
+    for peer, theirs in zip(("unpooled buffers", "MemoryPool"), plain, strict=True):
+        yield Figure("the demo at 4K, a frame", "s", [ours.seconds], peer, [theirs.seconds], 1)
+        yield Figure("the demo at 4K", "B", [ours.bytes_held], peer, [theirs.bytes_held], 0.25)
 
 
 def figures(options: Options) -> Iterator[Figure]:

@@ -46,14 +46,21 @@ def map_tiles(
 
     `fn` gets a part of each array, and returns an array or a tuple of them. An input is
     anything with a shape, a dtype and slicing, such as a memmap or an array of Zarr or HDF5. Other
-    arguments go to every tile as they are.
+    arguments go to every tile as they are. Several threads call `fn` at once.
+
+        blurred = map_tiles(scipy.ndimage.gaussian_filter, image, 2.0, halo=(8, 8))
+        map_tiles(smooth, source, halo=1, out=target, memory_limit="200MiB", progress=True)
+        total = map_tiles(np.sum, image, halo=0, reduce=np.add)
 
     halo: each element of a result depends only on inputs within this many places. An integer cuts
         the first axis. A tuple has an entry for each leading axis, or None to keep that whole.
+        It is 0 for arithmetic, k // 2 for a filter of size k, and the sum for a chain of filters.
     multiple: tiles start at multiples of this, for a function that works on blocks.
-    reduce: combines the tiles' results in order, as ``np.add`` does for a histogram.
+    reduce: combines the tiles' results in order, as ``np.add`` does for a histogram. A tuple has
+        one function for each result. The halo must be 0.
     out: where to write the result, or a tuple for several. It must not overlap an input.
-    memory_limit: bounds the memory beside the inputs and results, in bytes or as "200MiB".
+    memory_limit: bounds the memory beside the inputs and results, in bytes or as "200MiB". If no
+        tile fits, `OutOfMemoryError` gives the least limit that would do.
     threads: the most to use. By default there is one for each core.
     progress: True shows a bar. A function is called with the tiles done and the tiles in all.
     check: compare the tiles at every seam and corner. A halo that is too small raises `LayerError`.

@@ -23,7 +23,13 @@ class Value(Arithmetic):
     """An input, a constant, a state or a layer's result, to be passed to later layers.
 
     Arithmetic, comparisons, ufuncs, `np.where`, `np.clip` and `astype` each add a layer on the
-    host, and give its result, with NumPy's types and broadcasting.
+    host, and give its result, with NumPy's types and broadcasting:
+
+        d = (a - b) / (a + b + 1e-6)
+        net.add_output("y", np.where(d > 0, np.sqrt(abs(d)), 0))
+
+    Any other function needs `net.add_layer(fn, [value], returns=True)`. A value has no contents
+    until the network runs, so `bool(value)` raises; compare two values themselves with `is`.
 
     `value[2:8]`, `value[3]` and `value.reshape(-1)` are views of the same bytes. Where shapes
     change from run to run, `info` and `shape` are the largest, but a view that is made from

@@ -94,9 +94,9 @@ def test_exit_with_live_imports_and_maps(python, mode, source):
 def test_demo(python, mode, tmp_path):
     photo, result = tmp_path / "photo.png", tmp_path / "result.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)).save(photo)
-    output = python("-m", "armalloc", "demo", photo, "--output", result, mode=mode)
-    assert "NumPy on the host" not in output
-    assert ("no, 0 bytes" in output) == (mode != "card")
+    arguments = photo, "--output", result, "--megapixels", "0"
+    output = python("-m", "armalloc", "demo", *arguments, mode=mode)
+    assert "armalloc.Network" in output
     assert result.exists()
 
 
