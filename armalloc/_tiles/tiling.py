@@ -35,8 +35,10 @@ class Tiling:
                 raise seams.reaches_further(self._call.name, self._call.halo, where, gap)
 
     def compute(self, pool: Pool, index: int) -> Any:
-        """What the function returns for a tile."""
-        return self._call.tile(self._window(self._grid.tile(index)), pool)
+        """A reduction's result for a tile's core. Windows overlap, where a core is short."""
+        spans = self._grid.tile(index)
+        cores = [span._replace(window_start=span.start, window_stop=span.stop) for span in spans]
+        return self._call.tile(self._window(cores), pool)
 
     def _window(self, spans: Sequence[Span]) -> Index:
         return tuple(

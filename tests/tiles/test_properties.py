@@ -70,6 +70,27 @@ def test_tiles_give_what_the_whole_call_gives(seed):
 
 
 @given(st.integers(0, 2**32))
+def test_a_reduction_gets_each_element_once(seed):
+    rng = np.random.default_rng(seed)
+    rank = rng.integers(1, 4)
+    shape = rng.integers(*[(1, 90_000), (20, 400), (10, 50)][rank - 1], rank).tolist()
+    a = np.arange(np.prod(shape)).reshape(shape)
+    cut = int(rng.integers(1, rank + 1))
+    options = {"halo": [0] * cut, "multiple": rng.choice([1, 1, 2, 3], cut).tolist()}
+    options |= {"reduce": np.add, "threads": int(rng.integers(1, 5))}
+    ours = within_least_limit(
+        lambda n: am.map_tiles(lambda x: (x.size, x.sum()), a, memory_limit=n, **options),
+        int(a.nbytes * 2 ** rng.uniform(-3, 4)),
+    )
+    assert ours == (a.size, a.sum())
+
+
+def test_a_reduction_counts_a_short_last_tile_once():
+    for rows in range(880, 920):
+        assert am.map_tiles(np.sum, np.ones((rows, 700), "f4"), halo=0, reduce=np.add) == rows * 700
+
+
+@given(st.integers(0, 2**32))
 def test_a_halo_that_is_one_short_is_an_error(seed):
     rng = np.random.default_rng(seed)
     halos = rng.integers(1, 5, 2).tolist()
