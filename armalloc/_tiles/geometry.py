@@ -187,6 +187,11 @@ class Grid:
             sizes.append(min(max(inner, round_up(axis.least, step)) + ragged, axis.length))
         return tuple(sizes)
 
+    @cached_property
+    def share(self) -> float:
+        """The most of the array that one window covers."""
+        return math.prod(n / axis.length for n, axis in zip(self.window, self.axes, strict=True))
+
     def waiting_positions(self, threads: int) -> int:
         """About the most positions in seams that one of their two tiles has computed."""
         if not self.seams:

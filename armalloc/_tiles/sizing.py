@@ -16,9 +16,11 @@ from armalloc._tiles.geometry import Axis, Grid
 
 # Calling the function, and each array operation in it, costs as much as this many bytes.
 CALL = 16 << 10
-# Threads hand the GIL over around each array operation. For a tile, that costs this many bytes
-# among many threads, and a quarter of it between two. No other thread can run Python meanwhile.
-HANDOVER = 128 << 10
+# Threads hand the GIL over around each array operation, which costs a tile this many bytes.
+HANDOVER = 48 << 10
+# Among many threads each handover wakes a sleeper, and only one can happen at a time. So tiles end
+# no more often than one in this many bytes. It was 0.85 ms for 20 operations on 16 cores.
+CONVOY = 448 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
 ROW = 128
 # Each doubling of a thread's memory beyond the cache adds this much for each byte.
@@ -28,8 +30,9 @@ HALO, MOST_FOR_HALO = 0.25, 2.0
 # Each byte of a chunk costs this much to read, wanted or not; to write; and to write in part, which
 # means reading and writing the whole chunk while other threads wait.
 DECODE, ENCODE, REWRITE = 2.0, 2.0, 12.0
-# Several threads' tiles never cover more of the array than this, and only to be twice as fast.
-MOST_IN_FLIGHT = 0.25
+# Several threads' tiles never cover more of the array than the first share. Covering the second
+# would count as taking twice the time.
+MOST_IN_FLIGHT, DOUBLES_TIME = 0.25, 0.29
 # A reproducible grid is the best one for this machine, whatever the real one is.
 NOMINAL_THREADS, NOMINAL_CACHE = 8, 1 << 20
 
@@ -78,18 +81,21 @@ def choose_tiles(
     most, cached = (NOMINAL_THREADS, NOMINAL_CACHE) if reproducible else (threads, cache_bytes())
 
     def allowed(grid: Grid, count: int) -> bool:
-        spare = count == 1 or count * _share(grid) <= MOST_IN_FLIGHT
+        spare = count == 1 or count * grid.share <= MOST_IN_FLIGHT
         return spare and (limit is None or cost.memory(grid, count) <= limit)
 
-    def score(choice: tuple[Grid, int]) -> float:
-        grid, count = choice
-        return _time(grid, cost, count, cached) * (1 + (count * _share(grid) / MOST_IN_FLIGHT) ** 2)
-
-    options = [(grid, count) for grid in grids for count in _fewer(most) if allowed(grid, count)]
+    options = []
+    for grid in grids:
+        tile = _tile_time(grid, cost, cached)
+        options += [
+            (_time(grid, tile, count) * (1 + (count * grid.share / DOUBLES_TIME) ** 2), grid, count)
+            for count in _fewer(most)
+            if allowed(grid, count)
+        ]
     if not options:
         grid = min(grids, key=lambda grid: cost.memory(grid, 1))
         return Choice(grid, 1, cost.memory(grid, 1))
-    grid, count = min(options, key=score)
+    _, grid, count = min(options, key=lambda option: option[0])
     if reproducible:
         count = next(count for count in range(threads, 0, -1) if allowed(grid, count))
     return Choice(grid, count, cost.memory(grid, count))
@@ -107,11 +113,7 @@ def cache_bytes() -> int:
 def _fewer(threads: int) -> Iterator[int]:
     while threads:
         yield threads
-        threads = threads * 3 // 4
-
-
-def _share(grid: Grid) -> float:
-    return math.prod(size / axis.length for size, axis in zip(grid.window, grid.axes, strict=True))
+        threads = threads * 7 // 8
 
 
 def shrinking_grids(axes: Sequence[Axis], cost: Cost, seams: bool) -> Iterator[Grid]:
@@ -178,8 +180,13 @@ def _written_length(axis: Axis, core: int) -> int:
     return core
 
 
-def _time(grid: Grid, cost: Cost, threads: int, cached: int) -> float:
+def _tile_time(grid: Grid, cost: Cost, cached: int) -> float:
     doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
     halo = max((axis.reach.halo for axis in grid.axes if axis.reach), default=0)
-    tile = CALL + _work(grid, cost) * (1 + min(HALO * halo, MOST_FOR_HALO) + CACHE_MISS * doublings)
-    return -(-grid.count // threads) * tile + grid.count * HANDOVER * (1 - 1 / threads) ** 2
+    return CALL + _work(grid, cost) * (1 + min(HALO * halo, MOST_FOR_HALO) + CACHE_MISS * doublings)
+
+
+def _time(grid: Grid, tile: float, threads: int) -> float:
+    parallel = -(-grid.count // threads) * (tile + HANDOVER * (threads > 1))
+    # The longer of the two sets the pace, and both matter only where they are alike.
+    return math.hypot(parallel, grid.count * CONVOY * (1 - 1 / threads) ** 4)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from armalloc._tensor_info import TensorInfo
 
-# np.where has no `out`, so it is called on so many elements at a time.
-WHERE_BLOCK = 1 << 16
+# np.where has no `out`, so it is called on so many elements at a time. That is a whole tile, since
+# each call hands over the GIL.
+WHERE_BLOCK = 1 << 20
 
 
 class Elementwise:

@@ -116,7 +116,8 @@ def test_formulas(function):
 
 
 @pytest.mark.parametrize("shape", [(200_000,), (700, 300), (2, 1, 70_000)])
-def test_where_on_more_than_a_block(shape):
+def test_where_on_more_than_a_block(shape, monkeypatch):
+    monkeypatch.setattr("armalloc.runtime._elementwise.WHERE_BLOCK", 1 << 16)
     x = random_array(np.random.default_rng(0), shape, np.float32)
 
     def function(x):
