@@ -7,7 +7,6 @@ import time
 import h5py
 import numpy as np
 import pytest
-import zarr
 
 import armalloc as am
 from armalloc._tiles.scheduler import run_tiles
@@ -15,6 +14,7 @@ from armalloc._tiles.storage import storage_of
 from tests.support import run_python
 from tests.tiles.functions import Watched, assert_same, blur, noise
 
+zarr = pytest.importorskip("zarr")
 IMAGE = noise(900, 500)
 
 
