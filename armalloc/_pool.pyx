@@ -120,7 +120,7 @@ cdef class ViewTable:
 
 
 cdef class PlannedPool:
-    """The regions of one blob or offset plan. Lifetime managers make pools."""
+    """The `regions` of one blob or offset plan. A lifetime manager's `create_pool` makes one."""
 
     def __cinit__(self):
         self.regions = ()
@@ -129,6 +129,7 @@ cdef class PlannedPool:
 
     @property
     def size(self):
+        """The bytes of all its regions."""
         return sum([region.size for region in self.regions])
 
 
@@ -179,7 +180,12 @@ cdef int discard(list items, item) except -1:
 
 
 cdef class PoolManager:
-    """Lends pools. The last one unlocked goes first; waiting threads are served in order."""
+    """PoolManager()\n--\n
+    Lends pools, each to one holder at a time. Give it to a `MemoryManagerOnDemand`.
+
+    The last pool unlocked goes first, and waiting threads are served in order. Groups lock and
+    unlock pools for you.
+    """
 
     def __cinit__(self):
         self.pools = []
@@ -187,6 +193,7 @@ cdef class PoolManager:
 
     @property
     def num_pools(self):
+        """The number of pools, free or locked."""
         return len(self.pools)
 
     @property
@@ -200,17 +207,18 @@ cdef class PoolManager:
         return first[0].size if first else None
 
     def register_pool(self, pool):
-        """Add a pool. All pools must be free."""
+        """Add a pool that `create_pool` made. All pools must be free."""
         self._register([pool])
 
     def lock_pool(self, timeout=None):
-        """Return a free pool, waiting at most `timeout` seconds for one."""
+        """Return a free pool. Raises `PoolTimeoutError` if none comes in `timeout` seconds."""
         pool = self.take(timeout, CALLER, False)
         if pool is None:
             raise StateError("there are no pools; call populate() or register_pool() first")
         return pool
 
     def unlock_pool(self, pool):
+        """Give back a pool that `lock_pool` returned. Any thread may do so."""
         cdef PlannedPool mine
         with cython.critical_section(self):
             for mine in self.pools:

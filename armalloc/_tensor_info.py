@@ -16,7 +16,10 @@ _MAX_DIMENSIONS = 64  # NumPy's
 
 @dataclass(frozen=True, init=False)
 class TensorInfo:
-    """The shape and type of a dense tensor in C order."""
+    """The `shape` and `dtype` of a dense tensor in C order, and its size as `nbytes`.
+
+    The shape may be one integer. The type holds no Python objects. An info is immutable.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

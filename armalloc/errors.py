@@ -13,7 +13,7 @@ __all__ = [
 
 
 class ArmallocError(Exception):
-    """The base of every armalloc error."""
+    """The base of every armalloc error. The object that raised it stays usable."""
 
 
 class TraceError(ArmallocError, ValueError):
@@ -37,19 +37,19 @@ class PlanError(ArmallocError):
 
 
 class StateError(ArmallocError, RuntimeError):
-    """A call out of order."""
+    """A call out of order, such as using a tensor outside its group's `with` block."""
 
 
 class PoolTimeoutError(ArmallocError, TimeoutError):
-    """No pool came free in time."""
+    """No pool, or no state of a network, came free within the `timeout`."""
 
 
 class OutOfMemoryError(ArmallocError, MemoryError):
-    """A limit, the host or the device is exhausted."""
+    """A request exceeds a limit that was set, or what the host or the device can give."""
 
 
 class MemoryImportError(ArmallocError):
-    """Memory cannot be used in place."""
+    """Memory cannot be used in place, or an allocator gave a bad block. The message says why."""
 
 
 class LayerError(ArmallocError):

@@ -17,9 +17,15 @@ from armalloc.planning import Trace
 
 
 cdef class MemoryGroup:
-    """Tensors whose lifetimes are planned together, and that take a pool together.
+    """MemoryGroup(manager=None, queue=None)\n--\n
+    Tensors whose lifetimes are planned together, and that take a pool together.
 
-    Without a manager, each tensor takes memory of its own.
+    Begin each life with `tensor`, and end it with `end`. Then populate the `manager`, and use the
+    tensors inside `with group:`, in the order that you declared. They keep no contents from one
+    block to the next. Without a manager, each tensor takes memory of its own.
+
+    `queue` is the in-order OpenCL queue that uses them, by default the allocator's. For another
+    thread, make a `clone`, and reach its tensors as `clone[tensor]`.
     """
 
     cdef PoolHold hold  # set once, by __init__
@@ -72,11 +78,11 @@ cdef class MemoryGroup:
 
     @property
     def trace(self):
-        """The recorded lifetimes."""
+        """The recorded lifetimes, as a `Trace`."""
         return trace_of(self._hold.lifetimes.snapshot()[1])
 
     def tensor(self, shape, dtype, alignment=0, name=None):
-        """Make a tensor, and begin its life."""
+        """Make a `Tensor`, and begin its life. Unless it is ended, it lives to the end."""
         tensor = Tensor(shape, dtype, alignment, name=name)
         self.manage(tensor)
         if self._hold.lifetime_manager is None:
@@ -85,7 +91,7 @@ cdef class MemoryGroup:
 
     @cython.always_allow_keywords(True)
     def manage(self, tensor):
-        """Begin a tensor's life."""
+        """Begin the life of a `Tensor` that has no memory and no group yet."""
         cdef Tensor managed = checked_instance(tensor, Tensor, "tensor")
         cdef PoolHold hold = self.current_hold()
         if hold.lifetime_manager is None:
@@ -119,12 +125,18 @@ cdef class MemoryGroup:
         return self.member(original.index)
 
     def acquire(self, timeout=None):
-        """Take a pool, waiting at most `timeout` seconds for one. Any thread may release it."""
+        """Take a pool, and so give the tensors memory. Any thread may release it.
+
+        Raises `PoolTimeoutError` if none comes free in `timeout` seconds.
+        """
         if timeout is not None or not self.acquired_quickly(False):
             self.current_hold().acquire_slowly(timeout, False)
 
     def release(self):
-        """Give the pool back. Does nothing if the group is not acquired."""
+        """Give the pool back. Arrays of the tensors become unusable, so copy what you need first.
+
+        Does nothing if the group is not acquired.
+        """
         if not self.released_quickly():
             self.current_hold().release_slowly()
 

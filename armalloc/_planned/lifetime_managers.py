@@ -1,5 +1,6 @@
 """Lifetime managers: they record each group's lifetimes, and make pools that fit every group."""
 
+import functools
 import itertools
 import threading
 from numbers import Real
@@ -54,17 +55,18 @@ class LifetimeManager(Uncopyable):
     _loose: Lifetimes  # of tensors that were started in no group
     _last_plans: tuple[Constraints, dict[int, GroupPlan]]  # by the lifetimes' number
 
+    def __init__(self, time_limit: float | None = None) -> None:
+        if time_limit is not None and not (isinstance(time_limit, Real) and time_limit >= 0):
+            raise TraceError(f"time_limit must be None, or seconds from 0 up, not {time_limit!r}")
+        self._time_limit = time_limit
+
+    @functools.wraps(__init__, assigned=())  # so that help() shows its arguments
     def __new__(cls, *_: Any, **__: Any) -> "Self":  # a subclass need not call __init__
         self = super().__new__(cls)
         self._lock, self._recorded = threading.RLock(), {}
         self._last_plans = Constraints.of(HostAllocator()), {}
         self._loose = self._new_lifetimes()
         return self
-
-    def __init__(self, time_limit: float | None = None) -> None:
-        if time_limit is not None and not (isinstance(time_limit, Real) and time_limit >= 0):
-            raise TraceError(f"time_limit must be None, or seconds from 0 up, not {time_limit!r}")
-        self._time_limit = time_limit
 
     def start_lifetime(self, tensor: Tensor) -> None:
         """Begin a life. Use `group.manage`: a tensor in no group only adds to the pool's size."""
@@ -176,12 +178,20 @@ class LifetimeManager(Uncopyable):
 
 
 class BlobLifetimeManager(LifetimeManager):
-    """Tensors use whole regions, one after the other. Every kind of memory allows it."""
+    """Plans tensors into whole regions, which they use in turn. Every kind of memory allows it.
+
+    It usually takes more bytes than an `OffsetLifetimeManager`. Blob plans need no search, so
+    `time_limit` has no effect.
+    """
 
     _at_offsets = False
 
 
 class OffsetLifetimeManager(LifetimeManager):
-    """Tensors lie at offsets in one region. It takes the fewest bytes."""
+    """Plans tensors at offsets in one region, which takes the fewest bytes.
+
+    A plan that exceeds the allocator's largest region is spread over several. `time_limit` lets the
+    planner search that many seconds for a smaller plan.
+    """
 
     _at_offsets = True

@@ -20,9 +20,17 @@ def checked_pool_count(num_pools: int) -> int:
 
 
 class MemoryManagerOnDemand(Uncopyable):
-    """Serves any number of groups from a few equal pools.
+    """Serves any number of groups from a few equal pools, each of which fits the largest group.
 
-    With `debug`, releasing a group warns of NumPy views that are still held.
+    `lifetime_manager` plans the pools, and `pool_manager` lends them. With `debug`, releasing a
+    group warns of NumPy views that are still held.
+
+        manager = MemoryManagerOnDemand(OffsetLifetimeManager(), PoolManager())
+        group = MemoryGroup(manager)
+        image = group.tensor((512, 512), "float32")
+        manager.populate(HostAllocator())
+        with group:
+            image.array[:] = 0
     """
 
     def __init__(
@@ -49,7 +57,10 @@ class MemoryManagerOnDemand(Uncopyable):
         return sum(region.size for region in shared_regions(placements))
 
     def populate(self, allocator: IAllocator, num_pools: int = 1) -> None:
-        """Plan all groups, and allocate the pools: all of them, or none."""
+        """Plan all groups, and allocate the pools: all of them, or none.
+
+        `num_pools` groups can then be acquired at once. To populate again, first call `clear`.
+        """
         count = checked_pool_count(num_pools)
         if self.pool_manager.num_pools:
             raise StateError("the manager is already populated; call clear() first")

@@ -21,7 +21,16 @@ from armalloc.memory._dma_buf import DmaBuf
 
 
 cdef class Tensor:
-    """A dense array whose memory comes from a group, from an allocator, or from the caller."""
+    """Tensor(shape, dtype, alignment=0, allocator=None, name=None)\n--\n
+    A dense array whose memory comes from a group, from an allocator, or from the caller.
+
+    It has none until its group is acquired, or until `allocate` or `import_memory`. Then reach it
+    by `array` on the host, by `buffer` or `cl_array` in OpenCL, or by `mapped` in either.
+
+    `alignment` is a power of two, in bytes, or 0 for the default. `allocator` serves a tensor in no
+    group; without one, the global allocator does, or else a `HostAllocator`. `name` appears in
+    errors and traces.
+    """
 
     def __init__(self, shape, dtype, alignment=0, allocator=None, name=None):
         if self._info is not None:
@@ -45,20 +54,24 @@ cdef class Tensor:
 
     @property
     def info(self):
+        """The shape and type, as a `TensorInfo`."""
         if self._info is None:
             raise StateError(f"{type(self).__name__}.__init__ must call Tensor.__init__")
         return self._info
 
     @property
     def shape(self):
+        """The length of each axis."""
         return self.info.shape
 
     @property
     def dtype(self):
+        """The NumPy type of the elements."""
         return self.info.dtype
 
     @property
     def nbytes(self):
+        """The bytes that the elements take, without padding."""
         return self.info.nbytes
 
     @property

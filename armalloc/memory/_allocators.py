@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 
 
 class MemorySource(enum.Flag):
-    """Where memory comes from. Each source has a bit of its own, so they combine with `|`."""
+    """Where memory comes from. Each source has a bit of its own, so they combine with `|`.
+
+    `MALLOC` is host memory, `DMA_BUF` a Linux dma-buf, and `DMA_BUF_PROTECTED` one that the host
+    may not touch. `UNDEFINED` is no source.
+    """
 
     __module__ = "armalloc.memory"  # which pickles name
 
@@ -52,6 +56,7 @@ class Region(Uncopyable):
 
     @property
     def size(self) -> int:
+        """The bytes that it holds."""
         return self._storage.size
 
     @property
@@ -117,7 +122,11 @@ _allocations: dict[int, Allocation] = {}
 
 
 class IAllocator:
-    """A source of memory. A subclass for host memory defines `allocate` and `free`."""
+    """A source of memory for pools and tensors.
+
+    A subclass for host memory defines `allocate`, which returns an aligned address or raises
+    `MemoryError`, and `free`, which comes once for each block, when its last view is gone.
+    """
 
     @property
     def alignment(self) -> int:
@@ -130,7 +139,10 @@ class IAllocator:
         return MAX_BYTES
 
     def allocate(self, size: int, alignment: int = 0) -> int:
-        """Return a handle to `size` bytes: an address, or a `cl_mem`."""
+        """Return a handle to `size` bytes, until `free`: an address, or a `cl_mem`.
+
+        `alignment` is a power of two, or 0 for the allocator's own.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define allocate(size, alignment)")
 
     def free(self, handle: int) -> None:
@@ -212,14 +224,16 @@ def checked_address(handle: Any, alignment: int, allocator: object) -> int:
 
 
 class HostAllocator(IAllocator):
-    """Aligned host memory, on huge pages from 4 MiB up."""
+    """An allocator of aligned host memory, on huge pages from 4 MiB up."""
 
     def allocate(self, size: int, alignment: int = 0) -> int:
+        """Return the address of `size` bytes, which stay until `free`."""
         allocation = Allocation(*self._checked_request(size, alignment))
         _allocations[allocation.address] = allocation
         return allocation.address
 
     def free(self, handle: int) -> None:
+        """Free an address that `allocate` returned. Any thread may do so, once."""
         if _allocations.pop(handle, None) is None:
             raise StateError(f"{handle!r} is no live allocation; free each address once")
 

@@ -9,7 +9,11 @@ from armalloc.memory._host_bytes import CACHE_LINE
 
 
 class ICustomAllocator(ABC):
-    """Gives a runtime its memory. Each block is freed once, on any thread, after its last use."""
+    """Gives a runtime its memory. Each block is freed once, on any thread, after its last use.
+
+    A subclass defines `allocate` and `free`, and sets `memory_source` unless its blocks are host
+    memory.
+    """
 
     memory_source: MemorySource = MemorySource.MALLOC
 
@@ -33,7 +37,7 @@ def source_of(custom: ICustomAllocator, supported: tuple[MemorySource, ...]) -> 
 
 
 class CustomAllocatorWrapper(IAllocator):
-    """Makes a custom allocator of host memory an IAllocator."""
+    """Makes an `ICustomAllocator` of host memory an `IAllocator`, for pools and tensors."""
 
     def __init__(self, custom: ICustomAllocator) -> None:
         source_of(custom, (MemorySource.MALLOC,))

@@ -77,18 +77,22 @@ class DmaBuf(Uncopyable):
 
     @property
     def size(self) -> int:
+        """The bytes, from `offset`, in which the tensor lies."""
         return self._size
 
     @property
     def protected(self) -> bool:
+        """Whether only devices may touch it, and not the host."""
         return self._protected
 
     @property
     def offset(self) -> int:
+        """Where the tensor starts in the dma-buf, in bytes."""
         return self._offset
 
     @property
     def row_stride(self) -> int | None:
+        """The bytes from one row to the next, or None where rows follow one another."""
         return self._row_stride
 
     def __repr__(self) -> str:

@@ -17,9 +17,10 @@ PASS_BUFFERS = 100_000  # passes beyond the second stop when they have placed th
 
 
 def plan_blobs(trace: Trace) -> BlobPlan:
-    """Give each buffer a whole blob, which it shares with buffers that it never meets.
+    """Give each buffer a whole blob, which it shares with buffers that are never live with it.
 
-    The same trace gives the same plan on any machine.
+    Use it where memory cannot be split at offsets. It usually needs more bytes than `plan`, and
+    allows no fixed offsets. The same trace gives the same plan on any machine.
     """
     checked_instance(trace, Trace, "trace")
     if len(pinned := np.flatnonzero(trace.fixed >= 0)):

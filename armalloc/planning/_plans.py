@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Progress:
-    """A search so far: its smallest plan and the peak live bytes, after ``elapsed`` seconds."""
+    """A search so far, as `plan` passes it to ``progress``.
+
+    ``size`` is the bytes of its smallest plan after ``elapsed`` seconds, and ``lower_bound`` is the
+    peak live bytes.
+    """
 
     size: int
     lower_bound: int
@@ -26,9 +30,11 @@ class Progress:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Result:
+    """A plan's picture shows its ``notes`` and marks its ``spans`` of time. Neither is stored."""
+
     trace: Trace
-    notes: ClassVar[tuple[str, ...]] = ()  # remarks for its picture; they are not saved or pickled
-    spans: ClassVar[tuple[tuple[int, int, str], ...]] = ()  # times that it marks, likewise
+    notes: ClassVar[tuple[str, ...]] = ()
+    spans: ClassVar[tuple[tuple[int, int, str], ...]] = ()
 
     def _freeze(self, name: str, count: int | None = None) -> None:
         """Check a column of `count` integers, by default one for each buffer, and keep a copy."""
@@ -42,7 +48,10 @@ class _Result:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(_Result):
-    """An offset for each buffer of ``trace``. ``optimal`` is true only where it is proven."""
+    """What `plan` returns: ``offsets`` has the offset in bytes of each buffer of ``trace``.
+
+    ``optimal`` is true only where it is proven that no plan is smaller. A plan is immutable.
+    """
 
     offsets: Column
     optimal: bool
@@ -76,10 +85,11 @@ class Plan(_Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BlobPlan(_Result):
-    """A blob for each buffer of ``trace``. A blob holds one live buffer at a time.
+    """What `plan_blobs` returns: a blob for each buffer of ``trace``.
 
-    ``sizes`` and ``alignments`` describe the blobs, largest first, and ``blob_of`` indexes them.
-    ``lower_bound`` is the sum, over k, of the largest k-th largest live buffer.
+    A blob holds one live buffer at a time. ``sizes`` and ``alignments`` describe the blobs, largest
+    first, and ``blob_of`` indexes them. ``lower_bound`` is the sum, over k, of the largest k-th
+    largest live buffer.
     """
 
     blob_of: Column

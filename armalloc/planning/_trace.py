@@ -76,11 +76,16 @@ def _unique_ids(ids: Sequence[object], count: int) -> tuple[str, ...]:
 class Trace:
     """Buffers and their lifetimes. Each lives from its ``lower`` to just before its ``upper``.
 
+    Times are integers in any unit, ``size`` is in bytes, and ``ids`` are unique names.
     ``alignment`` is one positive integer, or one for each buffer. ``fixed`` pins buffers to
     offsets, with -1 for those that the planner may place. ``hint`` is only carried through files.
     ``has_gaps`` says that the lifetimes overstate the real ones, so no plan claims a proof.
 
-    A trace is immutable, and its columns are read-only int64 arrays.
+    A trace is immutable, and its columns are read-only int64 arrays. A bad value raises
+    `TraceError`, with its row as ``index``.
+
+        trace = Trace(lower=[0, 3, 0], upper=[3, 9, 9], size=[4, 4, 4])
+        assert plan(trace).size == 8
     """
 
     lower: Column

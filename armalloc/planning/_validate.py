@@ -10,7 +10,11 @@ from armalloc.planning._trace import Trace, integer_column
 
 
 def validate(trace: Trace, offsets: ArrayLike, capacity: int | None = None) -> None:
-    """Raise `PlanError` unless `offsets` is a sound plan for `trace`, within any `capacity`."""
+    """Raise `PlanError` unless `offsets` is a sound plan for `trace`, within any `capacity`.
+
+    It finds collisions, misaligned offsets and fixed buffers that moved, and names the buffers. The
+    offsets may come from any planner: this shares no code with the solvers.
+    """
     checked_instance(trace, Trace, "trace")
     start = integer_column("offsets", offsets, len(trace), lambda index: trace.ids[index])
     end = start + trace.size

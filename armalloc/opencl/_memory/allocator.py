@@ -26,10 +26,10 @@ _allocations: dict[int, ClStorage] = {}
 
 
 class ClAllocator(IAllocator):
-    """OpenCL memory: on the host ("host"), or on the device ("device").
+    """An allocator of OpenCL memory, for the device of `queue`.
 
-    "auto" is "host" where the device's memory is the host's and the driver shares it, and "device"
-    elsewhere.
+    `placement` is "host" or "device". "auto" is "host" where the device's memory is the host's and
+    the driver shares it, and "device" elsewhere.
     """
 
     def __init__(
@@ -46,10 +46,12 @@ class ClAllocator(IAllocator):
 
     @property
     def queue(self) -> cl.CommandQueue:
+        """The queue for tensors whose group names none."""
         return self._queue
 
     @property
     def placement(self) -> Literal["host", "device"]:
+        """Where its memory lies: "host" or "device", and never "auto"."""
         return self._placement
 
     @property

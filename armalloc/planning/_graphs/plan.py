@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GraphPlan:
-    """An offset for each value of ``graph``, and the ``order`` in which to run its steps."""
+    """What `plan_graph` returns: an offset for each value of ``graph``.
+
+    The offsets hold only if the steps run in ``order``, which indexes ``graph.steps``.
+    ``buffer_plan`` is the `Plan` of the buffers in which the values lie.
+    """
 
     graph: Graph
     order: Sequence[int]

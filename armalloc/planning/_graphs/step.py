@@ -22,7 +22,7 @@ def checked_names(names: Any, what: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """An operation that ``reads`` some values and ``writes`` others.
+    """An operation with a ``name``, which ``reads`` some values of a graph and ``writes`` others.
 
     ``scratch`` is the bytes that it needs only while it runs, or a list of such sizes.
 
