@@ -173,7 +173,7 @@ def test_a_long_trace_keeps_the_peak_and_the_largest(python, folder):
 
 def test_endless_new_code_takes_bounded_memory(python):
     source = """
-        import weakref
+        import gc, weakref
         import numpy as np
         codes, kept = weakref.WeakSet(), []
         for number in range(40_000):
@@ -181,6 +181,7 @@ def test_endless_new_code_takes_bounded_memory(python):
             code = compile(text, f"made{number}.py", "exec")
             codes.add(code)
             exec(code)
+        gc.collect()  # on free-threaded Python, only the collector frees code objects
         print(len(codes))
     """
     _, output, report = python(*RUN, "script.py", source=source)

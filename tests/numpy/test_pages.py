@@ -288,9 +288,16 @@ def test_at_the_kernels_limit_on_mappings(spare):
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 17:
         pytest.skip("the limit is too high to reach quickly")
     run_python(f"""
-        import contextlib, mmap
+        import contextlib, mmap, sys
         from tests.numpy.tagged import run_programs
 
+        def report(failure):
+            # Free-threaded Python's collector needs memory of its own, and says so if it gets none.
+            if failure.exc_type is not MemoryError or "garbage collection" not in failure.err_msg:
+                sys.__unraisablehook__(failure)
+
+        if {spare == 0}:
+            sys.unraisablehook = report
         run_programs([0], 30)  # so that Python has imported all that it needs
         room = [bytes(200) for _ in range(100_000)][::100]
         taken = [None] * (1 << 17)
