@@ -118,6 +118,7 @@ class Grid:
             for axis, size in zip(axes, core, strict=True)
         )
         self.count = math.prod(self.counts)
+        self.halo = max((axis.reach.halo for axis in axes if axis.reach), default=0)
         # A whole cross-section of seams waits along the axis that advances slowest. So tiles go in
         # C order, unless that axis is so short that its cross-section is much of the array.
         order = [number for number, count in enumerate(self.counts) if count > 1]

@@ -17,7 +17,8 @@ from armalloc._tiles.geometry import Axis, Grid
 # Calling the function, and each array operation in it, costs as much as this many bytes.
 CALL = 16 << 10
 # Threads hand the GIL over around each array operation, which costs a tile this many bytes.
-HANDOVER = 48 << 10
+# Without a halo the operations are short, so threads meet at the GIL and sleep far more often.
+HANDOVER, HANDOVER_WITHOUT_HALO = 48 << 10, 320 << 10
 # Among many threads each handover wakes a sleeper, and only one can happen at a time. So tiles end
 # no more often than one in this many bytes. It was 0.85 ms for 20 operations on 16 cores.
 CONVOY = 448 << 10
@@ -30,9 +31,10 @@ HALO, MOST_FOR_HALO = 0.25, 2.0
 # Each byte of a chunk costs this much to read, wanted or not; to write; and to write in part, which
 # means reading and writing the whole chunk while other threads wait.
 DECODE, ENCODE, REWRITE = 2.0, 2.0, 12.0
-# Several threads' tiles never cover more of the array than the first share. Covering the second
-# would count as taking twice the time.
-MOST_IN_FLIGHT, DOUBLES_TIME = 0.25, 0.29
+# Several threads' tiles never cover more of the array than this.
+MOST_IN_FLIGHT = 0.25
+# Memory counts as time: each doubling as this much more, and this share of the array as twice.
+PER_DOUBLING, COSTLY_SHARE = 1.03, 0.32
 # A reproducible grid is the best one for this machine, whatever the real one is.
 NOMINAL_THREADS, NOMINAL_CACHE = 8, 1 << 20
 
@@ -88,7 +90,7 @@ def choose_tiles(
     for grid in grids:
         tile = _tile_time(grid, cost, cached)
         options += [
-            (_time(grid, tile, count) * (1 + (count * grid.share / DOUBLES_TIME) ** 2), grid, count)
+            (_time(grid, tile, count) * _penalty(count * grid.share), grid, count)
             for count in _fewer(most)
             if allowed(grid, count)
         ]
@@ -108,6 +110,11 @@ def cache_bytes() -> int:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return int(size.strip().removesuffix("K")) << 10 or NOMINAL_CACHE
     return NOMINAL_CACHE
+
+
+def _penalty(share: float) -> float:
+    """By what factor a choice must be faster, to be worth covering this share of the array."""
+    return math.pow(PER_DOUBLING, math.log2(share)) * (1 + (share / COSTLY_SHARE) ** 2)
 
 
 def _fewer(threads: int) -> Iterator[int]:
@@ -182,11 +189,12 @@ def _written_length(axis: Axis, core: int) -> int:
 
 def _tile_time(grid: Grid, cost: Cost, cached: int) -> float:
     doublings = math.log2(max(cost.working * math.prod(grid.window) / cached, 1))
-    halo = max((axis.reach.halo for axis in grid.axes if axis.reach), default=0)
-    return CALL + _work(grid, cost) * (1 + min(HALO * halo, MOST_FOR_HALO) + CACHE_MISS * doublings)
+    for_halo = min(HALO * grid.halo, MOST_FOR_HALO)
+    return CALL + _work(grid, cost) * (1 + for_halo + CACHE_MISS * doublings)
 
 
 def _time(grid: Grid, tile: float, threads: int) -> float:
-    parallel = -(-grid.count // threads) * (tile + HANDOVER * (threads > 1))
+    handover = HANDOVER if grid.halo else HANDOVER_WITHOUT_HALO
+    parallel = -(-grid.count // threads) * (tile + handover * (threads > 1))
     # The longer of the two sets the pace, and both matter only where they are alike.
     return math.hypot(parallel, grid.count * CONVOY * (1 - 1 / threads) ** 4)

@@ -17,7 +17,7 @@ from armalloc.cli._demo import numpy_layers, pipeline
 
 Picture = NDArray[np.uint8]
 FRAMES = 5
-POOLS = 1
+POOLS = 2  # so that transfers overlap kernels
 LEAST_LIMIT = 1 << 20
 LEAST_ROWS = 1024  # of the photograph, whose bytes leave room for a tile and its halo
 

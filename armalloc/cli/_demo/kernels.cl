@@ -1,6 +1,6 @@
 // Each kernel writes `out`, of h by w pixels. Its first input has in_h by in_w.
 #define SIZES int h, int w, int in_h, int in_w
-#define PIXEL const int x = get_global_id(0), y = get_global_id(1), i = y * w + x; \
+#define PIXEL const long x = get_global_id(0), y = get_global_id(1), i = y * w + x; \
               if (x >= w || y >= h) return
 // A driver for CPUs may call `clamp`, `fabs` and the like for each pixel, so these are macros.
 #define CLAMP(a, low, high) ((a) < (low) ? (low) : (a) > (high) ? (high) : (a))

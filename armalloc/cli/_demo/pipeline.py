@@ -7,7 +7,7 @@ import numpy as np
 
 import armalloc as am
 
-LEVELS = 3
+LEVELS = 2
 IN_PLACE = {"boost", "add"}  # each pixel of their result needs only the same one of their inputs
 HALOS = {"shrink_y": 2, "grow_y": 1}  # the other kernels read only the row that they write
 # The whole pipeline reaches this many rows, and halves their number at each level.
