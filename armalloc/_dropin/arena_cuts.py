@@ -1,4 +1,4 @@
-"""Cuts a plan into arenas that can come and go one by one, and counts what they cost."""
+"""Splits a plan into arenas that can come and go one by one, and counts what they cost."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,11 +12,8 @@ from armalloc.planning._regions import cut_into_regions
 from armalloc.planning._trace import Column
 
 Placer = Callable[[Trace], Column]  # gives the offsets of a plan
-# Unless one block is larger, a fine cut has arenas of this share of the plan.
-FINE_SHARE = 8
-# Small blocks get arenas of their own, so that they never keep a large one, where that costs only
-# this share of the plan.
-SLIGHT = 64
+SMALL_SHARE = 64  # the small blocks' own arenas may cost 1/64 of the plan
+MOST_ARENAS = 64  # roughly; shorter ranges are joined, or each block could get an arena of its own
 
 
 class Places(NamedTuple):
@@ -56,59 +53,47 @@ def staggered(offsets: Column, sizes: Column, step: int) -> Column:
     return moved
 
 
-def cut(trace: Trace, offsets: Column, largest: int, core: Core, place: Placer) -> Places:
-    """Arenas of up to `largest` bytes, cut again between blocks wherever that costs nothing."""
-    spread = cut_into_regions(trace, offsets, largest, place)
+def split_plan(trace: Trace, core: Core, place: Placer) -> Places:
+    """Plan the trace, and split the plan at each offset that no block spans."""
+    spread = cut_into_regions(trace, place(trace), core.max_region_size, place)
     bases = np.cumsum([0, *(region.size for region in spread.regions)])
     starts = bases[spread.region_of] + spread.offsets
     run_of, run_starts, _ = runs_of(starts, starts + trace.size)
-    # Short runs of one region stay together, or there could be an arena for each block.
     region_of_run = bases.searchsorted(run_starts, "right")
-    group = region_of_run + run_starts // max(bases[-1] // SLIGHT, 1)
+    group = region_of_run + run_starts // max(bases[-1] // MOST_ARENAS, 1)
     _, first_runs, arena_of_run = np.unique(group, return_index=True, return_inverse=True)
     arena_of = arena_of_run[run_of]
     offsets = starts - run_starts[first_runs][arena_of]
     sizes = np.zeros(len(first_runs), np.int64)
     for arena in range(len(sizes)):
         rows = arena_of == arena
-        if core.stagger:
-            moved = staggered(offsets[rows], trace.size[rows], core.alignment)
-            if (moved + trace.size[rows]).max() <= core.max_region_size:
-                offsets[rows] = moved
+        moved = staggered(offsets[rows], trace.size[rows], core.alignment)
+        if (moved + trace.size[rows]).max() <= core.max_region_size:
+            offsets[rows] = moved
         sizes[arena] = (offsets[rows] + trace.size[rows]).max()
     return Places(arena_of, offsets, sizes)
 
 
-def cuts_of(trace: Trace, core: Core, place: Placer) -> list[Places]:
-    """A fine cut, whose arenas are easily reused, and then a coarse one, which may be smaller."""
-    peak = trace.lower_bound
-    slight = np.zeros(len(trace), bool)
-    for share in 8 ** np.arange(1, 7):
-        rows = trace.size < trace.size.max() // share
-        if part_of(trace, rows).lower_bound * SLIGHT <= peak:
-            slight = rows
-            break
-    main = part_of(trace, ~slight)
-    offsets = place(main)
-    fine = min(max(int(main.size.max()), peak // FINE_SHARE), core.max_region_size)
-    cuts = [cut(main, offsets, largest, core, place) for largest in (fine, core.max_region_size)]
-    if not slight.any():
-        return cuts
-    apart = cuts_of(part_of(trace, slight), core, place)[-1]
-    joined = []
-    for places in cuts:
-        arena_of, offsets = np.empty((2, len(trace)), np.int64)
-        arena_of[~slight], offsets[~slight] = places.arena_of, places.offsets
-        arena_of[slight], offsets[slight] = apart.arena_of + len(places.arena_sizes), apart.offsets
-        joined.append(Places(arena_of, offsets, np.append(places.arena_sizes, apart.arena_sizes)))
-    return joined
+def split_into_arenas(trace: Trace, core: Core, place: Placer) -> Places:
+    """Small blocks get arenas of their own, so that one which survives never pins a large arena."""
+    below = (trace.size < trace.size.max() // 8**power for power in range(1, 7))
+    most = trace.lower_bound // SMALL_SHARE
+    small = next((rows for rows in below if part_of(trace, rows).lower_bound <= most), None)
+    if small is None or not small.any():
+        return split_plan(trace, core, place)
+    main = split_plan(part_of(trace, ~small), core, place)
+    apart = split_into_arenas(part_of(trace, small), core, place)
+    arena_of, offsets = np.empty((2, len(trace)), np.int64)
+    arena_of[~small], offsets[~small] = main.arena_of, main.offsets
+    arena_of[small], offsets[small] = apart.arena_of + len(main.arena_sizes), apart.offsets
+    return Places(arena_of, offsets, np.append(main.arena_sizes, apart.arena_sizes))
 
 
 def cost_of(places: Places, placed: Trace, others: Trace, results: list[Column]) -> int:
     """The most bytes needed at once: by those arenas that are in use and the heap's blocks, or by
     all arenas and the `results` of a pass that cannot take an arena's region for their own.
     """
-    # On a line that gives each arena a stretch of its own, a run is a time of unbroken use.
+    # On a line that gives each arena a range of its own, a run is a time of unbroken use.
     stride = int(placed.upper.max()) + 1
     shift = places.arena_of * stride
     _, starts, ends = runs_of(placed.lower + shift, placed.upper + shift)

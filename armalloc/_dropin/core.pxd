@@ -51,9 +51,7 @@ cdef class Core:
     cdef readonly Ledger ledger  # None unless debugging
     cdef readonly uint64_t guard  # bytes after each request; 0 unless debugging
     cdef readonly uint64_t alignment  # of arenas and their tenants
-    cdef readonly uint64_t stagger  # bytes by which to set large blocks apart in the cache, or 0
-    cdef readonly uint64_t largest_retailed  # requests up to this size get no place in an arena
-    cdef readonly bint has_regions  # so a small block that lasts can keep a large stretch idle
+    cdef readonly bint supports_arenas  # else `planned()` only records
     cdef Retailer retailer
     cdef int* mutex  # guards the fields below, and the heap
     cdef Block** spare_nodes  # the heap's

@@ -17,7 +17,6 @@ from armalloc._dropin.block cimport (
 from armalloc._dropin.debug cimport GUARD_BYTES
 from armalloc._dropin.tape cimport (
     LASTING,
-    RESIZED_BIT,
     TapeStep,
     tape_listens,
     tape_next_step,
@@ -27,7 +26,6 @@ from armalloc._dropin.tape cimport (
 from armalloc._dropin.tenancy cimport (
     admit,
     check_arena,
-    dissolve,
     dissolve_arenas,
     dissolve_if_astray,
     furnish_arena,
@@ -150,17 +148,13 @@ cdef class Core:
 
     cdef Block* resize(self, Block* block, uint64_t size) noexcept nogil:
         """An active block at another size, perhaps elsewhere; or NULL, with nothing changed."""
-        if block.arena != NULL:
-            dissolve(self, <Arena*>block.arena)
-        if size > block.size:
-            make_way(self, size - block.size)
         cdef uint64_t old_size = block.requested, tick = block.tick
         block = self.reshape(block, size + self.guard)
         if block != NULL:
             count_free(&self.counters, old_size)
             tape_record_free(&self.tape, tick)
             activate(self, block, size)
-            block.tick = self.record_allocation(size | bit(RESIZED_BIT), False)
+            block.tick = self.record_allocation(size, False)
         return block
 
     cdef void retire(self, Block* block) noexcept nogil:

@@ -49,7 +49,6 @@ cdef enum:
     SHRINKS = 2
     MOST_PAIRS = 8 << FILTER_BITS  # the filter is then cleared, before 4% of new pairs look old
     OVERSIZED = 3  # an empty region of so many times a request's size is worth leaving whole
-    LONE_OVERSIZED = 64  # the same for the only region, which a program may have made as a reserve
 
 
 # Sizes
@@ -141,8 +140,6 @@ cdef inline bint is_better_spared(Heap* heap, Block* hole, uint64_t size) noexce
     repeats itself must make do with what it has, once the budget is spent.
     """
     if hole.region.users or hole.size <= max(OVERSIZED * size, <uint64_t>SMALL_REGION):
-        return False
-    if hole.size == heap.held and hole.size <= LONE_OVERSIZED * size:
         return False
     cdef uint64_t pinned_idle = heap.held - heap.empty_bytes - heap.taken + hole.size - size
     if pinned_idle * BUDGET_SHARE <= heap.most_taken:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from armalloc._dropin.arena_cuts import SLIGHT, cost_of, cuts_of, part_of, peak_of
+from armalloc._dropin.arena_cuts import cost_of, part_of, peak_of, split_into_arenas
 from armalloc._dropin.core import Core
-from armalloc._dropin.one_pass import PLACE_IN_HEAP, PLACE_LASTING, RESIZED
+from armalloc._dropin.one_pass import PLACE_IN_HEAP, PLACE_LASTING
 from armalloc.planning import Trace
 from armalloc.planning._regions import quick_offsets
 from armalloc.planning._trace import Column
@@ -30,12 +30,8 @@ class Recording:
         freed_at = np.full(len(events), len(events))
         freed_at[~events[frees]] = frees
         self.upper = freed_at[self.lower]
-        asked = events[self.lower] & (RESIZED - 1)
-        self.size = asked + core.guard
+        self.size = events[self.lower] + core.guard
         self.lasting = self.upper == len(events)
-        resized = np.append(events >= RESIZED, [False, False])
-        self.placeable = ~(self.lasting | resized[self.lower] | resized[self.upper + 1])
-        self.placeable &= asked > core.largest_retailed
         kept = ~self.lasting
         self.trace = Trace(self.lower[kept], self.upper[kept], self.size[kept], core.alignment)
 
@@ -115,21 +111,19 @@ def lay_out(
     upper = np.concatenate([each.upper + starts[i] for i, each in enumerate(recordings)])
     size = -(-np.concatenate([each.size for each in recordings]) // core.alignment) * core.alignment
     whole, twin = Trace(lower, upper, size, core.alignment), timeline.first_twin[lower]
-    chosen = ~np.isin(twin, twin[~np.concatenate([each.placeable for each in recordings])])
+    lasting = np.concatenate([each.lasting for each in recordings])
+    chosen = ~np.isin(twin, twin[lasting])
     peak = peak_of(lower, upper, np.concatenate([each.size for each in recordings]))
 
     steps = np.zeros((starts[-1], 3), np.int64)
     steps[:, 0], steps[:, 1] = np.concatenate([each.events for each in recordings]), PLACE_IN_HEAP
-    steps[lower[np.concatenate([each.lasting for each in recordings])], 1] = PLACE_LASTING
+    steps[lower[lasting], 1] = PLACE_LASTING
     arena_sizes, allowance = [], peak + peak // 32
     if with_arenas and chosen.any():
         placed, others = part_of(whole, chosen), part_of(whole, ~chosen)
         results = [each.size[each.lasting] for each in recordings]
-        fine, coarse = cuts_of(placed, core, timeline.offsets_of)
-        fine_cost, coarse_cost = (cost_of(each, placed, others, results) for each in (fine, coarse))
-        places, cost = coarse, coarse_cost
-        if fine_cost <= max(coarse_cost, peak + peak // SLIGHT):
-            places, cost = fine, fine_cost
+        places = split_into_arenas(placed, core, timeline.offsets_of)
+        cost = cost_of(places, placed, others, results)
         if cost <= max(plain_bytes, allowance):
             steps[placed.lower, 1], steps[placed.lower, 2] = places.arena_of, places.offsets
             arena_sizes, allowance = places.arena_sizes.tolist(), max(cost, allowance)

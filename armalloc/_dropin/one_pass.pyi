@@ -16,7 +16,6 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 MOST_TAPES: int
-RESIZED: int
 PLACE_IN_HEAP: int
 PLACE_LASTING: int
 

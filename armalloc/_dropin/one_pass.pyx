@@ -16,7 +16,6 @@ from armalloc._dropin.tape cimport (
     IN_HEAP,
     LASTING,
     MAX_TAPES,
-    RESIZED_BIT,
     TapeStep,
     pthread_self,
     tapes_that_expect,
@@ -29,7 +28,7 @@ import functools
 from armalloc.errors import StateError
 
 # The tape's constants, for the planner.
-MOST_TAPES, RESIZED = <int>MAX_TAPES, bit(RESIZED_BIT)
+MOST_TAPES = <int>MAX_TAPES
 PLACE_IN_HEAP, PLACE_LASTING = <int>IN_HEAP, <int>LASTING
 
 # Only the thread whose turn it is calls these functions.

@@ -35,7 +35,7 @@ cdef class RegionCore(Core):
         self.heap = heap_new(granule, self.max_idle)
         if self.heap == NULL:
             raise MemoryError
-        self.spare_nodes, self.has_regions = &self.heap.spare_nodes, True
+        self.spare_nodes = &self.heap.spare_nodes
         self.alignment = max(self.alignment, self.heap.granule)
         return 0
 

@@ -137,9 +137,9 @@ class Replayer:
 
     @property
     def _may_have_arenas(self) -> bool:
-        # Pages move, so they gain nothing from arenas. Under a limit, one block could keep a whole
-        # arena from a pass that differs, and so fail where the plain pool does not.
-        return self.core.has_regions and self.core.limit == MAX_SIZE and self._pins < MOST_PINS
+        # Under a limit, one block could keep a whole arena from a pass that differs, and so fail
+        # where the plain pool does not.
+        return self.core.supports_arenas and self.core.limit == MAX_SIZE and self._pins < MOST_PINS
 
     def _adopt(self, layout: Layout) -> None:
         layout.leave_to_heap(self._survivors)

@@ -19,7 +19,6 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     MAX_EVENTS = 1 << 21
     MAX_TAPES = 8
-    RESIZED_BIT = 62  # set in an allocation that is the block just freed, at a new size
     # In place of an arena's number:
     IN_HEAP = -1  # the plan leaves the place of this temporary to the heap
     LASTING = -2  # it outlives the pass

@@ -12,7 +12,6 @@ from armalloc._dropin.tape cimport TapeStep, tape_listens, tape_next_step, tapes
 cdef enum:
     MAX_OBSTACLES = 256  # past so many waiting blocks, assume that one is in the way
     TRIFLE = 64 << 10  # bytes that are not worth giving up an arena for
-    RETAIL_STOCK = 1 << 20  # what the blocks for small requests may take, beyond the live ones
 
 
 cdef inline Arena* next_arena(Core core, uint64_t size) noexcept nogil:
@@ -60,8 +59,6 @@ cdef inline bint can_afford(Core core, uint64_t size) noexcept nogil:
     cdef uint64_t most = max(live + (live >> 5), core.expected_peak) + TRIFLE
     # Cap the budget at 1.25 times the peak live bytes; otherwise each growth justifies the next.
     most = max(most, min(core.counters.peak_managed_bytes, live + (live >> 2)))
-    if core.largest_retailed:
-        most += RETAIL_STOCK
     return core.pinned_bytes() + size <= most
 
 

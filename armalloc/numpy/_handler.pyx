@@ -101,7 +101,6 @@ cdef class Handler:
             self.largest_cell = (bit(self.slabs.slab_bits) // 8) & ~self.cell_mask
         self.unlocked_sizes = 0 if FREE_THREADED else self.largest_cell
         self.parked_sizes = 0 if FREE_THREADED or core.guard else LARGEST_PARKED
-        core.largest_retailed = self.largest_cell
         core.retailer = Retailer(<void*>self, return_idle, check_slabs)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
@@ -255,7 +254,7 @@ cdef inline bint park(Handler self, void* address) noexcept nogil:
     if self.parked_count == MOST_PARKED or self.core.max_idle < CACHES_FROM:
         return False
     cdef Block* block = <Block*>address_map_get(&self.blocks, address)
-    if block == NULL or block.size > LARGEST_PARKED or block.tick or block.arena != NULL:
+    if block == NULL or block.size > LARGEST_PARKED or block.tick:
         return False
     address_map_pop(&self.blocks, address)
     count_free(&self.core.counters, block.requested)

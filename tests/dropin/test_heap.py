@@ -20,8 +20,8 @@ def about(size):
 
 
 def test_neighbours_merge_into_one_hole(blocks, pool):
-    blocks.allocate(pool, 8 * MIB)
-    parts = [blocks.allocate(pool, 2 * MIB) for _ in range(4)]
+    blocks.allocate(pool, 6 * MIB)
+    parts = [blocks.allocate(pool, 2 * MIB) for _ in range(3)]
     assert pool.stats().regions == 1
     del parts[2], parts[0]
     assert pool.stats().largest_hole == about(2 * MIB)

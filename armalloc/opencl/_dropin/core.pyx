@@ -127,7 +127,7 @@ cdef class DeviceCore(RegionCore):
         self.setup(limit, bit(SIZE_BITS), debug)
         self.make_heap(alignment)
         self.max_region_size = min(limit, max_region_size)
-        self.stagger = self.heap.granule
+        self.supports_arenas = True
         self.make_buffer = make_buffer
         self.queues = tuple(queues)
         self.needs_fences, self.reuses = fenced or debug, reuses
@@ -144,7 +144,7 @@ cdef class DeviceCore(RegionCore):
 
     cdef int open_parent(self, HeapRegion* region) except -1:
         cdef Parent parent = Parent.__new__(Parent)
-        parent.origin = next(self.turns) % (1 << SHIFT_BITS) * self.stagger
+        parent.origin = next(self.turns) % (1 << SHIFT_BITS) * self.heap.granule
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
         try:
@@ -282,7 +282,7 @@ cdef class DeviceCore(RegionCore):
 
     cdef inline Cut find_slot(self, Block* block, uint64_t size):
         cdef uint64_t mixed = block.offset * 0x9E3779B97F4A7C15ULL
-        cdef uint64_t shift = (mixed >> (64 - SHIFT_BITS)) * self.stagger
+        cdef uint64_t shift = (mixed >> (64 - SHIFT_BITS)) * self.heap.granule
         cdef uint64_t offset = (<Parent>block.region.handle).origin + block.offset
         if shift + size + self.guard <= block.size:  # where rounding has left the room
             offset += shift
