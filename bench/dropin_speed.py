@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
@@ -89,7 +90,38 @@ def opencl_figures() -> Iterator[Figure]:
         yield Figure(f"{name}, once steady", "new driver buffers", [made], at_most=0)
 
 
+def strided_figures() -> Iterator[Figure]:
+    """Equal buffers at one offset within their pages compete for the same sets of a CPU's cache."""
+    queue = opencl_queue()
+    import pyopencl as cl
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    from armalloc.opencl import Pool
+
+    names = "abcdefgh"
+    source = f"""
+        kernel void add(global int* sum, {", ".join(f"global int* {name}" for name in names)}) {{
+            size_t i = get_global_id(0) * 1024 + get_global_id(1);
+            sum[i] = {" + ".join(f"{name}[i]" for name in names)};
+        }}"""
+    kernel = cl.Kernel(cl.Program(queue.context, source).build(), "add")
+
+    def add_columns(pool: Callable[[int], object]) -> None:
+        kernel(queue, (256, 1024), None, *[pool(1 << 20) for _ in range(9)]).wait()
+
+    planning = Pool(queue)
+    plain, planned, theirs = in_turns(
+        timer(partial(add_columns, Pool(queue)), 1),
+        timer(partial(planning.planned()(add_columns), planning), 1),
+        timer(partial(add_columns, MemoryPool(ImmediateAllocator(queue))), 1),
+    )
+    name = "OpenCL, a kernel down the columns of nine arrays"
+    yield Figure(name, "s", plain, "MemoryPool", theirs)
+    yield Figure(f"{name}, replayed", "s", planned, "MemoryPool", theirs)
+
+
 def figures(options: Options) -> Iterator[Figure]:
     yield from numpy_figures()
     yield from born_shared_figures()
     yield from opencl_figures()
+    yield from strided_figures()

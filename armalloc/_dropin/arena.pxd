@@ -1,4 +1,4 @@
-# An arena is one block of a heap, inside which a plan places other blocks: its tenants.
+# An arena is one block of a heap, inside which a plan places other blocks: its suballocations.
 # Needs no GIL; the caller locks.
 
 from libc.stdint cimport uint64_t
@@ -8,10 +8,10 @@ from armalloc._dropin.block cimport Block
 
 cdef struct Arena:
     uint64_t size
-    Block* block  # NULL until a tenant needs it, and whenever the heap has it back
-    Block* active  # two lists of tenants, which never overlap
+    Block* block  # its memory, or NULL while it is unbacked
+    Block* active  # two lists of suballocations, which never overlap
     Block* waiting
-    uint64_t shunned  # the first tick of a pass that must do without it
+    uint64_t skipped_in  # the first tick of a pass that may not use this arena
 
 
 cdef inline Block* sorted_downwards(Block* blocks) noexcept nogil:
@@ -36,12 +36,12 @@ cdef inline Block* sorted_downwards(Block* blocks) noexcept nogil:
     return blocks
 
 
-cdef inline Block* take_tenants(Arena* arena) noexcept nogil:
-    """Empty both lists into one, the highest tenant first."""
+cdef inline Block* take_suballocations(Arena* arena) noexcept nogil:
+    """Empty both lists into one, the highest suballocation first."""
     cdef Block** end = &arena.active
     while end[0] != NULL:
         end = &end[0].next
     end[0] = arena.waiting
-    cdef Block* tenants = sorted_downwards(arena.active)
+    cdef Block* suballocations = sorted_downwards(arena.active)
     arena.active = arena.waiting = NULL
-    return tenants
+    return suballocations

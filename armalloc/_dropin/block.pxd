@@ -1,4 +1,4 @@
-# The record of a stretch of memory, which every heap uses. It lies outside the memory.
+# The metadata of a range of memory, shared by both heaps. It is stored outside that memory.
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
@@ -19,14 +19,14 @@ cdef enum State:
     CLAIMED  # vacant, and about to be filled
 
 cdef struct HeapRegion:
-    void* handle  # the supplier's
+    void* handle  # set by the core that opened the region
     char* address  # where the host sees it, if it does
     uint64_t size
     uint64_t serial  # rises with each region that a heap takes
     uint64_t users  # blocks that are not holes
     int kind
-    bint worn  # it is returned, not kept, once it is empty
-    Block* first
+    bint retired  # the heap returns it to the driver as soon as it is empty
+    Block* first  # the lowest block
     HeapRegion* previous
     HeapRegion* next
 
@@ -46,10 +46,10 @@ cdef struct Block:
     void* owner  # the holdings that it is part of, or NULL
     Block* older  # these two link a pool's holes by their last use
     Block* newer
-    # For whoever took it:
+    # For the core that allocated it:
     uint64_t requested
-    uint64_t tick  # of its allocation, if that was recorded; else 0
-    void* arena  # of which it is a tenant, or NULL
+    uint64_t tick  # the position of its allocation in the pass log, or 0 if it was not logged
+    void* arena  # the arena that contains this suballocation, or NULL
 
 
 cdef inline uint64_t bit(int index) noexcept nogil:

@@ -2,12 +2,12 @@ from libc.stdint cimport int64_t, uint64_t
 
 from armalloc._dropin.arena cimport Arena
 from armalloc._dropin.block cimport Block
-from armalloc._dropin.debug cimport Ledger
-from armalloc._dropin.tape cimport Tape
+from armalloc._dropin.debug cimport DebugInfo
+from armalloc._dropin.pass_log cimport PassLog
 
 
-# Counters that change together are kept apart: compilers would merge neighbours into one vector
-# load, which stalls behind the separate stores.
+# Counters that change together are not neighbours. A compiler would merge their loads into one
+# vector load, which stalls behind the separate stores.
 cdef struct Counters:
     uint64_t active_bytes
     uint64_t peak_active_bytes
@@ -23,7 +23,7 @@ cdef struct Counters:
     uint64_t bad_frees
 
 # What a walk through a whole heap finds.
-cdef struct Census:
+cdef struct HeapWalk:
     uint64_t regions
     uint64_t idle_blocks
     uint64_t largest_hole
@@ -35,35 +35,35 @@ cdef struct Zeros:
     uint64_t start
     uint64_t end
 
-# Small blocks that a core's user cuts from larger ones, and counts among the active ones.
-cdef struct Retailer:
+# Callbacks to the NumPy handler, which divides blocks into cells and counts each cell as a block.
+cdef struct SlabCallbacks:
     void* context
     void (*return_idle)(void* context) noexcept nogil
-    # Returns the active blocks that it cut, less the blocks that it cut them from.
-    int64_t (*check)(void* context, Census* census) noexcept nogil
+    # Checks the slabs, and returns the live cells less the heap's blocks that the handler holds.
+    int64_t (*check)(void* context, HeapWalk* found) noexcept nogil
 
 
-# A block is active from `take` or `obtain` until `retire`, which is the program's free. It then
-# waits, for as long as something else may touch it, until `recycle`.
+# A block is active from `take` or `obtain` until the program frees it, which calls `deactivate`. It
+# then waits while a queue or a map may still touch it, until `recycle` makes it idle.
 cdef class Core:
     cdef readonly uint64_t limit
     cdef readonly uint64_t max_region_size
-    cdef readonly Ledger ledger  # None unless debugging
+    cdef readonly DebugInfo debug_info  # None unless debugging
     cdef readonly uint64_t guard  # bytes after each request; 0 unless debugging
-    cdef readonly uint64_t alignment  # of arenas and their tenants
+    cdef readonly uint64_t alignment  # of arenas and their suballocations
     cdef readonly bint supports_arenas  # else `planned()` only records
-    cdef Retailer retailer
+    cdef SlabCallbacks slab_callbacks
     cdef int* mutex  # guards the fields below, and the heap
     cdef Block** spare_nodes  # the heap's
     cdef uint64_t max_idle
-    cdef Tape tape
+    cdef PassLog log
     cdef Counters counters
     cdef Arena* arenas
     cdef size_t arena_count
     cdef size_t arenas_held
-    cdef uint64_t tenants  # active or waiting
+    cdef uint64_t suballocations  # active or waiting
     cdef uint64_t planned_peak  # the most bytes that a planned pass may take
-    cdef uint64_t expected_peak  # that, and the bytes that were live when the present pass began
+    cdef uint64_t expected_peak  # `planned_peak` plus the bytes live when this pass began
 
     # Call these with the lock. The first group is the heap, for a subclass to define.
     cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil
@@ -75,17 +75,17 @@ cdef class Core:
     cdef void shrink(self) noexcept nogil
     cdef uint64_t held_bytes(self) noexcept nogil
     cdef uint64_t pinned_bytes(self) noexcept nogil
-    cdef void walk(self, Census* census) noexcept nogil
+    cdef void walk(self, HeapWalk* found) noexcept nogil
     cdef void unlock_and_close(self) noexcept nogil
 
     cdef Block* take(self, uint64_t size) noexcept nogil
     cdef Block* obtain(self, uint64_t size) except? NULL nogil
     cdef Block* find_room(self, uint64_t size) except? NULL nogil
     cdef Block* resize(self, Block* block, uint64_t size) noexcept nogil
-    cdef void retire(self, Block* block) noexcept nogil
+    cdef void deactivate(self, Block* block) noexcept nogil
     cdef void recycle(self, Block* block) noexcept nogil
     cdef void release_idle(self) noexcept nogil
-    cdef void return_retailed(self) noexcept nogil
+    cdef void flush_caches(self) noexcept nogil
     cdef uint64_t record_allocation(self, int64_t event, bint in_arena) noexcept nogil
     cdef void forget_plan(self) noexcept nogil
 
@@ -94,9 +94,9 @@ cdef class Core:
     cdef void clear(self, Block* block, Zeros zeros) noexcept nogil
 
 
-cdef inline void require(Census* census, bint holds, const char* fault) noexcept nogil:
-    if not holds and census.fault == NULL:
-        census.fault = fault
+cdef inline void require(HeapWalk* found, bint holds, const char* fault) noexcept nogil:
+    if not holds and found.fault == NULL:
+        found.fault = fault
 
 
 cdef inline void count_allocation(Counters* counters, uint64_t size) noexcept nogil:

@@ -15,20 +15,20 @@ from armalloc._dropin.block cimport (
     remove_block,
 )
 from armalloc._dropin.debug cimport GUARD_BYTES
-from armalloc._dropin.tape cimport (
+from armalloc._dropin.pass_log cimport (
     LASTING,
-    TapeStep,
-    tape_listens,
-    tape_next_step,
-    tape_record,
-    tape_record_free,
+    PlanStep,
+    is_logging,
+    next_planned_step,
+    log_event,
+    log_free,
 )
-from armalloc._dropin.tenancy cimport (
-    admit,
+from armalloc._dropin.suballocation cimport (
+    suballocate,
     check_arena,
-    dissolve_arenas,
-    dissolve_if_astray,
-    furnish_arena,
+    release_arenas,
+    release_if_off_plan,
+    back_arena,
     make_way,
     next_arena,
 )
@@ -39,7 +39,7 @@ from armalloc.errors import ArmallocError, OutOfMemoryError
 MAX_SIZE = bit(SIZE_BITS)
 
 cdef enum:
-    OUSTS_RETAILED = 1 << 20  # before it grows by so much, the heap takes back idle small blocks
+    FLUSH_CACHES_FROM = 1 << 20  # a request of this size first empties the slab allocator's caches
 
 
 @cython.no_gc_clear
@@ -51,28 +51,28 @@ cdef class Core:
         self.limit = self.max_region_size = limit
         self.max_idle, self.alignment = max_idle, LARGE_ALIGNMENT
         if debug:
-            self.ledger, self.guard = Ledger(), GUARD_BYTES
-        self.tape.start = 1
+            self.debug_info, self.guard = DebugInfo(), GUARD_BYTES
+        self.log.start = 1
         return 0
 
     def __dealloc__(self):
-        free(self.tape.events)
+        free(self.log.events)
 
     # The heap
 
     cdef Block* fit(self, uint64_t size, bint exact) noexcept nogil:
-        """A block of idle memory, or NULL. An exact one is worth a search."""
+        """A block of idle memory, or NULL. With `exact`, its size is not rounded to a class."""
         return NULL
 
     cdef Block* grow(self, uint64_t size, bint exact) except? NULL nogil:
-        """A block by any means within the limit. May let go of the lock; an error leaves it so."""
+        """A block, growing within the limit if need be. It may unlock, and raises unlocked."""
         return NULL
 
     cdef void put_back(self, Block* block) noexcept nogil:
         pass
 
     cdef void divide(self, Block* lower, Block* upper) noexcept nogil:
-        """Make a new node the taken block from its offset up. If that is all, `lower` is gone."""
+        """Split a taken block at the new node's offset. If that is its start, drop `lower`."""
         pass
 
     cdef Block* reshape(self, Block* block, uint64_t size) noexcept nogil:
@@ -80,7 +80,7 @@ cdef class Core:
         return NULL
 
     cdef Zeros known_zeros(self, Block* block) noexcept nogil:
-        """Of the block that was taken last."""
+        """The part of the block taken last that already reads as zeros."""
         return Zeros(0, 0)
 
     cdef void clear(self, Block* block, Zeros zeros) noexcept nogil:
@@ -94,25 +94,25 @@ cdef class Core:
         return 0
 
     cdef uint64_t pinned_bytes(self) noexcept nogil:
-        """Of those held, the bytes that cannot make way for another block."""
+        """The bytes of regions that have a live block, and so cannot be returned."""
         return 0
 
-    cdef void walk(self, Census* census) noexcept nogil:
+    cdef void walk(self, HeapWalk* found) noexcept nogil:
         pass
 
     cdef void unlock_and_close(self) noexcept nogil:
-        """Let go of the lock, and then of the memory that could not be given back under it."""
+        """Unlock, then close the regions that were returned, since that calls the driver."""
         unlock(self.mutex)
 
     # A block's life
 
     cdef Block* take(self, uint64_t size) noexcept nogil:
         """A block from the memory at hand, or NULL. `size` is from 1 to 2**SIZE_BITS."""
-        dissolve_if_astray(self, size)
+        release_if_off_plan(self, size)
         cdef Arena* arena = next_arena(self, size)
         if arena != NULL and arena.block == NULL:
             return NULL
-        cdef Block* block = NULL if arena == NULL else admit(self, arena, size)
+        cdef Block* block = NULL if arena == NULL else suballocate(self, arena, size)
         if block == NULL:
             block = self.fit(size + self.guard, False)
         if block == NULL:
@@ -122,8 +122,8 @@ cdef class Core:
         return block
 
     cdef Block* obtain(self, uint64_t size) except? NULL nogil:
-        """A block by any means, or NULL. May let go of the lock; an error leaves it so."""
-        furnish_arena(self, size)
+        """As `take`, but the heap may grow. It may unlock meanwhile, and raises unlocked."""
+        back_arena(self, size)
         cdef Block* block = self.take(size)
         if block == NULL:
             block = self.find_room(size + self.guard)
@@ -133,16 +133,16 @@ cdef class Core:
         return block
 
     cdef Block* find_room(self, uint64_t size) except? NULL nogil:
-        """A block that is not yet counted, for which arenas and idle small blocks make way."""
+        """An uncounted block. Arenas and cached small blocks are released if it needs them."""
         make_way(self, size)
-        if size >= OUSTS_RETAILED:
-            self.return_retailed()
+        if size >= FLUSH_CACHES_FROM:
+            self.flush_caches()
         cdef Block* block = self.fit(size, False)
         if block == NULL:
             block = self.grow(size, False)
-        if block == NULL and (self.arenas_held or self.retailer.context != NULL):
-            dissolve_arenas(self)
-            self.return_retailed()
+        if block == NULL and (self.arenas_held or self.slab_callbacks.context != NULL):
+            release_arenas(self)
+            self.flush_caches()
             block = self.grow(size, False)
         return block
 
@@ -152,16 +152,16 @@ cdef class Core:
         block = self.reshape(block, size + self.guard)
         if block != NULL:
             count_free(&self.counters, old_size)
-            tape_record_free(&self.tape, tick)
+            log_free(&self.log, tick)
             activate(self, block, size)
             block.tick = self.record_allocation(size, False)
         return block
 
-    cdef void retire(self, Block* block) noexcept nogil:
+    cdef void deactivate(self, Block* block) noexcept nogil:
         count_free(&self.counters, block.requested)
         self.counters.waiting_blocks += 1
         self.counters.waiting_bytes += block.requested
-        tape_record_free(&self.tape, block.tick)
+        log_free(&self.log, block.tick)
         if block.arena != NULL:
             remove_block(&(<Arena*>block.arena).active, block)
             push_block(&(<Arena*>block.arena).waiting, block)
@@ -174,15 +174,15 @@ cdef class Core:
             return
         remove_block(&(<Arena*>block.arena).waiting, block)
         drop_node(self.spare_nodes, block)
-        self.tenants -= 1
+        self.suballocations -= 1
 
-    cdef void return_retailed(self) noexcept nogil:
-        if self.retailer.context != NULL:
-            self.retailer.return_idle(self.retailer.context)
+    cdef void flush_caches(self) noexcept nogil:
+        if self.slab_callbacks.context != NULL:
+            self.slab_callbacks.return_idle(self.slab_callbacks.context)
 
     cdef void release_idle(self) noexcept nogil:
-        dissolve_arenas(self)
-        self.return_retailed()
+        release_arenas(self)
+        self.flush_caches()
         self.shrink()
 
     def trim(self):
@@ -201,63 +201,63 @@ cdef class Core:
         self.unlock_and_close()
 
     cdef uint64_t record_allocation(self, int64_t event, bint in_arena) noexcept nogil:
-        """Returns its tick, or 0 outside a pass."""
-        if not tape_listens(&self.tape):
+        """Log an allocation and return its tick, or return 0 outside a pass."""
+        if not is_logging(&self.log):
             return 0
-        cdef TapeStep* step = tape_next_step(&self.tape, event)
+        cdef PlanStep* step = next_planned_step(&self.log, event)
         if step == NULL:
-            self.counters.missed += self.tape.start > 1
+            self.counters.missed += self.log.start > 1
         elif step.arena >= 0 and not in_arena:
             self.counters.missed += 1
         else:
             self.counters.replayed += step.arena != LASTING
-        cdef uint64_t tick = self.tape.start + self.tape.length
-        tape_record(&self.tape, event)
+        cdef uint64_t tick = self.log.start + self.log.length
+        log_event(&self.log, event)
         return tick
 
     cdef void forget_plan(self) noexcept nogil:
         cdef int index
-        dissolve_arenas(self)
-        for index in range(self.tape.planned_count):
-            free(self.tape.planned[index])
+        release_arenas(self)
+        for index in range(self.log.planned_count):
+            free(self.log.planned[index])
         free(self.arenas)
         self.arenas = NULL
         self.arena_count = self.planned_peak = 0
-        self.tape.planned_count = self.tape.matching = 0
+        self.log.planned_count = self.log.matching = 0
 
-    # Seeing inside
+    # Statistics and checks
 
-    def settle(self):
+    def recycle_waiting(self):
         """Recycle the waiting blocks that have come free."""
 
     def count(self):
-        self.settle()
+        self.recycle_waiting()
         lock(self.mutex)
         cdef Counters counters = self.counters
         cdef uint64_t held = self.held_bytes()
         unlock(self.mutex)
         return dict(counters, managed_bytes=held)
 
-    def census(self):
+    def inspect_heap(self):
         """Walk the whole heap, count its blocks and check its invariants."""
-        cdef Census census = Census(0, 0, 0, 0, NULL)
+        cdef HeapWalk found = HeapWalk(0, 0, 0, 0, NULL)
         cdef size_t index
         lock(self.mutex)
-        self.walk(&census)
-        cdef int64_t known = census.taken_blocks + self.tenants - self.arenas_held
+        self.walk(&found)
+        cdef int64_t known = found.taken_blocks + self.suballocations - self.arenas_held
         for index in range(self.arena_count):
-            check_arena(&self.arenas[index], &census)
-        if self.retailer.context != NULL:
-            known += self.retailer.check(self.retailer.context, &census)
+            check_arena(&self.arenas[index], &found)
+        if self.slab_callbacks.context != NULL:
+            known += self.slab_callbacks.check(self.slab_callbacks.context, &found)
         cdef int64_t in_use = self.counters.active_blocks + self.counters.waiting_blocks
-        require(&census, known == in_use, "the blocks in use are miscounted")
+        require(&found, known == in_use, "the blocks in use are miscounted")
         unlock(self.mutex)
-        if census.fault != NULL:
-            raise ArmallocError(f"the pool's books are damaged: {census.fault.decode()}")
+        if found.fault != NULL:
+            raise ArmallocError(f"the pool's metadata is damaged: {found.fault.decode()}")
         return {
-            "regions": census.regions,
-            "idle_blocks": census.idle_blocks,
-            "largest_hole": census.largest_hole,
+            "regions": found.regions,
+            "idle_blocks": found.idle_blocks,
+            "largest_hole": found.largest_hole,
         }
 
     def exhausted(self, size):
@@ -274,5 +274,5 @@ cdef class Core:
             f"cannot allocate {size:,} bytes: {live:,} are live, "
             + (f"{waiting:,} wait for a queue or a map, " if waiting else "")
             + f"{counts['managed_bytes'] - live - waiting:,} are idle, "
-            f"and the largest hole is {self.census()['largest_hole']:,}. {advice}"
+            f"and the largest hole is {self.inspect_heap()['largest_hole']:,}. {advice}"
         )

@@ -1,11 +1,3 @@
-from cpython.ref cimport PyObject
-
-
-cdef extern from "Python.h":
-    # A free may happen while an exception is on its way. These set it aside, and put it back.
-    void PyErr_Fetch(PyObject** kind, PyObject** value, PyObject** traceback)
-    void PyErr_Restore(PyObject* kind, PyObject* value, PyObject* traceback)
-
 cdef enum:
     POISON = 0xFF  # reads as NaN, or as -1
     GUARD = 0xA5
@@ -14,7 +6,7 @@ cdef enum:
 cdef bint is_intact(const unsigned char* guard) noexcept nogil
 
 
-cdef class Ledger:
+cdef class DebugInfo:
     cdef readonly dict live  # a key of the pool's choice -> (size, origin)
     cdef dict overruns
 

@@ -6,7 +6,7 @@ POISON_PATTERN: bytes
 GUARD_PATTERN: bytes
 
 @final
-class Ledger:
+class DebugInfo:
     @property
     def live(self) -> dict[int, tuple[int, str]]: ...
     def add(self, key: int, size: int) -> tuple[int, str]: ...

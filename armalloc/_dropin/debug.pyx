@@ -1,4 +1,4 @@
-"""The records of `debug=True`: where each live block was allocated, and which were overrun."""
+"""The metadata of `debug=True`: where each live block was allocated, and which were overrun."""
 
 cimport cython
 from cpython.exc cimport PyErr_WarnEx
@@ -22,7 +22,7 @@ cdef str describe_overrun(tuple entry):
 
 
 @cython.final
-cdef class Ledger:
+cdef class DebugInfo:
     def __cinit__(self):
         self.live = {}
         self.overruns = {}

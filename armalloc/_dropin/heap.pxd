@@ -1,4 +1,4 @@
-# Offsets within regions that someone else supplies. Needs no GIL; the caller locks.
+# Allocates offsets within regions that the core supplies. Needs no GIL; the caller locks.
 
 from libc.stdint cimport uint64_t
 
@@ -14,25 +14,25 @@ cdef enum:
 cdef enum:
     SMALL  # made for requests under 32 KiB, so that those pin no large region
     LARGE
-    SEALED  # it serves no more, and goes with its last block. Its blocks leave no holes.
+    DRAINING  # it takes no new blocks, and is returned when its last block is freed
 
 cdef struct Heap:
     uint64_t granule  # a power of two that divides every offset and size
     uint64_t regions_made
     uint64_t held  # bytes of the regions in `busy` and `empty`
-    uint64_t held_by_kind[SEALED + 1]
+    uint64_t held_by_kind[DRAINING + 1]
     uint64_t empty_bytes
     uint64_t max_empty_bytes
     uint64_t taken  # bytes of the blocks that are not holes
     uint64_t most_taken
-    int replacements  # left until the next new pair; at 0 the program counts as repeating itself
-    int shrinks  # likewise
+    int replacements  # that are left; at 0 the program counts as repeating itself
+    int shrinks  # that are left. A new pair of sizes resets both
     bint is_shrinking  # it has returned its empty regions, and has yet to take one in their place
     HeapRegion busy  # heads of two rings; the longest empty comes first
     HeapRegion empty
-    HeapRegion* returned  # a chain of regions for the supplier to take back
+    HeapRegion* returned  # a chain of regions for the core to close
     Block* spare_nodes
-    Block* holes[SEALED]  # a tree for each kind
+    Block* holes[DRAINING]  # a tree for each kind
     uint64_t last_size
     uint64_t pair_count
     uint64_t pairs_seen[1 << FILTER_BITS]  # a Bloom filter of successive requests' size classes
@@ -53,7 +53,7 @@ cdef uint64_t heap_prepare_growth(
     Heap* heap, uint64_t size, uint64_t limit, uint64_t largest
 ) noexcept nogil
 cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil
-cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil
+cdef void heap_drain(Heap* heap, HeapRegion* region) noexcept nogil
 cdef void heap_trim(Heap* heap) noexcept nogil
 cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil
 

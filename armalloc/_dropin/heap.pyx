@@ -77,7 +77,7 @@ cdef inline bint is_within_budget(Heap* heap, uint64_t size) noexcept nogil:
 
 
 cdef inline void note_request(Heap* heap, uint64_t size) noexcept nogil:
-    """Single sizes would not do: a program whose shapes vary soon has seen them all."""
+    """Note a new pair of successive sizes. Single sizes recur even when shapes vary."""
     if size == heap.last_size:  # perhaps the same request, tried again
         return
     cdef uint64_t mixed = (heap.last_size * 0xC2B2AE3D27D4EB4FULL + size) * 0x9E3779B97F4A7C15ULL
@@ -166,7 +166,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint anywhere) noexcept 
     cdef int kind, own = kind_of(class_size(heap, size))
     cdef uint64_t needed
     cdef Block* hole
-    for kind in range(own, SEALED if anywhere else own + 1):
+    for kind in range(own, DRAINING if anywhere else own + 1):
         needed = round_up(size, unit_of(heap, kind))
         hole = best_fit(heap.holes[kind], needed)
         if hole != NULL and (anywhere or not is_better_spared(heap, hole, class_size(heap, size))):
@@ -177,7 +177,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint anywhere) noexcept 
 cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil:
     """As `Core.divide`."""
     cdef HeapRegion* region = lower.region
-    if region.kind == SEALED:
+    if region.kind == DRAINING:
         upper.size = end_of(lower) - upper.offset
         upper.state, lower.size = TAKEN, lower.size - upper.size
         lower.below = lower.above = NULL
@@ -194,7 +194,7 @@ cdef void heap_divide(Heap* heap, Block* lower, Block* upper) noexcept nogil:
 cdef void heap_give(Heap* heap, Block* block) noexcept nogil:
     cdef HeapRegion* region = block.region
     heap.taken -= block.size
-    if region.kind == SEALED:
+    if region.kind == DRAINING:
         drop_node(&heap.spare_nodes, block)
     else:
         if block.above != NULL and block.above.state == HOLE:
@@ -234,7 +234,7 @@ cdef inline void set_kind(Heap* heap, HeapRegion* region, int kind) noexcept nog
 
 cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept nogil:
     """Add a region of at least `heap_tight_size` and serve the request from it, or return it."""
-    region.kind, region.users, region.serial = SEALED, 1, heap.regions_made
+    region.kind, region.users, region.serial = DRAINING, 1, heap.regions_made
     heap.regions_made += 1
     append_region(region, &heap.busy)
     heap.held += region.size
@@ -252,9 +252,9 @@ cdef Block* heap_grow(Heap* heap, HeapRegion* region, uint64_t size) noexcept no
     return hole
 
 
-cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil:
-    """Give up the holes of a region that has a taken block, now and to come."""
-    if region.kind == SEALED:
+cdef void heap_drain(Heap* heap, HeapRegion* region) noexcept nogil:
+    """Stop allocating from a region that has a taken block."""
+    if region.kind == DRAINING:
         return
     cdef Block* block = region.first
     while block != NULL:
@@ -262,7 +262,7 @@ cdef void heap_seal(Heap* heap, HeapRegion* region) noexcept nogil:
             unfile_hole(heap, block)
             drop_node(&heap.spare_nodes, block)
         block = block.above
-    set_kind(heap, region, SEALED)
+    set_kind(heap, region, DRAINING)
     region.first = NULL
 
 
@@ -271,12 +271,12 @@ cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
     region.users -= 1
     if region.users:
         return
-    if region.kind == SEALED:
+    if region.kind == DRAINING:
         heap_return(heap, region)
         return
     move_region(region, &heap.empty)
     heap.empty_bytes += region.size
-    if region.worn or region.size > heap.max_empty_bytes:
+    if region.retired or region.size > heap.max_empty_bytes:
         heap_return(heap, region)
     while heap.empty_bytes > heap.max_empty_bytes:
         heap_return(heap, heap.empty.next)
@@ -286,14 +286,14 @@ cdef void heap_leave(Heap* heap, HeapRegion* region) noexcept nogil:
 
 
 cdef void heap_return(Heap* heap, HeapRegion* region) noexcept nogil:
-    """Hand a region back to the supplier. Unless the heap is ending, it has no users."""
+    """Queue a region for the core to close. Unless the heap is ending, it has no users."""
     cdef Block* block = region.first
     while block != NULL:
         if block.state == HOLE:
             unfile_hole(heap, block)
         drop_node(&heap.spare_nodes, block)
         block = block.above
-    if region.kind != SEALED and region.users == 0:
+    if region.kind != DRAINING and region.users == 0:
         heap.empty_bytes -= region.size
     heap.held_by_kind[region.kind] -= region.size
     heap.held -= region.size

@@ -6,49 +6,49 @@ from libc.string cimport memset
 
 from armalloc._dropin.block cimport HOLE, TAKEN, Block, HeapRegion
 from armalloc._dropin.core cimport require
-from armalloc._dropin.heap cimport SEALED
+from armalloc._dropin.heap cimport DRAINING
 from armalloc._dropin.hole_tree cimport precedes
 
 
-cdef uint64_t walk_region(Heap* heap, HeapRegion* region, Census* census) noexcept nogil:
+cdef uint64_t walk_region(Heap* heap, HeapRegion* region, HeapWalk* found) noexcept nogil:
     """Returns the bytes that are not holes."""
     cdef uint64_t end = 0, users = 0, taken = 0
     cdef Block* below = NULL
     cdef Block* block = region.first
     while block != NULL:
-        require(census, block.region == region and block.below == below, "a broken block chain")
-        require(census, block.offset == end, "blocks overlap or leave a gap")
-        require(census, block.size and block.size % heap.granule == 0, "a misaligned block")
+        require(found, block.region == region and block.below == below, "a broken block chain")
+        require(found, block.offset == end, "blocks overlap or leave a gap")
+        require(found, block.size and block.size % heap.granule == 0, "a misaligned block")
         end += block.size
         if block.state == HOLE:
-            require(census, below == NULL or below.state != HOLE, "two holes touch")
+            require(found, below == NULL or below.state != HOLE, "two holes touch")
         else:
             users, taken = users + 1, taken + block.size
         if block.state == TAKEN:
-            census.taken_blocks += 1
+            found.taken_blocks += 1
         else:
-            census.idle_blocks += 1
-            census.largest_hole = max(census.largest_hole, block.size)
+            found.idle_blocks += 1
+            found.largest_hole = max(found.largest_hole, block.size)
         below, block = block, block.above
-    require(census, end == region.size, "blocks do not fill their region")
-    require(census, users == region.users, "a region miscounts its users")
+    require(found, end == region.size, "blocks do not fill their region")
+    require(found, users == region.users, "a region miscounts its users")
     return taken
 
 
-cdef uint64_t walk_tree(Block* hole, Block* low, Block* high, Census* census) noexcept nogil:
+cdef uint64_t walk_tree(Block* hole, Block* low, Block* high, HeapWalk* found) noexcept nogil:
     """Check a subtree that must lie between `low` and `high`, and return its bytes."""
-    if hole == NULL or census.fault != NULL:
+    if hole == NULL or found.fault != NULL:
         return 0
-    require(census, hole.state == HOLE, "a block in use is listed as a hole")
-    require(census, low == NULL or precedes(low, hole), "holes are out of order")
-    require(census, high == NULL or precedes(hole, high), "holes are out of order")
-    cdef uint64_t before = walk_tree(hole.previous, low, hole, census)
-    return before + hole.size + walk_tree(hole.next, hole, high, census)
+    require(found, hole.state == HOLE, "a block in use is listed as a hole")
+    require(found, low == NULL or precedes(low, hole), "holes are out of order")
+    require(found, high == NULL or precedes(hole, high), "holes are out of order")
+    cdef uint64_t before = walk_tree(hole.previous, low, hole, found)
+    return before + hole.size + walk_tree(hole.next, hole, high, found)
 
 
-cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
-    cdef uint64_t held[SEALED + 1]
-    cdef uint64_t in_holes[SEALED + 1]
+cdef void walk_heap(Heap* heap, HeapWalk* found) noexcept nogil:
+    cdef uint64_t held[DRAINING + 1]
+    cdef uint64_t in_holes[DRAINING + 1]
     memset(held, 0, sizeof(held))
     memset(in_holes, 0, sizeof(in_holes))
 
@@ -60,26 +60,26 @@ cdef void walk_heap(Heap* heap, Census* census) noexcept nogil:
         ring = &heap.empty if index else &heap.busy
         region = ring.next
         while region != ring:
-            require(census, (region.users == 0) == index, "a region in the wrong ring")
-            census.regions += 1
+            require(found, (region.users == 0) == index, "a region in the wrong ring")
+            found.regions += 1
             held[region.kind] += region.size
             empty += region.size * index
-            if region.kind == SEALED:
-                census.taken_blocks += region.users
+            if region.kind == DRAINING:
+                found.taken_blocks += region.users
             else:
-                in_use = walk_region(heap, region, census)
+                in_use = walk_region(heap, region, found)
                 in_holes[region.kind] += region.size - in_use
                 taken += in_use
             region = region.next
 
     cdef uint64_t all_held = 0
-    for index in range(SEALED + 1):
-        require(census, held[index] == heap.held_by_kind[index], "a kind's bytes are miscounted")
+    for index in range(DRAINING + 1):
+        require(found, held[index] == heap.held_by_kind[index], "a kind's bytes are miscounted")
         all_held += held[index]
-    for index in range(SEALED):
-        listed = walk_tree(heap.holes[index], NULL, NULL, census)
-        require(census, listed == in_holes[index], "a hole is not listed")
-    require(census, all_held == heap.held, "held bytes are miscounted")
-    require(census, taken <= heap.taken <= taken + held[<int>SEALED], "taken bytes are miscounted")
-    require(census, empty == heap.empty_bytes, "empty bytes are miscounted")
-    require(census, empty <= heap.max_empty_bytes, "too much is idle")
+    for index in range(DRAINING):
+        listed = walk_tree(heap.holes[index], NULL, NULL, found)
+        require(found, listed == in_holes[index], "a hole is not listed")
+    require(found, all_held == heap.held, "held bytes are miscounted")
+    require(found, taken <= heap.taken <= taken + held[<int>DRAINING], "taken bytes are miscounted")
+    require(found, empty == heap.empty_bytes, "empty bytes are miscounted")
+    require(found, empty <= heap.max_empty_bytes, "too much is idle")

@@ -1,4 +1,4 @@
-"""Turns the tapes of a loop's passes into one set of arenas, and a place for each temporary."""
+"""Turns the logs of a loop's passes into one set of arenas, and a place for each temporary."""
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations, product
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from armalloc._dropin.arena_cuts import cost_of, part_of, peak_of, split_into_arenas
+from armalloc._dropin.arena_split import cost_of, part_of, peak_of, split_into_arenas
 from armalloc._dropin.core import Core
 from armalloc._dropin.one_pass import PLACE_IN_HEAP, PLACE_LASTING
 from armalloc.planning import Trace
@@ -15,16 +15,16 @@ from armalloc.planning._trace import Column
 
 
 def alike_for(one: Column, other: Column) -> int:
-    """The number of events with which two tapes both begin."""
+    """The number of events with which two logs both begin."""
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())
 
 
-class Recording:
-    """The allocations of a tape, as `tape.pxd` describes it. Lasting ones end with the tape."""
+class Allocations:
+    """The allocations of a log, as `pass_log.pxd` describes it. Lasting ones end with the log."""
 
-    def __init__(self, tape: bytes, core: Core) -> None:
-        self.events = events = np.frombuffer(tape, np.int64)
+    def __init__(self, log: bytes, core: Core) -> None:
+        self.events = events = np.frombuffer(log, np.int64)
         self.lower = np.flatnonzero(events > 0)
         frees = np.flatnonzero(events < 0)
         freed_at = np.full(len(events), len(events))
@@ -37,26 +37,26 @@ class Recording:
 
 
 class Timeline:
-    """Tapes one after another, so that they share their arenas.
+    """Logs one after another, so that they share their arenas.
 
     Where two begin alike, a pass cannot tell yet which it follows, so both must place each block of
     that beginning alike. Such blocks are twins.
     """
 
-    def __init__(self, tapes: Sequence[Column]) -> None:
-        self.starts = starts = np.cumsum([0, *map(len, tapes)])
+    def __init__(self, logs: Sequence[Column]) -> None:
+        self.starts = starts = np.cumsum([0, *map(len, logs)])
         self.first_twin = np.arange(starts[-1])  # for each event, its earliest twin, or itself
-        for one, other in combinations(range(len(tapes)), 2):
-            length = alike_for(tapes[one], tapes[other])
+        for one, other in combinations(range(len(logs)), 2):
+            length = alike_for(logs[one], logs[other])
             self.first_twin[starts[other] :][:length] = self.first_twin[starts[one] :][:length]
 
     def offsets_of(self, trace: Trace) -> Column:
-        """Plan the largest tape first, and each other around the places that it shares."""
+        """Plan the largest log first, and each other around the places that it shares."""
         twin = self.first_twin[trace.lower]
         if (twin == trace.lower).all():
             return quick_offsets(trace)
-        tape = self.starts.searchsorted(trace.lower, "right")
-        parts = [part_of(trace, tape == number) for number in np.unique(tape)]
+        log = self.starts.searchsorted(trace.lower, "right")
+        parts = [part_of(trace, log == number) for number in np.unique(log)]
         offsets = np.full(len(self.first_twin), -1)
         for part in sorted(parts, key=lambda part: -part.lower_bound):
             twins = self.first_twin[part.lower]
@@ -70,14 +70,14 @@ class Timeline:
 class Layout(NamedTuple):
     """The arguments of `adopt_plan`."""
 
-    tapes: list[Column]
+    logs: list[Column]
     arena_sizes: list[int]
     peak: int  # the most bytes that a pass may take, in arenas and the heap
 
-    def pinning(self, tape: bytes) -> set[tuple[int, int]]:
-        """The position and size of each tenant that outlives this pass, in a larger arena."""
-        events = np.frombuffer(tape, np.int64)
-        steps = max(self.tapes, key=lambda steps: alike_for(steps[:, 0], events))
+    def pinning(self, log: bytes) -> set[tuple[int, int]]:
+        """The position and size of each block that outlives this pass, in a larger arena."""
+        events = np.frombuffer(log, np.int64)
+        steps = max(self.logs, key=lambda steps: alike_for(steps[:, 0], events))
         lasting = np.zeros(len(events), bool)
         length = alike_for(steps[:, 0], events)
         lasting[:length] = steps[:length, 1] >= 0
@@ -89,39 +89,39 @@ class Layout(NamedTuple):
         return set(zip(positions.tolist(), events[positions].tolist(), strict=True))
 
     def leave_to_heap(self, events: Iterable[tuple[int, int]]) -> None:
-        """Unplace the allocations that have these positions and sizes, in whichever tape."""
-        for steps, (position, size) in product(self.tapes, events):
+        """Unplace the allocations that have these positions and sizes, in whichever log."""
+        for steps, (position, size) in product(self.logs, events):
             if position < len(steps) and steps[position, 0] == size and steps[position, 1] >= 0:
                 steps[position, 1] = PLACE_IN_HEAP
 
     def without_arenas(self) -> "Layout":
-        tapes = [steps.copy() for steps in self.tapes]
-        for steps in tapes:
+        logs = [steps.copy() for steps in self.logs]
+        for steps in logs:
             steps[steps[:, 1] >= 0, 1] = PLACE_IN_HEAP
-        return Layout(tapes, [], self.peak)
+        return Layout(logs, [], self.peak)
 
 
 def lay_out(
-    recordings: Sequence[Recording], core: Core, plain_bytes: int, with_arenas: bool
+    passes: Sequence[Allocations], core: Core, plain_bytes: int, with_arenas: bool
 ) -> Layout:
     """Where arenas would cost more than the `plain_bytes` that the heap needed, there are none."""
-    timeline = Timeline([each.events for each in recordings])
+    timeline = Timeline([each.events for each in passes])
     starts = timeline.starts
-    lower = np.concatenate([each.lower + starts[i] for i, each in enumerate(recordings)])
-    upper = np.concatenate([each.upper + starts[i] for i, each in enumerate(recordings)])
-    size = -(-np.concatenate([each.size for each in recordings]) // core.alignment) * core.alignment
+    lower = np.concatenate([each.lower + starts[i] for i, each in enumerate(passes)])
+    upper = np.concatenate([each.upper + starts[i] for i, each in enumerate(passes)])
+    size = -(-np.concatenate([each.size for each in passes]) // core.alignment) * core.alignment
     whole, twin = Trace(lower, upper, size, core.alignment), timeline.first_twin[lower]
-    lasting = np.concatenate([each.lasting for each in recordings])
+    lasting = np.concatenate([each.lasting for each in passes])
     chosen = ~np.isin(twin, twin[lasting])
-    peak = peak_of(lower, upper, np.concatenate([each.size for each in recordings]))
+    peak = peak_of(lower, upper, np.concatenate([each.size for each in passes]))
 
     steps = np.zeros((starts[-1], 3), np.int64)
-    steps[:, 0], steps[:, 1] = np.concatenate([each.events for each in recordings]), PLACE_IN_HEAP
+    steps[:, 0], steps[:, 1] = np.concatenate([each.events for each in passes]), PLACE_IN_HEAP
     steps[lower[lasting], 1] = PLACE_LASTING
     arena_sizes, allowance = [], peak + peak // 32
     if with_arenas and chosen.any():
         placed, others = part_of(whole, chosen), part_of(whole, ~chosen)
-        results = [each.size[each.lasting] for each in recordings]
+        results = [each.size[each.lasting] for each in passes]
         places = split_into_arenas(placed, core, timeline.offsets_of)
         cost = cost_of(places, placed, others, results)
         if cost <= max(plain_bytes, allowance):

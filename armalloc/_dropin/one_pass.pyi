@@ -15,12 +15,12 @@ from armalloc._dropin.core import Core
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-MOST_TAPES: int
+MOST_LOGS: int
 PLACE_IN_HEAP: int
 PLACE_LASTING: int
 
 def adopt_plan(
-    core: Core, tapes: list[NDArray[np.int64]], arena_sizes: list[int], peak: int
+    core: Core, logs: list[NDArray[np.int64]], arena_sizes: list[int], peak: int
 ) -> None: ...
 
 @final
@@ -28,7 +28,7 @@ class Pass:
     def __new__(
         cls,
         core: Core,
-        turn: threading.Lock,
+        mutex: threading.Lock,
         review: Callable[[int | bytes], None],
         scope: AbstractContextManager[object] | None,
     ) -> Self: ...

@@ -12,46 +12,46 @@ from libc.string cimport memset
 from armalloc._dropin.arena cimport Arena
 from armalloc._dropin.block cimport bit, lowest_bit
 from armalloc._dropin.core cimport Core
-from armalloc._dropin.tape cimport (
+from armalloc._dropin.pass_log cimport (
     IN_HEAP,
     LASTING,
-    MAX_TAPES,
-    TapeStep,
+    MAX_LOGS,
+    PlanStep,
     pthread_self,
-    tapes_that_expect,
+    logs_that_expect,
 )
-from armalloc._dropin.tenancy cimport dissolve
+from armalloc._dropin.suballocation cimport release_arena
 from armalloc._native.spinlock cimport lock
 
 import functools
 
 from armalloc.errors import StateError
 
-# The tape's constants, for the planner.
-MOST_TAPES = <int>MAX_TAPES
+# The log's constants, for the planner.
+MOST_LOGS = <int>MAX_LOGS
 PLACE_IN_HEAP, PLACE_LASTING = <int>IN_HEAP, <int>LASTING
 
-# Only the thread whose turn it is calls these functions.
+# The caller of these functions holds the replayer's mutex.
 
 
-def adopt_plan(Core core not None, list tapes, list arena_sizes, uint64_t peak):
-    """Each tape has a row for each event: the event, its arena and its offset."""
-    cdef size_t row, index, count = min(len(tapes), <Py_ssize_t>MAX_TAPES)
+def adopt_plan(Core core not None, list logs, list arena_sizes, uint64_t peak):
+    """Each log has a row for each event: the event, its arena and its offset."""
+    cdef size_t row, index, count = min(len(logs), <Py_ssize_t>MAX_LOGS)
     cdef size_t arena_count = len(arena_sizes)
     cdef const int64_t[:, :] rows
-    cdef TapeStep* steps[MAX_TAPES]
+    cdef PlanStep* steps[MAX_LOGS]
     cdef Arena* arenas = <Arena*>calloc(arena_count + 1, sizeof(Arena))
     if arenas == NULL:
         raise MemoryError
     memset(steps, 0, sizeof(steps))
     try:
         for index in range(count):
-            rows = tapes[index]
-            steps[index] = <TapeStep*>calloc(len(rows) + 1, sizeof(TapeStep))
+            rows = logs[index]
+            steps[index] = <PlanStep*>calloc(len(rows) + 1, sizeof(PlanStep))
             if steps[index] == NULL:
                 raise MemoryError
             for row in range(<size_t>len(rows)):
-                steps[index][row] = TapeStep(rows[row, 0], rows[row, 2], rows[row, 1])
+                steps[index][row] = PlanStep(rows[row, 0], rows[row, 2], rows[row, 1])
         for index in range(arena_count):
             arenas[index].size = arena_sizes[index]
     except BaseException:
@@ -61,89 +61,89 @@ def adopt_plan(Core core not None, list tapes, list arena_sizes, uint64_t peak):
         raise
     lock(core.mutex)
     core.forget_plan()
-    core.tape.planned, core.tape.planned_count = steps, count
+    core.log.planned, core.log.planned_count = steps, count
     core.arenas, core.arena_count, core.planned_peak = arenas, arena_count, peak
     core.unlock_and_close()
 
 
 cdef void begin_pass(Core core) noexcept:
     lock(core.mutex)
-    core.tape.thread = pthread_self()
-    core.tape.recording, core.tape.overflowed = True, False
-    core.tape.matching = bit(core.tape.planned_count) - 1
+    core.log.thread = pthread_self()
+    core.log.recording, core.log.overflowed = True, False
+    core.log.matching = bit(core.log.planned_count) - 1
     core.expected_peak = core.counters.active_bytes + core.planned_peak
     core.unlock_and_close()
 
 
 cdef object end_pass(Core core):
-    """The number of the planned tape that the pass matched, or else its events as bytes."""
+    """The number of the planned log that the pass matched, or else its events as bytes."""
     lock(core.mutex)
-    cdef unsigned matched = tapes_that_expect(&core.tape, 0)
-    cdef size_t index, length = 0 if core.tape.overflowed else core.tape.length
-    for index in range(core.arena_count if core.tenants else 0):
+    cdef unsigned matched = logs_that_expect(&core.log, 0)
+    cdef size_t index, length = 0 if core.log.overflowed else core.log.length
+    for index in range(core.arena_count if core.suballocations else 0):
         if core.arenas[index].active != NULL:  # a survivor, whose place the next pass would use
-            dissolve(core, &core.arenas[index])
-    core.tape.recording, core.tape.matching = False, 0
-    core.tape.start += core.tape.length + 1
-    core.tape.length = core.expected_peak = 0
+            release_arena(core, &core.arenas[index])
+    core.log.recording, core.log.matching = False, 0
+    core.log.start += core.log.length + 1
+    core.log.length = core.expected_peak = 0
     core.unlock_and_close()
     if matched:
         return lowest_bit(matched)
-    return (<char*>core.tape.events)[:length * sizeof(int64_t)] if length else b""
+    return (<char*>core.log.events)[:length * sizeof(int64_t)] if length else b""
 
 
 @cython.final
 cdef class Pass:
-    """A pass inside another, or beside another thread's, is not a pass of its own."""
+    """What `planned()` returns. While one pass is open, in any thread, others log nothing."""
 
     cdef Core core
-    cdef object turn  # a lock, held through a pass and its review
+    cdef object mutex  # held through a pass and its review
     cdef object review
-    cdef object scope  # another block to be in meanwhile, or None
+    cdef object scope  # a context manager to enter as well, or None
     cdef bint entered
-    cdef bint has_turn
+    cdef bint is_outermost
 
-    def __cinit__(self, Core core not None, turn, review, scope):
-        self.core, self.turn, self.review, self.scope = core, turn, review, scope
+    def __cinit__(self, Core core not None, mutex, review, scope):
+        self.core, self.mutex, self.review, self.scope = core, mutex, review, scope
 
     def __enter__(self):
         if self.entered:
             raise StateError("this pass is already open; call planned() for each")
         if self.scope is not None:
             self.scope.__enter__()
-        self.entered, self.has_turn = True, self.turn.acquire(False)
-        if self.has_turn:
+        self.entered, self.is_outermost = True, self.mutex.acquire(False)
+        if self.is_outermost:
             begin_pass(self.core)
 
     def __exit__(self, kind, error, traceback):
-        cdef bint had_turn = self.has_turn
-        self.entered = self.has_turn = False
+        cdef bint was_outermost = self.is_outermost
+        self.entered = self.is_outermost = False
         try:
             try:
-                outcome = end_pass(self.core) if had_turn else None
+                outcome = end_pass(self.core) if was_outermost else None
             finally:
                 if self.scope is not None:
                     self.scope.__exit__(kind, error, traceback)
-            if had_turn and kind is None:
+            if was_outermost and kind is None:
                 self.review(outcome)
         finally:
-            if had_turn:
-                self.turn.release()
+            if was_outermost:
+                self.mutex.release()
 
     def __del__(self):
-        if self.has_turn:
-            self.has_turn = False
+        if self.is_outermost:
+            self.is_outermost = False
             try:
                 end_pass(self.core)
             finally:
-                self.turn.release()
+                self.mutex.release()
 
     def __call__(self, function):
         """As a decorator, make each call a pass."""
 
         @functools.wraps(function)
         def in_a_pass(*args, **options):
-            with Pass(self.core, self.turn, self.review, self.scope):
+            with Pass(self.core, self.mutex, self.review, self.scope):
                 return function(*args, **options)
 
         return in_a_pass

@@ -26,30 +26,43 @@ os.register_at_fork(
 
 @dataclass(frozen=True)
 class PoolStats:
-    """A drop-in pool's state, and its counts since it was made."""
+    """A drop-in pool's state, and its counts since it was made.
 
-    active_bytes: int  # live: asked for and not yet freed
+    Attributes:
+        active_bytes, active_blocks: live, which means asked for and not yet freed.
+        managed_bytes: held, which means taken from the system or the device, live or not.
+        waiting_bytes: freed, but a queue or a map may still touch them.
+        peak_active_bytes, peak_managed_bytes: the most that was live, and held.
+        regions: the driver's buffers; in ordinary pages, unbroken ranges of addresses.
+        largest_hole: the bytes of the largest idle block.
+        allocations, hits: all requests, and those for which the pool did not grow.
+        driver_calls: times that it grew, plus the sub-buffers that it made.
+        replayed, missed: allocations in `planned()` passes that came as planned, and that did not.
+        plans: times that the planner ran.
+    """
+
+    active_bytes: int
     active_blocks: int
-    managed_bytes: int  # held: taken from the system or the device
-    waiting_bytes: int  # freed, but a queue or a map may still touch them
+    managed_bytes: int
+    waiting_bytes: int
     peak_active_bytes: int
     peak_managed_bytes: int
     regions: int
     largest_hole: int
     allocations: int
-    hits: int  # allocations served from memory that was already held
-    driver_calls: int  # times that it took more memory, and sub-buffers made
-    replayed: int  # temporaries that came as a plan foresaw
-    missed: int  # allocations of later passes that the heap had to serve instead
+    hits: int
+    driver_calls: int
+    replayed: int
+    missed: int
     plans: int
 
 
 @dataclass(frozen=True)
 class LiveBlock:
-    """A block of a pool made with ``debug=True``."""
+    """A live block's ``size`` in bytes, and its ``origin`` as "file:line in function"."""
 
     size: int
-    origin: str  # "file:line in function"
+    origin: str
 
 
 def checked_bound(value: int | str | None, what: str) -> int:
@@ -101,52 +114,66 @@ class DropInPool(Uncopyable):
 
     @property
     def managed_bytes(self) -> int:
-        """Bytes held, live or not."""
+        """Bytes taken from the system or the device, whether live or idle."""
         return self._core.count()["managed_bytes"]
 
     @property
     def trace(self) -> "Trace | None":
-        """The temporaries of the pass that was last planned; None before the first."""
+        """The temporaries of the last `planned()` pass that got a plan; None before the first."""
         return self._replayer.trace
 
     def planned(self) -> Pass:
-        """Mark one pass of a loop. The first is recorded and planned; later ones replay the plan.
+        """Mark one pass of a loop, with ``with pool.planned():`` or as a function's decorator.
 
-        Up to eight different passes are replayed, and the heap serves any other. Only the calling
-        thread's allocations belong to the pass.
+        The first pass is recorded and planned, and the pool is trimmed. Later passes find their
+        temporaries at the planned places, for as long as they allocate and free in the same way.
+        Up to eight different passes are replayed, in any order; a new one is planned once it
+        recurs. The ordinary heap serves everything else: a pass from its first difference on,
+        blocks that outlive their pass, other threads, and every block of a pool with a ``limit``.
+
+        In a generator or a coroutine use ``with``, since its body runs after the call.
         """
         return self._replayer.one_pass()
 
     def trim(self) -> int:
-        """Give back all idle memory that can be, and return its bytes."""
+        """Give idle memory back to the system or the device, and return its bytes.
+
+        A driver's region goes back only when it has no live block. A plan is kept.
+        """
         return self._core.trim()
 
     def stats(self) -> PoolStats:
-        """The counters. This walks every block."""
-        counts = self._core.count() | self._core.census()
+        """Bytes live and held, their peaks, and other counts: see `PoolStats`.
+
+        This walks every block. `active_bytes` and `managed_bytes` are cheaper.
+        """
+        counts = self._core.count() | self._core.inspect_heap()
         counts["hits"] = counts["allocations"] - counts["growths"]
         counts["plans"] = self._replaying.plans if self._replaying else 0
         return PoolStats(**{name: counts[name] for name in PoolStats.__dataclass_fields__})
 
     def live_blocks(self) -> list[LiveBlock]:
         """Each live block and where it was allocated, oldest first. Needs ``debug=True``."""
-        ledger = self._core.ledger
-        if ledger is None:
+        debug_info = self._core.debug_info
+        if debug_info is None:
             raise StateError("this pool keeps no origins; make it with debug=True")
-        return [LiveBlock(*entry) for entry in ledger.live.copy().values()]
+        return [LiveBlock(*entry) for entry in debug_info.live.copy().values()]
 
     def _inspect_guards(self) -> None:
-        """Tell the ledger of every live block that was overrun."""
+        """Report every live block that was overrun."""
         raise NotImplementedError
 
     def check(self) -> None:
-        """Raise `ArmallocError` for damaged books, a double free or, in debug mode, an overrun."""
+        """Raise `ArmallocError` for a double free or damaged metadata.
+
+        With ``debug=True`` it also raises for each block that was overrun, and names its line.
+        """
         core = self._core
-        core.census()
+        core.inspect_heap()
         faults = []
-        if core.ledger is not None:
+        if core.debug_info is not None:
             self._inspect_guards()
-            faults = core.ledger.take_overruns()
+            faults = core.debug_info.take_overruns()
         if bad_frees := core.count()["bad_frees"]:
             faults.append(f"{bad_frees} frees named no live block, and were ignored")
         if faults:

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 from armalloc._dropin.block cimport Block, HeapRegion
 from armalloc._dropin.core cimport Core, activate, count_free
 from armalloc._dropin.heap cimport Heap, heap_fit, heap_give
-from armalloc._dropin.tape cimport tape_listens
+from armalloc._dropin.pass_log cimport is_logging
 
 
 cdef class RegionCore(Core):
@@ -27,7 +27,7 @@ cdef class RegionCore(Core):
 
 cdef inline Block* take(RegionCore core, uint64_t size) noexcept nogil:
     """As `Core.take`."""
-    if tape_listens(&core.tape):
+    if is_logging(&core.log):
         return core.take(size)
     cdef Block* block = heap_fit(core.heap, size + core.guard)
     if block != NULL:
@@ -38,7 +38,7 @@ cdef inline Block* take(RegionCore core, uint64_t size) noexcept nogil:
 cdef inline void give(RegionCore core, Block* block) noexcept nogil:
     """Free a block that need not wait."""
     if block.tick:
-        core.retire(block)
+        core.deactivate(block)
         core.recycle(block)
         return
     count_free(&core.counters, block.requested)

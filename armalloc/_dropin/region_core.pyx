@@ -4,7 +4,7 @@
 cimport cython
 from libc.stdlib cimport calloc, free
 
-from armalloc._dropin.core cimport Census
+from armalloc._dropin.core cimport HeapWalk
 from armalloc._dropin.heap cimport (
     CLASS_BITS,
     CLASS_MASK,
@@ -23,7 +23,7 @@ from armalloc._dropin.heap cimport (
     heap_trim,
 )
 from armalloc._dropin.heap_check cimport walk_heap
-from armalloc._dropin.tenancy cimport can_afford
+from armalloc._dropin.suballocation cimport can_afford
 from armalloc._native.spinlock cimport lock, unlock
 
 
@@ -70,7 +70,7 @@ cdef class RegionCore(Core):
             region = following
 
     cdef HeapRegion* supply(self, uint64_t size) except? NULL nogil:
-        """Open a region within the limit. Lets go of the lock meanwhile; an error leaves it so."""
+        """Open a region within the limit. It unlocks meanwhile, and raises unlocked."""
         if size > self.max_region_size or self.heap.held + self.promised + size > self.limit:
             return NULL
         cdef HeapRegion* region = <HeapRegion*>calloc(1, sizeof(HeapRegion))
@@ -114,7 +114,7 @@ cdef class RegionCore(Core):
                 heap_prepare_growth(self.heap, size, self.limit, self.max_region_size)
             )
         if region == NULL:
-            # Empty regions may be other arenas' own, so they stay unless the pool would swell.
+            # Other arenas may need the empty regions, so keep them while the budget allows.
             if not (exact and can_afford(self, size + self.heap.empty_bytes)):
                 heap_trim(self.heap)
             region = self.supply(heap_tight_size(self.heap, size))
@@ -143,10 +143,10 @@ cdef class RegionCore(Core):
     cdef uint64_t pinned_bytes(self) noexcept nogil:
         return self.heap.held - self.heap.empty_bytes
 
-    cdef void walk(self, Census* census) noexcept nogil:
-        walk_heap(self.heap, census)
+    cdef void walk(self, HeapWalk* found) noexcept nogil:
+        walk_heap(self.heap, found)
         if self.heap.held > self.limit:
-            census.fault = "the limit is passed"
+            found.fault = "the limit is passed"
 
     def bin_number(self, uint64_t size):
         return class_of(class_size(self.heap, max(size, <uint64_t>1)))

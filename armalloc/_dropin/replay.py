@@ -1,4 +1,4 @@
-"""Decides which passes of a loop are worth a plan, and when a plan is no longer."""
+"""Decides which passes of a loop are worth a plan, and when to drop a plan."""
 
 import contextvars
 import threading
@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from armalloc._dropin.core import MAX_SIZE, Core
-from armalloc._dropin.layout import Layout, Recording, lay_out
-from armalloc._dropin.one_pass import MOST_TAPES, Pass, adopt_plan
+from armalloc._dropin.layout import Allocations, Layout, lay_out
+from armalloc._dropin.one_pass import MOST_LOGS, Pass, adopt_plan
 from armalloc.planning import Trace
 from armalloc.planning._trace import MAX_BUFFERS
 
 PASSES_TO_PAY = 8  # a plan that is replayed this often was worth making
-PASSES_TO_DROP = 32  # so many passes in a row that match no tape end the plan
-PASSES_TO_FORGET = 256  # a planned tape that is away for so long stops sizing the arenas
+PASSES_TO_DROP = 32  # so many passes in a row that match no log end the plan
+PASSES_TO_FORGET = 256  # a planned log that is away for so long stops sizing the arenas
 MOST_PINS = 2  # once survivors have pinned regions in so many passes, plans have no arenas
 
 NO_PLAN = Layout([], [], 0)
@@ -22,32 +22,32 @@ NO_TEMPORARIES = contextvars.Context().run(Trace, [], [], [])  # its arrays belo
 
 
 @dataclass
-class Sightings:
+class Occurrences:
     last: int  # the number of the pass
     count: int = 0
 
 
 class Replayer:
-    """Plans the first pass, and later any tape that has come `_patience` times."""
+    """Plans the first pass, and later any log that has come `_repeats_needed` times."""
 
     def __init__(self, core: Core) -> None:
         self.core = core
         self.trace: Trace | None = None
         self.plans = 0
         self.enabled = True
-        self._turn = threading.Lock()  # held through a pass; guards the rest
+        self._mutex = threading.Lock()  # held through a pass; guards the rest
         self._passes = 0
-        self._planned: dict[bytes, Sightings] = {}  # in the core's order
-        self._unplanned: dict[bytes, Sightings] = {}  # the latest few, oldest first
-        self._patience = 1
+        self._planned: dict[bytes, Occurrences] = {}  # in the core's order
+        self._unplanned: dict[bytes, Occurrences] = {}  # the latest few, oldest first
+        self._repeats_needed = 1
         self._replays = 0  # since the last plan
-        self._strays = 0  # passes since the last replay
+        self._misses = 0  # passes since the last replay
         self._layout = NO_PLAN  # the core's
         self._pins = self._blocks_at_pin = 0
         self._survivors: set[tuple[int, int]] = set()  # the position and size of each that pinned
 
     def one_pass(self, scope: AbstractContextManager[object] | None = None) -> Pass:
-        return Pass(self.core, self._turn, self._review, scope)
+        return Pass(self.core, self._mutex, self._review, scope)
 
     def _review(self, outcome: int | bytes) -> None:
         if not self.enabled:
@@ -58,47 +58,47 @@ class Replayer:
         elif outcome:
             if self._layout.arena_sizes:
                 without_pools(self._note_survivors, outcome)
-            self._note_stray(outcome)
+            self._note_miss(outcome)
         elif self.trace is None:
             self.trace = NO_TEMPORARIES
 
     def _note_replay(self, number: int) -> None:
-        sightings = list(self._planned.values())
-        sightings[number].last = self._passes
-        self._replays, self._strays = self._replays + 1, 0
+        occurrences = list(self._planned.values())
+        occurrences[number].last = self._passes
+        self._replays, self._misses = self._replays + 1, 0
         if self._replays >= PASSES_TO_PAY:
-            self._patience = 2
-        if min(each.last for each in sightings) < self._passes - PASSES_TO_FORGET:
+            self._repeats_needed = 2
+        if min(each.last for each in occurrences) < self._passes - PASSES_TO_FORGET:
             self._plan(self._planned_within(PASSES_TO_FORGET // 2))
 
-    def _note_stray(self, tape: bytes) -> None:
-        seen = self._unplanned.pop(tape, Sightings(self._passes))
+    def _note_miss(self, log: bytes) -> None:
+        seen = self._unplanned.pop(log, Occurrences(self._passes))
         previous = seen.last
-        self._unplanned[tape] = Sightings(self._passes, seen.count + 1)
-        if len(self._unplanned) > 2 * MOST_TAPES:
+        self._unplanned[log] = Occurrences(self._passes, seen.count + 1)
+        if len(self._unplanned) > 2 * MOST_LOGS:
             del self._unplanned[next(iter(self._unplanned))]
-        self._strays += 1
+        self._misses += 1
 
         kept = self._planned_within(PASSES_TO_DROP)
-        if seen.count + 1 >= self._patience and len(kept) < MOST_TAPES:
-            # Those that came since this one last did probably take turns with it.
+        if seen.count + 1 >= self._repeats_needed and len(kept) < MOST_LOGS:
+            # Those that came since this one last did probably alternate with it.
             due = [
                 (other, each)
                 for other, each in self._unplanned.items()
                 if each.last >= previous or each.count > 1
             ]
-            self._patience *= 2
-            self._plan(self._planned | dict(due[len(kept) - MOST_TAPES :]))
-        elif self._strays == PASSES_TO_DROP and self._planned:
+            self._repeats_needed *= 2
+            self._plan(self._planned | dict(due[len(kept) - MOST_LOGS :]))
+        elif self._misses == PASSES_TO_DROP and self._planned:
             had_arenas = bool(self._layout.arena_sizes)
             self._adopt(NO_PLAN)
             self._planned = {}
             if had_arenas:
                 self.core.trim()
 
-    def _note_survivors(self, tape: bytes) -> None:
-        """A region cannot shrink, so a tenant that outlives its pass pins all of it."""
-        survivors = self._layout.pinning(tape)
+    def _note_survivors(self, log: bytes) -> None:
+        """A region cannot shrink, so a block that outlives its pass pins all of it."""
+        survivors = self._layout.pinning(log)
         if survivors:
             blocks = self.core.count()["active_blocks"]
             self._pins += blocks > self._blocks_at_pin  # or else the earlier ones have gone
@@ -106,30 +106,30 @@ class Replayer:
             self._survivors |= survivors
             self._adopt(self._layout)
 
-    def _planned_within(self, passes: int) -> dict[bytes, Sightings]:
+    def _planned_within(self, passes: int) -> dict[bytes, Occurrences]:
         oldest = self._passes - passes
-        return {tape: each for tape, each in self._planned.items() if each.last >= oldest}
+        return {log: each for log, each in self._planned.items() if each.last >= oldest}
 
-    def _plan(self, candidates: dict[bytes, Sightings]) -> None:
-        latest = sorted(candidates.items(), key=lambda item: item[1].last)[-MOST_TAPES:]
-        # Whatever interrupts this, the core and `_planned` never disagree on a tape's number.
+    def _plan(self, candidates: dict[bytes, Occurrences]) -> None:
+        latest = sorted(candidates.items(), key=lambda item: item[1].last)[-MOST_LOGS:]
+        # Whatever interrupts this, the core and `_planned` never disagree on a log's number.
         self._adopt(NO_PLAN)
         self._planned = dict(latest)
-        self._replays = self._strays = 0
-        for tape in self._planned:
-            self._unplanned.pop(tape, None)
+        self._replays = self._misses = 0
+        for log in self._planned:
+            self._unplanned.pop(log, None)
         without_pools(self._lay_out)
 
     def _lay_out(self) -> None:
         core, counts = self.core, self.core.count()
-        recordings = [Recording(tape, core) for tape in self._planned]
-        if sum(len(each.lower) for each in recordings) > MAX_BUFFERS:
+        passes = [Allocations(log, core) for log in self._planned]
+        if sum(len(each.lower) for each in passes) > MAX_BUFFERS:
             return
-        results = int(recordings[-1].size[recordings[-1].lasting].sum())
+        results = int(passes[-1].size[passes[-1].lasting].sum())
         others = max(counts["active_bytes"] - results, 0)
         plain_bytes = counts["peak_managed_bytes"] - others
-        layout = lay_out(recordings, core, plain_bytes, self._may_have_arenas)
-        self.trace = recordings[-1].trace
+        layout = lay_out(passes, core, plain_bytes, self._may_have_arenas)
+        self.trace = passes[-1].trace
         self.plans += len(self.trace) > 0
         if layout.arena_sizes:
             core.trim()  # the arenas need less, and in other pieces

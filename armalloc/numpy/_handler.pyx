@@ -7,6 +7,7 @@ Where there is no GIL, no call skips the lock.
 """
 
 cimport cython
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport SIZE_MAX, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
@@ -16,24 +17,17 @@ from libc.string cimport memcpy, memset, strcpy
 
 from armalloc._dropin.block cimport Block, address_of, bit, level_of
 from armalloc._dropin.core cimport (
-    Census,
+    HeapWalk,
     Core,
-    Retailer,
+    SlabCallbacks,
     Zeros,
     activate,
     count_allocation,
     count_free,
     require,
 )
-from armalloc._dropin.debug cimport (
-    GUARD,
-    GUARD_BYTES,
-    POISON,
-    PyErr_Fetch,
-    PyErr_Restore,
-    is_intact,
-)
-from armalloc._dropin.tape cimport tape_record_free
+from armalloc._dropin.debug cimport GUARD, GUARD_BYTES, POISON, is_intact
+from armalloc._dropin.pass_log cimport log_free
 from armalloc._native.address_map cimport (
     AddressMap,
     address_map_add,
@@ -69,10 +63,10 @@ import gc
 
 cdef enum:
     LONG_CLEARING = 1 << 20  # other threads run while so many bytes are set to zero
-    # A few freed blocks are parked: kept whole, for the next request of their size.
-    MOST_PARKED = 8
-    LARGEST_PARKED = 64 << 10
-    CACHES_FROM = 2 << 20  # of `max_idle`, which counts neither parked blocks nor spare slabs
+    # A short free list keeps freed blocks whole, for the next request of their size.
+    FREE_LIST_LENGTH = 8
+    LARGEST_LISTED = 64 << 10
+    CACHES_FROM = 2 << 20  # of `max_idle`, which counts neither the free list nor spare slabs
 
 
 @cython.final
@@ -85,9 +79,9 @@ cdef class Handler:
     cdef size_t unlocked_sizes  # arrays of 1 to so many bytes skip the lock
     cdef size_t cell_mask  # one less than the alignment of cells
     cdef Slabs slabs
-    cdef size_t parked_sizes  # from 1 to so many bytes
-    cdef size_t parked_count
-    cdef Block* parked[MOST_PARKED]  # neither active nor in the heap
+    cdef size_t listed_sizes  # from 1 to so many bytes
+    cdef size_t free_count
+    cdef Block* free_list[FREE_LIST_LENGTH]  # neither active nor in the heap
     cdef AddressMap blocks  # each active one, by address
     cdef AddressMap cell_ticks  # of the live cells that a pass recorded, by address
     cdef PyDataMem_Handler handler
@@ -100,8 +94,8 @@ cdef class Handler:
         if not core.guard and bit(self.slabs.slab_bits) <= core.limit // 4:
             self.largest_cell = (bit(self.slabs.slab_bits) // 8) & ~self.cell_mask
         self.unlocked_sizes = 0 if FREE_THREADED else self.largest_cell
-        self.parked_sizes = 0 if FREE_THREADED or core.guard else LARGEST_PARKED
-        core.retailer = Retailer(<void*>self, return_idle, check_slabs)
+        self.listed_sizes = 0 if FREE_THREADED or core.guard else LARGEST_LISTED
+        core.slab_callbacks = SlabCallbacks(<void*>self, return_idle, check_slabs)
         strcpy(self.handler.name, b"armalloc")
         self.handler.version = 1
         self.handler.allocator = PyDataMemAllocator(
@@ -113,8 +107,8 @@ cdef class Handler:
             return
         lock(self.core.mutex)
         drop_spare_slabs(&self.slabs, self.core)
-        return_parked(self.parked, &self.parked_count, self.core)
-        self.core.retailer.context = NULL
+        return_blocks(self.free_list, &self.free_count, self.core)
+        self.core.slab_callbacks.context = NULL
         self.core.unlock_and_close()
         free(self.slabs.by_window.entries)
         free(self.blocks.entries)
@@ -126,19 +120,19 @@ cdef class Handler:
         return capsule
 
     def inspect_guards(self):
-        """Tell the ledger of every live block that was overrun."""
+        """Report every live block that was overrun."""
         cdef uintptr_t address
         cdef Block* block
         cdef bint overrun
-        for key, entry in self.core.ledger.live.copy().items():
+        for key, entry in self.core.debug_info.live.copy().items():
             address = key
             lock(self.core.mutex)
             block = <Block*>address_map_get(&self.blocks, <void*>address)
             overrun = block != NULL and is_overrun(block)
             unlock(self.core.mutex)
             # By now the address may be another array's, whose guard is not yet written.
-            if overrun and self.core.ledger.live.get(key) is entry:
-                self.core.ledger.report(entry, False)
+            if overrun and self.core.debug_info.live.get(key) is entry:
+                self.core.debug_info.report(entry, False)
 
 
 cdef void drop_handler(object capsule) noexcept:
@@ -153,7 +147,7 @@ cdef inline uint32_t class_of(Handler self, size_t size) noexcept nogil:
 
 
 cdef Slab* add_slab(Handler self, uint32_t size_class) except? NULL nogil:
-    """May let go of the lock; an error leaves it so."""
+    """It may unlock meanwhile, and raises unlocked."""
     cdef Block* block = self.core.find_room(bit(self.slabs.slab_bits))
     if block == NULL:
         return NULL
@@ -187,7 +181,7 @@ cdef void drop_spare_slabs(Slabs* slabs, Core core) noexcept nogil:
 
 cdef void return_idle(void* handler) noexcept nogil:
     drop_spare_slabs(&(<Handler>handler).slabs, (<Handler>handler).core)
-    unpark_all(<Handler>handler)
+    flush_free_list(<Handler>handler)
 
 
 cdef inline bint is_spare(Handler self, Slab* slab) noexcept nogil:
@@ -201,7 +195,7 @@ cdef inline bint may_stay_empty(Handler self, Slab* slab) noexcept nogil:
     return spare[0] == slab
 
 
-cdef int64_t check_slabs(void* handler, Census* census) noexcept nogil:
+cdef int64_t check_slabs(void* handler, HeapWalk* found) noexcept nogil:
     cdef AddressMap* table = &(<Handler>handler).slabs.by_window
     cdef int64_t cells = 0, live, listed
     cdef size_t index, cell, count
@@ -216,11 +210,11 @@ cdef int64_t check_slabs(void* handler, Census* census) noexcept nogil:
         cell = slab.first_free
         while cell < count and entries_of(slab)[cell] & FREE and listed <= <int64_t>count:
             cell, listed = entries_of(slab)[cell] & NO_CELL, listed + 1
-        require(census, cell == NO_CELL and live + listed == <int64_t>count, "cells are lost")
-        require(census, live == slab.live, "a slab miscounts its cells")
-        require(census, slab.start == <uintptr_t>address_of(slab.block), "a slab has moved")
+        require(found, cell == NO_CELL and live + listed == <int64_t>count, "cells are lost")
+        require(found, live == slab.live, "a slab miscounts its cells")
+        require(found, slab.start == <uintptr_t>address_of(slab.block), "a slab has moved")
         cells += live - 1
-    return cells - <int64_t>(<Handler>handler).parked_count
+    return cells - <int64_t>(<Handler>handler).free_count
 
 
 cdef void record_cell(Handler self, void* address, size_t size) noexcept nogil:
@@ -232,7 +226,7 @@ cdef void record_cell(Handler self, void* address, size_t size) noexcept nogil:
 cdef inline void* allocate_cell(Handler self, Slab* slab, size_t size) noexcept nogil:
     cdef void* address = take_cell(&self.slabs, slab, size)
     count_allocation(&self.core.counters, size)
-    if self.core.tape.recording:
+    if self.core.log.recording:
         record_cell(self, address, size)
     return address
 
@@ -244,50 +238,50 @@ cdef inline bint free_cell(Handler self, Slab* slab, uint16_t* entry, void* addr
         open_slab(&self.slabs, slab)
     give_cell(slab, entry)
     if self.cell_ticks.count:
-        tape_record_free(&self.core.tape, <uint64_t>address_map_pop(&self.cell_ticks, address))
+        log_free(&self.core.log, <uint64_t>address_map_pop(&self.cell_ticks, address))
     return slab.live == 0 and not may_stay_empty(self, slab)
 
 
-# Parked blocks. Call `park` and `unpark` with the GIL, and the others with the lock too.
+# The free list. Push and pop with the GIL; the other calls need the lock too.
 
-cdef inline bint park(Handler self, void* address) noexcept nogil:
-    if self.parked_count == MOST_PARKED or self.core.max_idle < CACHES_FROM:
+cdef inline bint push_free(Handler self, void* address) noexcept nogil:
+    if self.free_count == FREE_LIST_LENGTH or self.core.max_idle < CACHES_FROM:
         return False
     cdef Block* block = <Block*>address_map_get(&self.blocks, address)
-    if block == NULL or block.size > LARGEST_PARKED or block.tick:
+    if block == NULL or block.size > LARGEST_LISTED or block.tick:
         return False
     address_map_pop(&self.blocks, address)
     count_free(&self.core.counters, block.requested)
-    self.parked[self.parked_count] = block
-    self.parked_count += 1
+    self.free_list[self.free_count] = block
+    self.free_count += 1
     return True
 
 
-cdef inline void* unpark(Handler self, size_t size) noexcept nogil:
-    cdef size_t index = self.parked_count
+cdef inline void* pop_free(Handler self, size_t size) noexcept nogil:
+    cdef size_t index = self.free_count
     cdef Block* block
-    if self.core.tape.recording or not address_map_has_room(&self.blocks):
+    if self.core.log.recording or not address_map_has_room(&self.blocks):
         return NULL
     while index:
         index -= 1
-        block = self.parked[index]
+        block = self.free_list[index]
         if block.size - size < self.core.alignment:
-            self.parked_count -= 1
-            self.parked[index] = self.parked[self.parked_count]
+            self.free_count -= 1
+            self.free_list[index] = self.free_list[self.free_count]
             address_map_put(&self.blocks, address_of(block), block)
             activate(self.core, block, size)
             return address_of(block)
     return NULL
 
 
-cdef void return_parked(Block** parked, size_t* count, Core core) noexcept nogil:
+cdef void return_blocks(Block** free_list, size_t* count, Core core) noexcept nogil:
     while count[0]:
         count[0] -= 1
-        core.put_back(parked[count[0]])
+        core.put_back(free_list[count[0]])
 
 
-cdef inline void unpark_all(Handler self) noexcept nogil:
-    return_parked(self.parked, &self.parked_count, self.core)
+cdef inline void flush_free_list(Handler self) noexcept nogil:
+    return_blocks(self.free_list, &self.free_count, self.core)
 
 
 # Allocation
@@ -301,8 +295,8 @@ cdef void* allocate(Handler self, size_t size, bint zeroed) noexcept nogil:
     cdef void* address = NULL
     if slab != NULL:
         address = allocate_cell(self, slab, size)
-    elif self.largest_cell < size <= self.parked_sizes:
-        address = unpark(self, size)
+    elif self.largest_cell < size <= self.listed_sizes:
+        address = pop_free(self, size)
     if address == NULL:
         return allocate_locked(self, max(size, <size_t>1), zeroed)
     return memset(address, 0, size) if zeroed else address
@@ -342,8 +336,8 @@ cdef void* try_to_allocate(Handler self, size_t size, bint zeroed) except? NULL:
         self.core.unlock_and_close()
         return memset(address, 0, size) if zeroed else address
 
-    if size > LARGEST_PARKED or self.parked_count == MOST_PARKED or self.core.tape.recording:
-        unpark_all(self)
+    if size > LARGEST_LISTED or self.free_count == FREE_LIST_LENGTH or self.core.log.recording:
+        flush_free_list(self)
     cdef Block* block = self.core.obtain(size)
     if block != NULL and not address_map_add(&self.blocks, address_of(block), block):
         free_block(self, block)
@@ -372,13 +366,15 @@ cdef void* pool_calloc(void* handler, size_t count, size_t item_size) noexcept n
 # Freeing
 
 cdef inline void free_block(Handler self, Block* block) noexcept nogil:
-    self.core.retire(block)
+    self.core.deactivate(block)
     self.core.recycle(block)
 
 
 cdef void release(Handler self, void* address, size_t size) noexcept nogil:
     """`size` may be wrong, so it tells only whether the caller holds the GIL."""
-    if address == NULL or self.largest_cell < size <= self.parked_sizes and park(self, address):
+    if address == NULL:
+        return
+    if self.largest_cell < size <= self.listed_sizes and push_free(self, address):
         return
     cdef Slab* slab = slab_of(&self.slabs, address) if size - 1 < self.unlocked_sizes else NULL
     cdef uint16_t* entry = NULL if slab == NULL else live_entry(slab, address)
@@ -426,7 +422,7 @@ allocate_otherwise, release_otherwise = allocate, release
 
 cdef inline void* allocate_quickly(Handler self, size_t size) noexcept nogil:
     cdef Slab* slab = unlocked_slab(self, size)
-    if slab == NULL or self.core.tape.recording:
+    if slab == NULL or self.core.log.recording:
         return allocate_otherwise(self, size, False)
     count_allocation(&self.core.counters, size)
     return take_cell(&self.slabs, slab, size)
@@ -469,7 +465,7 @@ cdef void* reallocate(Handler self, void* address, size_t size) noexcept with gi
         return NULL
     cdef size_t old_size = entry[0] if block == NULL else block.requested
     if block != NULL and self.largest_cell < size <= self.core.limit and not self.core.guard:
-        unpark_all(self)
+        flush_free_list(self)
         block = self.core.resize(block, size)
         if block != NULL:
             address_map_pop(&self.blocks, address)
@@ -500,13 +496,13 @@ cdef void arm(Handler self, Block* block, size_t written) noexcept:
 # An error in these two is printed, as in a finalizer.
 
 cdef void note_allocation(Handler self, Block* block) noexcept:
-    self.core.ledger.add(<uintptr_t>address_of(block), block.requested)
+    self.core.debug_info.add(<uintptr_t>address_of(block), block.requested)
 
 
 cdef void note_free(Handler self, Block* block) noexcept:
-    entry = self.core.ledger.live.pop(<uintptr_t>address_of(block), None)
+    entry = self.core.debug_info.live.pop(<uintptr_t>address_of(block), None)
     if entry is not None and is_overrun(block):
-        self.core.ledger.report(entry, True)
+        self.core.debug_info.report(entry, True)
 
 
 cdef void disarm(Handler self, Block* block) noexcept:

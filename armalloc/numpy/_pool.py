@@ -30,13 +30,19 @@ def wants_huge_pages() -> bool:
 
 
 class Pool(DropInPool, Scope):
-    """NumPy's data allocator inside ``with pool:``. Its arrays outlive the block and the pool.
+    """Allocates the data of NumPy's arrays inside ``with pool:``, or after `install`.
 
-    ``limit`` bounds the bytes held, and ``max_idle`` the idle bytes that are kept for reuse. Each
-    is a number, text such as "2GiB", or None for no bound.
+    Freed memory is reused, so temporaries cost no page faults. Arrays outlive the block and the
+    pool, any thread may free or resize them, and they are aligned to at least 128 bytes.
 
-    ``debug`` poisons free memory, guards the end of each array and notes where it was made.
-    ``shared_with`` is an OpenCL queue, whose device can then use the arrays in place.
+    Args:
+        limit: the most bytes to hold: a number, text such as "2GiB", or None for no bound. An
+            allocation beyond it raises `MemoryError`.
+        max_idle: the most idle bytes to keep for reuse, in the same form. From 2 MiB up, it does
+            not count up to 1.5 MiB of cached small blocks.
+        debug: fill new and freed memory with 0xFF, guard the end of each array, and note where it
+            was made. See `live_blocks` and `check`.
+        shared_with: an OpenCL queue, whose device can then use the arrays in place.
     """
 
     __module__ = "armalloc.numpy"
@@ -66,17 +72,17 @@ class Pool(DropInPool, Scope):
         self._serve_from(core, self._allocator.make_capsule())
 
     def install(self, *, all_threads: bool = False) -> None:
-        """Serve this thread and its tasks, and with ``all_threads`` all others without a pool."""
+        """Serve this thread and its asyncio tasks from now on, with no ``with`` block.
+
+        With ``all_threads``, also serve every other thread that has no pool of its own, until
+        another pool is installed that way.
+        """
         self._install()
         if all_threads:
             set_default_pool(self)
 
     def planned(self) -> Pass:
-        """Activate the pool for one pass of a loop, and record its temporaries in `trace`.
-
-        In a driver's memory, later passes replay a plan of them. Only the calling thread's
-        allocations belong to the pass.
-        """
+        """As ``with pool:``, and record the calling thread's temporaries in `trace`."""
         return self._replayer.one_pass(self)
 
     def _inspect_guards(self) -> None:

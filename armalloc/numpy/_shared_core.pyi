@@ -1,4 +1,4 @@
-"""The core of a pool whose arrays are born in a driver's memory."""
+"""The core of a pool whose arrays are allocated in a driver's memory."""
 
 from collections.abc import Callable
 from typing import final

@@ -1,4 +1,4 @@
-"""Random programs against a model: no overlap, no lost contents, and books that add up."""
+"""Random programs against a model: no overlap, no lost contents, and counters that add up."""
 
 import gc
 import itertools
@@ -52,12 +52,12 @@ class Program(RuleBasedStateMachine):
         name = next(self.names)
         self.blocks.mark(block, name % 251)
         self.live[name] = block
-        self.books_match()
+        self.metadata_matches()
         return [name]
 
     def drop(self, name):
         assert self.blocks.marks(self.live.pop(name)) == {name % 251}
-        self.books_match()
+        self.metadata_matches()
 
     @rule(size=sizes)
     def allocate(self, size):
@@ -104,7 +104,7 @@ class Program(RuleBasedStateMachine):
             self.drop(name)
 
     @invariant()
-    def books_match(self):
+    def metadata_matches(self):
         spans = [self.blocks.span(block) for block in self.live.values()]
         assert_disjoint(spans)
         assert all(start % 128 == 0 for _, start, _ in spans)

@@ -157,7 +157,7 @@ def test_a_pass_that_differs_leaves_no_arena_behind(blocks, pool):
     assert pool.stats().peak_managed_bytes == near(blocks, 24 * MIB)
 
 
-def test_a_tenant_keeps_no_memory_from_a_much_larger_pass(blocks):
+def test_a_planned_block_keeps_no_memory_from_a_much_larger_pass(blocks):
     def one_pass(allocate, number):
         first = allocate(MIB)
         allocate(63 * MIB if number == 3 else MIB)

@@ -284,7 +284,7 @@ def test_a_limit_on_addresses_leaves_as_much_as_numpy_has(limit):
 @unsanitized
 @pytest.mark.parametrize("spare", [0, 12])
 def test_at_the_kernels_limit_on_mappings(spare):
-    """With none to spare the kernel refuses malloc too, and the pool has only to keep its books."""
+    """With none to spare the kernel refuses malloc too, and the pool has only to stay whole."""
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 17:
         pytest.skip("the limit is too high to reach quickly")
     run_python(f"""

@@ -29,17 +29,17 @@ print(type(kept[0]).__module__.rpartition(".")[2])
 """
 WEAK_REFERENCES = "cl.Buffer = type('Buffer', (cl.Buffer,), {})"
 NO_RETURN = """
-from armalloc.opencl._dropin import quick_loans
-quick_loans.PooledBuffer.release = lambda self: None
+from armalloc.opencl._dropin import wrapper_reuse
+wrapper_reuse.PooledBuffer.release = lambda self: None
 """
 
 
 @pytest.mark.parametrize(
     ("before", "sabotage", "route"),
     [
-        ("", "", "quick_loans"),
-        (WEAK_REFERENCES, "", "lent_buffers"),
-        ("", NO_RETURN, "lent_buffers"),
+        ("", "", "wrapper_reuse"),
+        (WEAK_REFERENCES, "", "pooled_buffer"),
+        ("", NO_RETURN, "pooled_buffer"),
     ],
     ids=["known layout", "unknown layout", "failed trial"],
 )

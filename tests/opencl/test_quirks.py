@@ -172,7 +172,7 @@ def test_a_misaligned_part_is_refused_as_the_driver_would(queue):
 def test_array_code_does_not_grow_the_pool(queue, monkeypatch):
     import pyopencl.array as cla
 
-    monkeypatch.setattr(core, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(core, "SHORT_WAIT_SECONDS", 60)
     pool = Pool(queue)
     x = cla.zeros(queue, 1 << 18, np.float32, allocator=pool)
     for _ in range(100):

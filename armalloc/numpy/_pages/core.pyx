@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from armalloc._dropin.block cimport CLAIMED, HOLE, VACANT, Block, end_of, round_down, round_up
-from armalloc._dropin.core cimport Census, Core, Zeros, require
+from armalloc._dropin.core cimport HeapWalk, Core, Zeros, require
 from armalloc._native.pages cimport discard_pages
 from armalloc._native.spinlock cimport lock, unlock
 from armalloc.numpy._pages.bins cimport check_bins, first_from, next_larger
@@ -101,18 +101,18 @@ cdef class PageCore(Core):
     cdef uint64_t held_bytes(self) noexcept nogil:
         return min(self.heap.own.held, self.limit)  # which may end within the last page
 
-    cdef void walk(self, Census* census) noexcept nogil:
+    cdef void walk(self, HeapWalk* found) noexcept nogil:
         cdef Holdings* own = &self.heap.own
-        census.taken_blocks, census.regions = self.taken_blocks, own.ranges
-        require(census, taken_bytes(&self.heap) <= self.limit, "the limit is passed")
-        require(census, own.held % space.page == 0, "part of a page is held")
-        require(census, (own.held == 0) == (own.ranges == 0), "ranges are miscounted")
-        require(census, check_bins(&own.holes, HOLE), "the bins of holes are broken")
-        require(census, check_bins(&space.vacancies, VACANT), "the bins of vacancies are broken")
+        found.taken_blocks, found.regions = self.taken_blocks, own.ranges
+        require(found, taken_bytes(&self.heap) <= self.limit, "the limit is passed")
+        require(found, own.held % space.page == 0, "part of a page is held")
+        require(found, (own.held == 0) == (own.ranges == 0), "ranges are miscounted")
+        require(found, check_bins(&own.holes, HOLE), "the bins of holes are broken")
+        require(found, check_bins(&space.vacancies, VACANT), "the bins of vacancies are broken")
         if space.top != NULL:
-            require(census, end_of(space.top) == space.frontier, "the frontier is detached")
-        if census.fault == NULL:
-            walk_holes(&self.heap, census)
+            require(found, end_of(space.top) == space.frontier, "the frontier is detached")
+        if found.fault == NULL:
+            walk_holes(&self.heap, found)
 
 
 cdef void clear_dirty_pages(uint64_t start, uint64_t end) noexcept nogil:
@@ -134,35 +134,35 @@ cdef void disown_holes(Holdings* own) noexcept nogil:
         hole.owner, hole = NULL, next_larger(&own.holes, hole)
 
 
-cdef void walk_holes(PageHeap* heap, Census* census) noexcept nogil:
+cdef void walk_holes(PageHeap* heap, HeapWalk* found) noexcept nogil:
     """Check each hole, and the pool's taken blocks from there to the next."""
     cdef Holdings* own = &heap.own
     cdef uint64_t idle = 0, listed = 0
     cdef Block* hole = first_from(&own.holes, 0)
     while hole != NULL:
-        require(census, owns(own, hole) and not hole.huge, "a hole is marked wrongly")
-        require(census, (hole.offset | hole.size) % heap.unit == 0, "a misaligned block")
-        require(census, not owns_hole(own, hole.above), "two holes touch")
-        require(census, hole.below == NULL or hole.below.above == hole, "a broken chain")
-        walk_upwards(own, hole, census)
-        census.idle_blocks += 1
-        census.largest_hole = max(census.largest_hole, hole.size)
+        require(found, owns(own, hole) and not hole.huge, "a hole is marked wrongly")
+        require(found, (hole.offset | hole.size) % heap.unit == 0, "a misaligned block")
+        require(found, not owns_hole(own, hole.above), "two holes touch")
+        require(found, hole.below == NULL or hole.below.above == hole, "a broken chain")
+        walk_upwards(own, hole, found)
+        found.idle_blocks += 1
+        found.largest_hole = max(found.largest_hole, hole.size)
         idle += whole_page_bytes(hole)
         hole = next_larger(&own.holes, hole)
     hole = own.oldest
     while hole != NULL and listed <= idle:
         listed, hole = listed + whole_page_bytes(hole), hole.newer
-    require(census, idle == own.idle == listed, "idle pages are miscounted")
+    require(found, idle == own.idle == listed, "idle pages are miscounted")
 
 
-cdef void walk_upwards(Holdings* own, Block* block, Census* census) noexcept nogil:
-    while block.above != NULL and census.fault == NULL:
-        require(census, block.above.below == block, "a broken chain")
-        require(census, block.size and end_of(block) == block.above.offset, "blocks overlap")
+cdef void walk_upwards(Holdings* own, Block* block, HeapWalk* found) noexcept nogil:
+    while block.above != NULL and found.fault == NULL:
+        require(found, block.above.below == block, "a broken chain")
+        require(found, block.size and end_of(block) == block.above.offset, "blocks overlap")
         block = block.above
-        require(census, block.state != CLAIMED, "a claim was left")
+        require(found, block.state != CLAIMED, "a claim was left")
         if not owns(own, block):
-            require(census, block.offset % space.page == 0, "a page has two owners")
+            require(found, block.offset % space.page == 0, "a page has two owners")
             return
         if block.state == HOLE:
             return

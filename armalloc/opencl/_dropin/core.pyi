@@ -8,9 +8,9 @@ from typing_extensions import Self, disjoint_base
 
 from armalloc._dropin.region_core import RegionCore
 
-PATIENCE_SECONDS: float
-LAST_RESORT_SECONDS: float
-MAX_KEPT_SLOTS: int
+SHORT_WAIT_SECONDS: float
+LONG_WAIT_SECONDS: float
+MAX_CACHED: int
 
 @final
 class DeviceCore(RegionCore):
@@ -28,7 +28,7 @@ class DeviceCore(RegionCore):
     def inspect_guards(self) -> None: ...
 
 @disjoint_base
-class Lender:
-    def _lend_from(self, core: DeviceCore) -> None: ...
+class PoolBase:
+    def _allocate_from(self, core: DeviceCore) -> None: ...
     def __call__(self, size: int) -> pyopencl.Buffer: ...
     def allocate(self, size: int) -> pyopencl.Buffer: ...

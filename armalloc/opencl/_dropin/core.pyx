@@ -13,9 +13,9 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport free
 
 from armalloc._dropin.block cimport SIZE_BITS, Block, HeapRegion, bit
-from armalloc._dropin.heap cimport heap_seal
+from armalloc._dropin.heap cimport heap_drain
 from armalloc._dropin.region_core cimport RegionCore, give, take
-from armalloc._dropin.tenancy cimport is_obstructed
+from armalloc._dropin.suballocation cimport is_obstructed
 from armalloc._native.address_map cimport (
     AddressMap,
     address_map_add,
@@ -25,7 +25,7 @@ from armalloc._native.address_map cimport (
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc._recorder.lines cimport find_origin
 from armalloc._recorder.recorder cimport DEVICE, record_end, record_start, running
-from armalloc.opencl._dropin.cut cimport Cut
+from armalloc.opencl._dropin.sub_buffer cimport SubBuffer
 from armalloc.opencl._driver.fence cimport Fence
 from armalloc.opencl._driver.tracking cimport await_recovery, failure_count
 
@@ -42,7 +42,7 @@ from armalloc.opencl._driver.status import is_exhaustion
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 from armalloc.opencl._dropin import errors
 from armalloc.opencl._dropin.guards import Guards
-from armalloc.opencl._dropin.probe import cut_type_in
+from armalloc.opencl._dropin.probe import sub_buffer_type_in
 
 
 cdef extern from "Python.h":
@@ -55,18 +55,18 @@ cdef extern from "Python.h":
     Py_ssize_t PyVectorcall_NARGS(size_t flags)
     object PyObject_Vectorcall(function, PyObject* const* arguments, size_t flags, PyObject* names)
 
-PATIENCE_SECONDS = 0.1  # the wait for queues that spares growth
-LAST_RESORT_SECONDS = 30.0  # the wait for queues that spares an error
-MAX_KEPT_SLOTS = 4096  # some drivers slow down with many sub-buffers
+SHORT_WAIT_SECONDS = 0.1  # how long to wait for a queue, rather than grow
+LONG_WAIT_SECONDS = 30.0  # how long to wait for the queues, rather than raise
+MAX_CACHED = 4096  # some drivers slow down with many sub-buffers
 
 cdef enum:
-    # On NVIDIA, sub-buffers go only with their region, and slow every launch as they pile up. A
-    # region is retired when it has so many, beyond two for each block that it has had at once.
-    # Retiring one unsettles a loop, so sizes that the pool has seen before count for less.
+    # NVIDIA frees sub-buffers only with their region, and launches slow down as they pile up. So a
+    # region is retired once it has MOST_SUB_BUFFERS, beyond two for each block it has had at once.
+    # One of a new size counts NEW_SIZE_WEIGHT times; a loop's own count once, so it can settle.
     MOST_SUB_BUFFERS = 512
     NEW_SIZE_WEIGHT = 8
-    SHARED_POLLS = 2  # blocks that each allocation may find still shared
-    BYTES_PER_POLL = 4096  # and before growth, one more for so many bytes
+    SHARED_POLLS = 2  # an allocation stops polling once it finds so many blocks still shared
+    BYTES_PER_POLL = 4096  # before growth, it polls one more block for so many bytes asked
     # Arrays at one offset within a page compete for the same cache sets, which makes strided
     # kernels on a CPU three times slower. So blocks start at one of several shifts.
     SHIFT_BITS = 3
@@ -76,16 +76,16 @@ cdef enum:
 @cython.no_gc
 @cython.internal
 cdef class Parent:
-    """What a region's handle points to."""
+    """The driver's buffer behind a region, with the sub-buffers that are cached in it."""
 
     cdef object factory
     cdef uint64_t origin  # of the region within the buffer
-    cdef AddressMap cuts  # references, by a hash of offset and size. The core's lock guards it.
+    cdef AddressMap cache  # owns its values, by a hash of offset and size. Needs the core's lock.
     cdef uint64_t new_sizes  # sub-buffers of a size that the pool had not seen
     cdef uint64_t most_users
 
     def __dealloc__(self):
-        drop_all(self.cuts)
+        drop_all(self.cache)
 
 
 cdef void drop_all(AddressMap references) noexcept:
@@ -98,8 +98,8 @@ cdef void drop_all(AddressMap references) noexcept:
 @cython.final
 @cython.no_gc
 @cython.internal
-cdef class FencedCut:
-    cdef Cut cut
+cdef class FencedBlock:
+    cdef SubBuffer sub
     cdef Fence fence
 
 
@@ -108,22 +108,22 @@ cdef class FencedCut:
 cdef class DeviceCore(RegionCore):
     cdef object make_buffer
     cdef tuple queues  # those that the program named
-    cdef bint needs_fences  # on all of those, at every free
-    cdef bint reuses  # else its queues are unknown, and only the driver knows when a block is idle
-    cdef object cut_type
+    cdef bint needs_fences  # every free puts a marker on each of `queues`
+    cdef bint reuses  # False where queues cannot be seen; no block is then reused
+    cdef object sub_buffer_type
     cdef object guards  # None unless debugging
     cdef set parents
     cdef set sizes_seen
-    cdef object turns  # counts the parents made
+    cdef object parents_made  # a counter
     cdef object shared
     cdef object fenced
-    cdef Py_ssize_t slots_made  # since the kept ones were last counted
+    cdef Py_ssize_t sub_buffers_made  # since the cached ones were last counted
 
     def __cinit__(
         self, make_buffer, alignment, max_region_size, queues, fenced, reuses, limit, debug
     ):
         self.parents, self.shared, self.fenced = set(), deque(), deque()
-        self.turns, self.sizes_seen = itertools.count(), set()
+        self.parents_made, self.sizes_seen = itertools.count(), set()
         self.setup(limit, bit(SIZE_BITS), debug)
         self.make_heap(alignment)
         self.max_region_size = min(limit, max_region_size)
@@ -131,8 +131,8 @@ cdef class DeviceCore(RegionCore):
         self.make_buffer = make_buffer
         self.queues = tuple(queues)
         self.needs_fences, self.reuses = fenced or debug, reuses
-        self.cut_type = cut_type_in(queues[0].context)
-        self.guards = Guards(queues[0], self.ledger) if debug else None
+        self.sub_buffer_type = sub_buffer_type_in(queues[0].context)
+        self.guards = Guards(queues[0], self.debug_info) if debug else None
 
     def __dealloc__(self):
         # The driver keeps a region for as long as a command or a sub-buffer needs it.
@@ -144,7 +144,7 @@ cdef class DeviceCore(RegionCore):
 
     cdef int open_parent(self, HeapRegion* region) except -1:
         cdef Parent parent = Parent.__new__(Parent)
-        parent.origin = next(self.turns) % (1 << SHIFT_BITS) * self.heap.granule
+        parent.origin = next(self.parents_made) % (1 << SHIFT_BITS) * self.heap.granule
         if region.size + parent.origin > self.max_region_size:
             parent.origin = 0
         try:
@@ -186,19 +186,19 @@ cdef class DeviceCore(RegionCore):
         if block == NULL:
             block = self.allocate_slowly(size)
 
-        cdef Cut cut = None
+        cdef SubBuffer sub = None
         try:
-            cut = self.find_slot(block, size)
-            cut.block, cut.core, cut.empty = block, self, asked == 0
-            if cut.failures != failure_count[0] and cut.record != NULL:
-                cut.failures = failure_count[0]
-                await_recovery(cut.record)
+            sub = self.find_sub_buffer(block, size)
+            sub.block, sub.core, sub.empty = block, self, asked == 0
+            if sub.failures != failure_count[0] and sub.record != NULL:
+                sub.failures = failure_count[0]
+                await_recovery(sub.record)
             if self.guards is not None:
-                self.guards.arm(<uintptr_t>block, cut.factory, cut.offset, size)
-            wrapper = cut.lend()
+                self.guards.arm(<uintptr_t>block, sub.factory, sub.offset, size)
+            wrapper = sub.wrap()
         except BaseException as error:
-            if cut is not None:
-                cut.core = None
+            if sub is not None:
+                sub.core = None
             self.abandon(block)
             if is_exhaustion(error) or isinstance(error, OutOfMemoryError):
                 raise self.exhausted(size) from error
@@ -212,8 +212,8 @@ cdef class DeviceCore(RegionCore):
         return wrapper
 
     cdef int abandon(self, Block* block) except -1:
-        if self.ledger is not None:
-            self.ledger.live.pop(<uintptr_t>block, None)
+        if self.debug_info is not None:
+            self.debug_info.live.pop(<uintptr_t>block, None)
         lock(self.mutex)
         give(self, block)
         self.unlock_and_close()
@@ -227,7 +227,7 @@ cdef class DeviceCore(RegionCore):
             lock(self.mutex)
             obstructed = is_obstructed(self, size)
             unlock(self.mutex)
-            obstructed = obstructed and self.pass_fence(PATIENCE_SECONDS)
+            obstructed = obstructed and self.pass_fence(SHORT_WAIT_SECONDS)
         return 0
 
     cdef Block* allocate_slowly(self, uint64_t size) except NULL:
@@ -241,18 +241,18 @@ cdef class DeviceCore(RegionCore):
             block = take(self, size)
             lead = self.counters.waiting_bytes / <double>(self.counters.peak_active_bytes or 1)
             unlock(self.mutex)
-            far_ahead = block == NULL and lead > 1 and self.pass_fence(PATIENCE_SECONDS)
+            far_ahead = block == NULL and lead > 1 and self.pass_fence(SHORT_WAIT_SECONDS)
         if block == NULL:
             block = self.lock_and_obtain(size)
-        while block == NULL and self.pass_fence(PATIENCE_SECONDS):
+        while block == NULL and self.pass_fence(SHORT_WAIT_SECONDS):
             block = self.lock_and_obtain(size)
         if block == NULL:
             gc.collect()
-            self.settle()
+            self.recycle_waiting()
             block = self.lock_and_obtain(size)
         # Queues hold up waiting blocks, and the device's reuse of regions that were returned.
         if block == NULL and self.count()["active_bytes"] + size <= self.limit:
-            self.drain()
+            self.wait_for_queues()
             block = self.lock_and_obtain(size)
         if block == NULL:
             raise self.exhausted(size)
@@ -264,60 +264,60 @@ cdef class DeviceCore(RegionCore):
         self.unlock_and_close()
         return block
 
-    cdef int drain(self) except -1:
+    cdef int wait_for_queues(self) except -1:
         cdef Parent parent
         queues = set(self.queues)
         for parent in self.parents.copy():
             queues.update(parent.factory.tracker.queues())
         cdef Fence fence = Fence(queues)
-        if fence.wait(LAST_RESORT_SECONDS):
+        if fence.wait(LONG_WAIT_SECONDS):
             self.catch_up()
         return 0
 
     cdef int catch_up(self) except -1:
-        self.settle()
-        while self.pass_fence(PATIENCE_SECONDS):
+        self.recycle_waiting()
+        while self.pass_fence(SHORT_WAIT_SECONDS):
             pass
         return 0
 
-    cdef inline Cut find_slot(self, Block* block, uint64_t size):
+    cdef inline SubBuffer find_sub_buffer(self, Block* block, uint64_t size):
         cdef uint64_t mixed = block.offset * 0x9E3779B97F4A7C15ULL
         cdef uint64_t shift = (mixed >> (64 - SHIFT_BITS)) * self.heap.granule
         cdef uint64_t offset = (<Parent>block.region.handle).origin + block.offset
         if shift + size + self.guard <= block.size:  # where rounding has left the room
             offset += shift
         cdef void* key = <void*><uintptr_t>(mixed + size * 0xC2B2AE3D27D4EB4FULL | 1)
-        cdef Cut cut = None
+        cdef SubBuffer sub = None
         lock_unless_gil(self.mutex)
-        cdef void* found = address_map_get(&(<Parent>block.region.handle).cuts, key)
+        cdef void* found = address_map_get(&(<Parent>block.region.handle).cache, key)
         if found != NULL:
-            cut = <Cut>found
+            sub = <SubBuffer>found
         unlock_unless_gil(self.mutex)
-        if cut is None or cut.offset != offset or cut.size != size or cut.broken:
-            return self.make_slot(block, key, offset, size)
-        return cut
+        if sub is None or sub.offset != offset or sub.size != size or sub.broken:
+            return self.make_sub_buffer(block, key, offset, size)
+        return sub
 
-    cdef Cut make_slot(self, Block* block, void* key, uint64_t offset, uint64_t size):
+    cdef SubBuffer make_sub_buffer(self, Block* block, void* key, uint64_t offset, uint64_t size):
         cdef Parent parent = <Parent>block.region.handle
         self.retire_if_crowded(block, size)
         lock(self.mutex)
         self.counters.driver_calls += 1
-        self.slots_made += 1
+        self.sub_buffers_made += 1
         unlock(self.mutex)
-        if self.slots_made >= MAX_KEPT_SLOTS // 2:
-            self.forget_slots_if_many()
-        cdef Cut cut = self.cut_type(parent.factory, offset, size)
-        cut.on_return = take_back
+        if self.sub_buffers_made >= MAX_CACHED // 2:
+            self.evict_if_full()
+        cdef SubBuffer sub = self.sub_buffer_type(parent.factory, offset, size)
+        sub.on_free = free_block
         lock(self.mutex)
-        cdef void* replaced = address_map_pop(&parent.cuts, key)
-        if address_map_add(&parent.cuts, key, <void*>cut):
-            Py_INCREF(cut)
+        cdef void* replaced = address_map_pop(&parent.cache, key)
+        if address_map_add(&parent.cache, key, <void*>sub):
+            Py_INCREF(sub)
         unlock(self.mutex)
         Py_XDECREF(<PyObject*>replaced)
-        return cut
+        return sub
 
     cdef int retire_if_crowded(self, Block* block, uint64_t size) except -1:
-        """For drivers whose sub-buffers go only with their region, before a block gets another."""
+        """Retire or drain the block's region, if it has too many sub-buffers that cannot go."""
         cdef Parent parent = <Parent>block.region.handle
         cdef uint64_t load = parent.factory.chain_length
         if load == 0:
@@ -329,61 +329,61 @@ cdef class DeviceCore(RegionCore):
         parent.most_users = max(parent.most_users, block.region.users)
         load -= min(load, 2 * parent.most_users)
         load += (NEW_SIZE_WEIGHT - 1) * min(load, parent.new_sizes)
-        block.region.worn |= load > MOST_SUB_BUFFERS
-        # A plan has only so many places, and a pass that differs needs the holes between them.
+        block.region.retired |= load > MOST_SUB_BUFFERS
+        # Never drain an arena's region: a plan has few places, and other passes need the holes.
         if load > 2 * MOST_SUB_BUFFERS and block.arena == NULL:
-            heap_seal(self.heap, block.region)
+            heap_drain(self.heap, block.region)
         self.unlock_and_close()
         return 0
 
-    cdef int forget_slots_if_many(self) except -1:
-        """That is safe even for one in use, which its pooled buffer keeps alive."""
+    cdef int evict_if_full(self) except -1:
+        """Empty the caches. A sub-buffer that is in use stays alive through its wrapper."""
         cdef Parent parent
         cdef AddressMap forgotten
-        cdef size_t kept = 0, most = MAX_KEPT_SLOTS // 2
-        self.slots_made = 0
-        if len(self.sizes_seen) > MAX_KEPT_SLOTS:
+        cdef size_t kept = 0, most = MAX_CACHED // 2
+        self.sub_buffers_made = 0
+        if len(self.sizes_seen) > MAX_CACHED:
             self.sizes_seen.clear()
         parents = self.parents.copy()
         for parent in parents:
-            kept += parent.cuts.count
+            kept += parent.cache.count
         for parent in parents if kept > most + self.counters.active_blocks else ():
             lock(self.mutex)
-            forgotten, parent.cuts = parent.cuts, AddressMap(NULL, 0, 0)
+            forgotten, parent.cache = parent.cache, AddressMap(NULL, 0, 0)
             unlock(self.mutex)
             drop_all(forgotten)
         return 0
 
     # Freeing
 
-    cdef bint advance(self, Cut cut) except -1:
-        """Move on a freed block, unless it is shared. After an error it is tried again later."""
-        cdef FencedCut waiter
+    cdef bint advance(self, SubBuffer sub) except -1:
+        """Fence or recycle a freed block, unless it is shared. An error leaves it waiting."""
+        cdef FencedBlock waiter
         try:
-            if not cut.end_use(not self.needs_fences):
-                self.shared.append(cut)
+            if not sub.end_use(not self.needs_fences):
+                self.shared.append(sub)
                 return False
-            if cut.busy or self.needs_fences:
-                waiter = FencedCut.__new__(FencedCut)
-                waiter.cut = cut
-                waiter.fence = Fence({*cut.busy, *self.queues} if self.needs_fences else cut.busy)
-                cut.busy.clear()
+            if sub.busy or self.needs_fences:
+                waiter = FencedBlock.__new__(FencedBlock)
+                waiter.sub = sub
+                waiter.fence = Fence({*sub.busy, *self.queues} if self.needs_fences else sub.busy)
+                sub.busy.clear()
                 self.fenced.append(waiter)
                 return True
         except BaseException:
-            self.shared.append(cut)
+            self.shared.append(sub)
             raise
-        self.reclaim(cut)
+        self.reclaim(sub)
         return True
 
-    cdef inline void reclaim(self, Cut cut) noexcept:
+    cdef inline void reclaim(self, SubBuffer sub) noexcept:
         lock(self.mutex)
-        self.recycle(cut.block)
+        self.recycle(sub.block)
         self.unlock_and_close()
 
     cdef bint pass_fence(self, double seconds) except -1:
-        """Move on the block that has waited longest, if its fence passes in time."""
-        cdef FencedCut waiter = pop_oldest(self.fenced)
+        """Recycle the block that has waited longest, if its fence passes in time."""
+        cdef FencedBlock waiter = pop_oldest(self.fenced)
         cdef bint passed = False
         if waiter is None:
             return False
@@ -397,30 +397,30 @@ cdef class DeviceCore(RegionCore):
         if passed:
             try:
                 if self.guards is not None:
-                    self.guards.disarm(<uintptr_t>waiter.cut.block)
+                    self.guards.disarm(<uintptr_t>waiter.sub.block)
             finally:
-                self.reclaim(waiter.cut)
+                self.reclaim(waiter.sub)
         return passed
 
-    cdef int poll(self, Py_ssize_t patience) except -1:
-        """Move on the waiting blocks, in turn, until `patience` of them are found still shared."""
+    cdef int poll(self, Py_ssize_t most_shared) except -1:
+        """Advance the waiting blocks, until `most_shared` of them are found still shared."""
         for _ in range(len(self.shared)):
-            cut = pop_oldest(self.shared)
-            patience -= cut is None or not self.advance(cut)
-            if patience <= 0:
+            sub = pop_oldest(self.shared)
+            most_shared -= sub is None or not self.advance(sub)
+            if most_shared <= 0:
                 break
         while self.pass_fence(0):
             pass
         return 0
 
-    def settle(self):
+    def recycle_waiting(self):
         self.poll(len(self.shared))
 
     def exhausted(self, size):
         return errors.OutOfMemoryError(*RegionCore.exhausted(self, size).args)
 
     def inspect_guards(self):
-        self.drain()
+        self.wait_for_queues()
         self.guards.inspect()
 
     def trim(self):
@@ -435,44 +435,44 @@ cdef inline object pop_oldest(waiting):
         return None
 
 
-cdef void take_back(Cut cut) noexcept:
-    cdef DeviceCore core = <DeviceCore>cut.core
-    cut.core = None
+cdef void free_block(SubBuffer sub) noexcept:
+    cdef DeviceCore core = <DeviceCore>sub.core
+    sub.core = None
     if running[DEVICE]:
-        record_end(DEVICE, cut.block)
-    if core.ledger is not None:
-        core.ledger.live.pop(<uintptr_t>cut.block, None)
+        record_end(DEVICE, sub.block)
+    if core.debug_info is not None:
+        core.debug_info.live.pop(<uintptr_t>sub.block, None)
     cdef bint safe = False
     try:
         if not core.reuses:
             lock(core.mutex)
-            heap_seal(core.heap, cut.block.region)
+            heap_drain(core.heap, sub.block.region)
             core.unlock_and_close()
-        safe = not core.needs_fences and cut.end_use(True) and not cut.busy
+        safe = not core.needs_fences and sub.end_use(True) and not sub.busy
     finally:
         lock_unless_gil(core.mutex)
-        core.counters.active_bytes += cut.empty
+        core.counters.active_bytes += sub.empty
         if safe:
-            give(core, cut.block)
+            give(core, sub.block)
         else:
-            core.retire(cut.block)
+            core.deactivate(sub.block)
         emptied = core.heap.returned != NULL
         unlock_unless_gil(core.mutex)
         if emptied:
             lock(core.mutex)
             core.unlock_and_close()
         if not safe:
-            core.advance(cut)
+            core.advance(sub)
 
 
-cdef class Lender:
-    """The part of `Pool` that must be quick."""
+cdef class PoolBase:
+    """The compiled part of `Pool`: its calls that allocate."""
 
     cdef DeviceCore core
     cdef vectorcallfunc vectorcall
 
-    def _lend_from(self, DeviceCore core not None):
-        self.core, self.vectorcall = core, call_lender
+    def _allocate_from(self, DeviceCore core not None):
+        self.core, self.vectorcall = core, call_pool
 
     def __call__(self, size):
         if self.core is None:
@@ -480,18 +480,18 @@ cdef class Lender:
         return self.core.allocate(size)
 
     def allocate(self, size):
-        """A buffer of `size` bytes, as `pool(size)` gives."""
+        """A `pyopencl.Buffer` of `size` bytes, as `pool(size)` gives. Release it, or drop it."""
         return self(size) if self.core is None else self.core.allocate(size)
 
 
-cdef object call_lender(pool, PyObject* const* arguments, size_t flags, PyObject* names):
+cdef object call_pool(pool, PyObject* const* arguments, size_t flags, PyObject* names):
     cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
     if count == 1 and names == NULL:
-        return (<Lender>pool).core.allocate(<object>arguments[0])
-    return PyObject_Vectorcall(Lender.__call__.__get__(pool), arguments, count, names)
+        return (<PoolBase>pool).core.allocate(<object>arguments[0])
+    return PyObject_Vectorcall(PoolBase.__call__.__get__(pool), arguments, count, names)
 
 
 # A call through `__call__` builds a tuple, which is a tenth of an allocation's time. From Python
 # 3.12, a subclass that keeps `__call__` inherits the vectorcall protocol, which builds none.
-cdef Lender sample = Lender.__new__(Lender)
-enable_vectorcall(<PyTypeObject*>Lender, <char*>&sample.vectorcall - <char*><void*>sample)
+cdef PoolBase sample = PoolBase.__new__(PoolBase)
+enable_vectorcall(<PyTypeObject*>PoolBase, <char*>&sample.vectorcall - <char*><void*>sample)

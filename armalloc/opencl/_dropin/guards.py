@@ -2,7 +2,7 @@
 
 import pyopencl as cl
 
-from armalloc._dropin.debug import GUARD_PATTERN, POISON_PATTERN, Ledger
+from armalloc._dropin.debug import GUARD_PATTERN, POISON_PATTERN, DebugInfo
 from armalloc.opencl._driver.device import new_private_queue
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
@@ -12,17 +12,17 @@ _LONGEST_FILL = 1 << 30  # NVIDIA's driver hangs in a fill of many GiB with a on
 class Guards:
     """Works on a queue of its own, so that it never waits for the program's commands."""
 
-    def __init__(self, queue: cl.CommandQueue, ledger: Ledger) -> None:
+    def __init__(self, queue: cl.CommandQueue, debug_info: DebugInfo) -> None:
         self._queue = new_private_queue(queue.context, queue.device)
-        self._ledger = ledger
-        # For each key, a sub-buffer of the block and its guard, and the ledger's entry.
+        self._debug_info = debug_info
+        # For each key, a sub-buffer of the block and its guard, and the debug entry.
         self._armed: dict[int, tuple[cl.Buffer, tuple[int, str]]] = {}
 
     def arm(self, key: int, factory: SubBufferFactory, offset: int, size: int) -> None:
         buffer = factory.create_or_share(offset, size + len(GUARD_PATTERN))
         self._fill(buffer, POISON_PATTERN, 0, size)
         self._fill(buffer, GUARD_PATTERN[:1], size, buffer.size)
-        self._armed[key] = buffer, self._ledger.add(key, size)
+        self._armed[key] = buffer, self._debug_info.add(key, size)
 
     def disarm(self, key: int) -> None:
         """Check and poison a block that no queue can touch any more."""
@@ -31,14 +31,14 @@ class Guards:
             overrun = self._is_overrun(buffer, entry[0])
             self._fill(buffer, POISON_PATTERN, 0, entry[0])
             if overrun:
-                self._ledger.report(entry, warn=True)
+                self._debug_info.report(entry, warn=True)
 
     def inspect(self) -> None:
         for key, armed in self._armed.copy().items():
             buffer, entry = armed
             # Another thread may have freed and reused the block during the read.
             if self._is_overrun(buffer, entry[0]) and self._armed.get(key) is armed:
-                self._ledger.report(entry, warn=False)
+                self._debug_info.report(entry, warn=False)
 
     def _fill(self, buffer: cl.Buffer, pattern: bytes, start: int, end: int) -> None:
         for low in range(start, end, _LONGEST_FILL):

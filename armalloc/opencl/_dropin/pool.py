@@ -11,7 +11,7 @@ from armalloc._dropin.pool import DropInPool, checked_bound
 from armalloc.errors import TraceError
 from armalloc.opencl._driver.device import is_out_of_order, own_handle
 from armalloc.opencl._driver.interception import is_intercepted, warn_once
-from armalloc.opencl._dropin.core import DeviceCore, Lender
+from armalloc.opencl._dropin.core import DeviceCore, PoolBase
 from armalloc.opencl._memory.allocator import ClAllocator
 
 _NAME_THE_QUEUES = (
@@ -29,13 +29,20 @@ def own_handles(queues: Iterable[cl.CommandQueue]) -> list[cl.CommandQueue]:
     return handles
 
 
-class Pool(DropInPool, Lender):
+class Pool(DropInPool, PoolBase):
     """An ``allocator=`` for pyopencl, in place of ``pyopencl.tools.MemoryPool``.
 
-    Its buffers are safe on any queue of the context: no command, map or image sees a block's next
-    owner. Queues that are named in ``queues`` never wait for one another. ``limit`` bounds the
-    bytes held. ``debug`` poisons free memory, guards the end of each buffer and notes where it was
-    made.
+    ``pool(size)`` gives a `pyopencl.Buffer`. Its block is reused once it is released or dropped,
+    and no command, map or image can touch it any more, on any queue.
+
+    Args:
+        queue: names the context and the device.
+        queues: more queues of that device. Naming them is optional: a freed block then waits for
+            all of them, and none of them is ever made to wait for another.
+        limit: the most bytes to hold: a number, text such as "2GiB", or None for no bound. An
+            allocation beyond it raises `OutOfMemoryError`, which is a `pyopencl.MemoryError` too.
+        debug: fill new and freed memory with 0xFF, guard the end of each buffer, and note where it
+            was made. See `live_blocks` and `check`.
     """
 
     __module__ = "armalloc.opencl"
@@ -45,7 +52,7 @@ class Pool(DropInPool, Lender):
         self,
         queue: cl.CommandQueue,
         queues: Iterable[cl.CommandQueue] | None = (),
-        limit: int | None = None,
+        limit: int | str | None = None,
         *,
         debug: bool = False,
     ) -> None:
@@ -68,7 +75,7 @@ class Pool(DropInPool, Lender):
             debug,
         )
         self._start(core)
-        self._lend_from(core)
+        self._allocate_from(core)
         if not reuses:
             warn_once(handles[0].device, _NAME_THE_QUEUES)
             self.stop_holding()
@@ -87,11 +94,11 @@ class Pool(DropInPool, Lender):
 
     @property
     def held_blocks(self) -> int:
-        """Idle stretches of the memory held. Neighbours merge, so they may be few."""
-        return self._core.count()["waiting_blocks"] + self._core.census()["idle_blocks"]
+        """The number of holes and of blocks that wait. Neighbouring holes merge into one."""
+        return self._core.count()["waiting_blocks"] + self._core.inspect_heap()["idle_blocks"]
 
     def free_held(self) -> None:
-        """As `trim`."""
+        """Give back every region that has no live block, as `trim` does."""
         self.trim()
 
     def stop_holding(self) -> None:
@@ -101,7 +108,7 @@ class Pool(DropInPool, Lender):
         self.trim()
 
     def bin_number(self, size: int) -> int:
-        """The size class of a request."""
+        """The size class of a request of `size` bytes. Classes are at most 1/64 apart."""
         return self._device_core.bin_number(min(checked_count(size, "size"), MAX_SIZE))
 
     def alloc_size(self, bin_number: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds out by which route a pool can lend."""
+"""Finds out whether pools can reuse pyopencl's wrapper objects."""
 
 import importlib
 
@@ -8,19 +8,19 @@ from armalloc.opencl._driver.device import READ_WRITE
 from armalloc.opencl._driver.findings import found
 from armalloc.opencl._driver.status import driver_resources
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
-from armalloc.opencl._dropin.cut import Cut
+from armalloc.opencl._dropin.sub_buffer import SubBuffer
 
 
-def cut_type_in(context: cl.Context) -> type[Cut]:
-    return found(context.devices[0], "how a pool lends", lambda: _probe(context))
+def sub_buffer_type_in(context: cl.Context) -> type[SubBuffer]:
+    return found(context.devices[0], "how a pool wraps its buffers", lambda: _probe(context))
 
 
-def _probe(context: cl.Context) -> type[Cut]:
+def _probe(context: cl.Context) -> type[SubBuffer]:
     try:
-        quick_loans = importlib.import_module("armalloc.opencl._dropin.quick_loans")
+        wrapper_reuse = importlib.import_module("armalloc.opencl._dropin.wrapper_reuse")
     except ImportError:  # pyopencl's layout is not the one that it knows
-        return Cut
-    quick: type[Cut] = quick_loans.QuickCut
+        return SubBuffer
+    quick: type[SubBuffer] = wrapper_reuse.ReusingSubBuffer
     with driver_resources("resources to set up a pool"):
         factory = SubBufferFactory.of(cl.Buffer(context, READ_WRITE, 256), [])
-        return quick if quick_loans.passes_trial(factory) else Cut
+        return quick if wrapper_reuse.passes_trial(factory) else SubBuffer

@@ -12,7 +12,7 @@ from tests.dropin.blocks import KIB, MIB
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import Pool  # noqa: E402
 from armalloc.opencl._driver import sub_buffers  # noqa: E402
-from armalloc.opencl._dropin.core import Lender  # noqa: E402
+from armalloc.opencl._dropin.core import PoolBase  # noqa: E402
 
 pytestmark = pytest.mark.parametrize("route", ["quick"], indirect=True)
 
@@ -108,8 +108,8 @@ def test_every_way_to_call_a_pool(queue):
         def __call__(self, size):
             return super().__call__(2 * size)
 
-    bare = Lender()  # which has the vectorcall protocol in every version of Python
-    bare._lend_from(Pool(queue)._core)
+    bare = PoolBase()  # which has the vectorcall protocol in every version of Python
+    bare._allocate_from(Pool(queue)._core)
     for pool in Pool(queue), bare:
         assert pool(8).size == pool(size=8).size == pool(*[8]).size == 8
         for arguments, names in ((), {}), ((8, 8), {}), ((8,), {"size": 8}), ((), {"bytes": 8}):

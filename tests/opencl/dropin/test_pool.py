@@ -189,7 +189,7 @@ def test_a_released_buffer_keeps_no_region(pool):
     assert parent.reference_count == 1
 
 
-def test_a_buffer_released_behind_the_pool_s_back_is_not_lent_again(blocks, pool):
+def test_a_buffer_released_behind_the_pool_s_back_is_not_reused(blocks, pool):
     cl.Buffer.release(pool(MIB))
     buffer = pool(MIB)
     handle = cl.Buffer.from_int_ptr(buffer.int_ptr)
@@ -245,7 +245,7 @@ def test_large_blocks_start_at_different_places_within_a_page(pool, planned):
 
 
 def test_kept_sub_buffers_are_bounded(pool, monkeypatch):
-    monkeypatch.setattr(core, "MAX_KEPT_SLOTS", 20)
+    monkeypatch.setattr(core, "MAX_CACHED", 20)
     kept = pool(8)
     parent = kept.associated_memobject
     before = parent.reference_count

@@ -146,7 +146,7 @@ def test_a_block_is_reused_once_the_queues_have_passed(queue, other, gate):
 
 
 def test_a_host_that_runs_ahead_does_not_grow_the_pool(queue, other, monkeypatch):
-    monkeypatch.setattr(core, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(core, "SHORT_WAIT_SECONDS", 60)
     pool = Pool(queue, [other])
     for _ in range(200):
         fill(other, pool(MIB), OLD)
@@ -163,7 +163,7 @@ def test_at_the_limit_it_waits_for_the_queues(queue, other, gate):
 
 
 def test_the_wait_at_the_limit_ends(queue, other, gate, monkeypatch):
-    monkeypatch.setattr(core, "LAST_RESORT_SECONDS", 0.05)
+    monkeypatch.setattr(core, "LONG_WAIT_SECONDS", 0.05)
     pool = Pool(queue, [other], limit=MIB)
     gate.write(other, pool(MIB))
     with pytest.raises(am.OutOfMemoryError, match="1,048,576 wait for a queue"):
@@ -172,7 +172,7 @@ def test_the_wait_at_the_limit_ends(queue, other, gate, monkeypatch):
 
 @pytest.mark.parametrize("patience", [60, 0], ids=["first wait", "last wait"])
 def test_ctrl_c_ends_a_wait_and_loses_nothing(queue, other, gate, patience, monkeypatch):
-    monkeypatch.setattr(core, "PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(core, "SHORT_WAIT_SECONDS", patience)
     gc.collect()  # a finalizer would swallow the interrupt
     monkeypatch.setattr(gc, "collect", lambda: 0)  # so would a callback of the pool's collection
     pool = Pool(queue, [other], limit=MIB)

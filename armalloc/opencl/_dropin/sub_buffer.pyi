@@ -1,4 +1,4 @@
-"""One place in a region, as the driver knows it, and whether anything still refers to it."""
+"""The sub-buffer of one block, and whether anything still refers to its memory."""
 
 import pyopencl as cl
 from typing_extensions import disjoint_base
@@ -6,7 +6,7 @@ from typing_extensions import disjoint_base
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
 
 @disjoint_base
-class Cut:
+class SubBuffer:
     def __init__(self, factory: SubBufferFactory, offset: int, size: int) -> None: ...
     @property
     def factory(self) -> SubBufferFactory: ...
@@ -15,4 +15,4 @@ class Cut:
     @property
     def size(self) -> int: ...
     def make_part(self, origin: int, size: int, flags: int) -> cl.Buffer: ...
-    def come_back(self) -> None: ...
+    def notify_free(self) -> None: ...

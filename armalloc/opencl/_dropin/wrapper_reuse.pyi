@@ -1,14 +1,14 @@
-"""The quick route by which a pool lends. All that rests on pyopencl's insides is here."""
+"""Reuses pyopencl's wrapper objects. All that relies on pyopencl's internals is here."""
 
 from typing import final
 
 import pyopencl as cl
 
 from armalloc.opencl._driver.sub_buffers import SubBufferFactory
-from armalloc.opencl._dropin.cut import Cut
+from armalloc.opencl._dropin.sub_buffer import SubBuffer
 
 @final
-class QuickCut(Cut): ...
+class ReusingSubBuffer(SubBuffer): ...
 
 PooledBuffer: type[cl.Buffer]
 

@@ -1,21 +1,21 @@
-"""The quick route by which a pool lends. All that rests on pyopencl's insides is here.
+"""Reuses pyopencl's wrapper objects. All that relies on pyopencl's internals is here.
 
 Making a pyopencl wrapper costs as much as all of MemoryPool's allocation, and a wrapper takes no
-weak reference. So lent wrappers have a type of their own, whose deallocator returns the block and
-keeps the object for the next loan, as CPython's own free lists do.
+weak reference. So pooled buffers have a type of their own, whose deallocator frees the block and
+keeps the object for the next allocation, as CPython's own free lists do.
 
 A released wrapper still names a sub-buffer, which is soon another's or gone, and pyopencl would use
-it unchecked. So until it is lent again or dies, it has a type that pyopencl does not accept.
+it unchecked. So until it is reused or dies, it has a type that pyopencl does not accept.
 
-A pool takes the plain route if this module refuses to load, or fails `passes_trial`.
+If this module refuses to load, or fails `passes_trial`, pools make a new wrapper each time.
 """
 
 cimport cython
+from cpython.exc cimport PyErr_Fetch, PyErr_Occurred, PyErr_Restore
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT, Py_XDECREF
 from libc.stdint cimport uintptr_t
 
-from armalloc._dropin.debug cimport PyErr_Fetch, PyErr_Restore
 from armalloc._native.spinlock cimport (
     FREE_THREADED,
     assign_lock,
@@ -28,12 +28,12 @@ from armalloc._native.address_map cimport (
     address_map_get,
     address_map_pop,
 )
-from armalloc.opencl._dropin.cut cimport Cut
+from armalloc.opencl._dropin.sub_buffer cimport SubBuffer
 
 from pyopencl import Buffer, Error
 
 from armalloc.errors import StateError
-from armalloc.opencl._dropin.lent_buffers import RELEASED_TWICE, WAS_RELEASED, lent_buffer_type
+from armalloc.opencl._dropin.pooled_buffer import RELEASED_TWICE, WAS_RELEASED, pooled_buffer_base
 
 
 cdef extern from "Python.h":
@@ -48,11 +48,11 @@ cdef extern from "Python.h":
 
 cdef PyTypeObject* plain_type = <PyTypeObject*>Buffer
 cdef PyTypeObject* pooled_type
-# The cut of each lent wrapper, with a reference to it. A wrapper's own attributes would not do:
+# A reference to the sub-buffer of each active wrapper. A wrapper's own attributes would not do:
 # the garbage collector clears them before the wrapper dies.
-cdef AddressMap loans
-cdef AddressMap remains  # the `size_and_hash` of each released wrapper, with a reference to it
-cdef int* loans_mutex = assign_lock()  # guards both
+cdef AddressMap active
+cdef AddressMap released_info  # a reference to the `size_and_hash` of each released wrapper
+cdef int* maps_mutex = assign_lock()  # guards both
 
 
 cdef inline void clear_attributes(wrapper) noexcept:
@@ -88,31 +88,31 @@ cdef inline void enable(PyObject* wrapper) noexcept:
 
 cdef inline void revive(PyObject* wrapper) noexcept:
     """Turn a released wrapper that the program has dropped back into a buffer."""
-    lock_unless_gil(loans_mutex)
-    cdef void* found = address_map_pop(&remains, wrapper)
-    unlock_unless_gil(loans_mutex)
+    lock_unless_gil(maps_mutex)
+    cdef void* found = address_map_pop(&released_info, wrapper)
+    unlock_unless_gil(maps_mutex)
     Py_XDECREF(<PyObject*>found)
     enable(wrapper)
 
 
 @cython.final
 @cython.no_gc
-cdef class QuickCut(Cut):
-    """Its `references` also count the wrappers that it keeps or has lent."""
+cdef class ReusingSubBuffer(SubBuffer):
+    """Its `references` also count the wrappers that it keeps or has handed out."""
 
     cdef object spare  # a wrapper that nothing else refers to
     cdef object released  # a wrapper that the program released, and may still refer to
     cdef tuple size_and_hash  # what a released wrapper still tells
 
     def __init__(self, factory, offset, size):
-        Cut.__init__(self, factory, offset, size)
+        SubBuffer.__init__(self, factory, offset, size)
         self.size_and_hash = self.size, hash(self.owner)
 
     def __dealloc__(self):
         if self.released is not None:
             revoke(self.released)
 
-    cdef object lend(self):
+    cdef object wrap(self):
         if self.spare is not None:
             wrapper, self.spare = self.spare, None
         elif self.released is not None and is_only_ours(<PyObject*>self.released):
@@ -121,9 +121,9 @@ cdef class QuickCut(Cut):
         else:
             wrapper = self.new_wrapper()
         Py_INCREF(self)
-        lock_unless_gil(loans_mutex)
-        cdef bint added = address_map_add(&loans, <void*>wrapper, <void*>self)
-        unlock_unless_gil(loans_mutex)
+        lock_unless_gil(maps_mutex)
+        cdef bint added = address_map_add(&active, <void*>wrapper, <void*>self)
+        unlock_unless_gil(maps_mutex)
         if not added:
             Py_DECREF(self)
             self.spare = wrapper
@@ -139,11 +139,11 @@ cdef class QuickCut(Cut):
         return wrapper
 
     cdef int keep_released(self, wrapper) except -1:
-        """Keep the latest released wrapper, to lend again once the program has dropped it."""
-        lock_unless_gil(loans_mutex)
-        if address_map_add(&remains, <void*>wrapper, <void*>self.size_and_hash):
+        """Keep the latest released wrapper, to reuse once the program has dropped it."""
+        lock_unless_gil(maps_mutex)
+        if address_map_add(&released_info, <void*>wrapper, <void*>self.size_and_hash):
             Py_INCREF(self.size_and_hash)
-        unlock_unless_gil(loans_mutex)
+        unlock_unless_gil(maps_mutex)
         disable(<PyObject*>wrapper)
         if self.released is not None:
             if self.spare is None and is_only_ours(<PyObject*>self.released):
@@ -156,31 +156,31 @@ cdef class QuickCut(Cut):
         return 0
 
 
-cdef inline QuickCut end_loan(void* wrapper):
-    lock_unless_gil(loans_mutex)
-    cdef void* found = address_map_pop(&loans, wrapper)
-    unlock_unless_gil(loans_mutex)
+cdef inline ReusingSubBuffer pop_active(void* wrapper):
+    lock_unless_gil(maps_mutex)
+    cdef void* found = address_map_pop(&active, wrapper)
+    unlock_unless_gil(maps_mutex)
     if found == NULL:
         return None
-    cdef QuickCut cut = <QuickCut>found
-    Py_DECREF(cut)
-    return cut
+    cdef ReusingSubBuffer sub = <ReusingSubBuffer>found
+    Py_DECREF(sub)
+    return sub
 
 
-cdef QuickCut find_loan(wrapper):
-    cdef QuickCut cut = None
-    lock_unless_gil(loans_mutex)
-    cdef void* found = address_map_get(&loans, <void*>wrapper)
+cdef ReusingSubBuffer find_active(wrapper):
+    cdef ReusingSubBuffer sub = None
+    lock_unless_gil(maps_mutex)
+    cdef void* found = address_map_get(&active, <void*>wrapper)
     if found != NULL:
-        cut = <QuickCut>found
-    unlock_unless_gil(loans_mutex)
-    return cut
+        sub = <ReusingSubBuffer>found
+    unlock_unless_gil(maps_mutex)
+    return sub
 
 
 cdef tuple size_and_hash_of(wrapper):
-    lock_unless_gil(loans_mutex)
-    cdef void* found = address_map_get(&remains, <void*>wrapper)
-    unlock_unless_gil(loans_mutex)
+    lock_unless_gil(maps_mutex)
+    cdef void* found = address_map_get(&released_info, <void*>wrapper)
+    unlock_unless_gil(maps_mutex)
     if found == NULL:  # there was no memory to note them
         raise StateError(WAS_RELEASED)
     return <tuple>found
@@ -214,47 +214,50 @@ cdef class ReleasedBuffer:
         raise StateError(WAS_RELEASED)
 
 
-class PooledBuffer(lent_buffer_type(Buffer)):
+class PooledBuffer(pooled_buffer_base(Buffer)):
     """A buffer from a pool. Its block goes back when it is released or collected."""
 
     __slots__ = ()
 
-    def _cut(self):
-        return find_loan(self)
+    def _sub_buffer(self):
+        return find_active(self)
 
     def release(self):
         """Return the block now. Any later use of the buffer raises."""
-        cdef QuickCut cut = end_loan(<void*>self)
-        if cut is None:
+        cdef ReusingSubBuffer sub = pop_active(<void*>self)
+        if sub is None:
             raise StateError(RELEASED_TWICE)
         clear_attributes(self)
         try:
-            cut.keep_released(self)
+            sub.keep_released(self)
         finally:
-            cut.on_return(cut)
+            sub.on_free(sub)
 
 
 cdef void deallocate(PyObject* wrapper) noexcept:
-    cdef QuickCut cut = end_loan(wrapper)
-    if cut is None:
+    cdef ReusingSubBuffer sub = pop_active(wrapper)
+    if sub is None:
         plain_type.tp_dealloc(wrapper)
         return
     cdef PyTypeObject* kind = wrapper.ob_type
     cdef PyObject* error[3]
-    PyErr_Fetch(&error[0], &error[1], &error[2])
+    cdef bint is_raising = PyErr_Occurred() != NULL
+    if is_raising:
+        PyErr_Fetch(&error[0], &error[1], &error[2])
     # Untracking takes it out of any collection that is under way.
     PyObject_GC_UnTrack(wrapper)
     PyObject_Init(wrapper, kind)
     Py_DECREF(<object>kind)
     PyObject_GC_Track(wrapper)
     clear_attributes(<object>wrapper)
-    if cut.spare is not None:
-        cut.references -= 1
-    cut.spare = <object>wrapper
+    if sub.spare is not None:
+        sub.references -= 1
+    sub.spare = <object>wrapper
     Py_DECREF(<object>wrapper)
-    cut.on_return(cut)
-    cut = None
-    PyErr_Restore(error[0], error[1], error[2])
+    sub.on_free(sub)
+    sub = None
+    if is_raising:
+        PyErr_Restore(error[0], error[1], error[2])
 
 
 cdef object refuse_to_allocate(PyTypeObject* _kind, Py_ssize_t _items):
@@ -266,24 +269,24 @@ cdef void deallocate_released(PyObject* wrapper) noexcept:
     plain_type.tp_dealloc(wrapper)
 
 
-cdef void count_return(Cut cut) noexcept:
-    (<list>cut.core).append(None)
+cdef void count_free(SubBuffer sub) noexcept:
+    (<list>sub.core).append(None)
 
 
 def passes_trial(factory):
-    """Whether a real loan comes back, both when it is dropped and when it is released."""
-    cdef QuickCut cut = QuickCut(factory, 0, 1)
-    cdef Cut plain = Cut(factory, 0, 1)  # to count with, once `cut` is gone
-    cdef void* mem = cut.mem
-    owner, at_rest, returns = cut.owner, cut.references, []
+    """Whether a real buffer frees its block, both when dropped and when released."""
+    cdef ReusingSubBuffer sub = ReusingSubBuffer(factory, 0, 1)
+    cdef SubBuffer plain = SubBuffer(factory, 0, 1)  # to count with, once `sub` is gone
+    cdef void* mem = sub.mem
+    owner, at_rest, returns = sub.owner, sub.references, []
     if type(Buffer.from_int_ptr(<uintptr_t>mem)) is not Buffer:
         return False
-    cut.core, cut.on_return = returns, count_return
+    sub.core, sub.on_free = returns, count_free
     try:
-        wrapper = cut.lend()
+        wrapper = sub.wrap()
         wrapper.mark = True
         wrapper = None
-        wrapper = cut.lend()
+        wrapper = sub.wrap()
         if len(returns) != 1 or vars(wrapper) or wrapper != owner or wrapper.size != 1:
             return False
         wrapper.release()
@@ -292,7 +295,7 @@ def passes_trial(factory):
     try:
         Buffer.size.__get__(wrapper)
     except (StateError, TypeError):  # pyopencl must refuse it now
-        wrapper = cut = None
+        wrapper = sub = None
         return len(returns) == 2 and plain.count_holders(mem) == at_rest
     return False
 

@@ -1,4 +1,4 @@
-"""One place in a region, as the driver knows it, and whether anything still refers to it."""
+"""The sub-buffer of one block, and whether anything still refers to its memory."""
 
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
@@ -8,7 +8,7 @@ from armalloc.opencl._driver.tracking cimport block_record, end_block_use, holde
 
 from armalloc.errors import TraceError
 from armalloc.opencl._driver.extensions import wrap_buffer
-from armalloc.opencl._dropin.lent_buffers import new_plain_wrapper, plain_loans
+from armalloc.opencl._dropin.pooled_buffer import new_plain_wrapper, plain_wrappers
 
 
 cdef enum:
@@ -20,8 +20,8 @@ cdef inline void* handle_of(buffer) except NULL:
 
 
 @cython.no_gc
-cdef class Cut:
-    """This class lends by the plain route, with a new pyopencl wrapper for each loan."""
+cdef class SubBuffer:
+    """This base class makes a new pyopencl wrapper for each allocation."""
 
     def __init__(self, factory, uint64_t offset, uint64_t size):
         self.factory, self.offset, self.size = factory, offset, size
@@ -30,17 +30,17 @@ cdef class Cut:
         self.record, self.busy = block_record(self.mem), []
         self.references = self.count_holders(self.mem)
 
-    cdef object lend(self):
-        """A wrapper that calls `on_return` once, when it is released or dies."""
+    cdef object wrap(self):
+        """A wrapper that calls `on_free` once, when it is released or dies."""
         wrapper = new_plain_wrapper(<uintptr_t>self.mem)
-        plain_loans[id(wrapper)] = self  # last, and in C, so that a loan that fails never returns
+        plain_wrappers[id(wrapper)] = self  # last and in C, so that a failure frees nothing
         return wrapper
 
-    def come_back(self):
-        self.on_return(self)
+    def notify_free(self):
+        self.on_free(self)
 
     def make_part(self, origin, size, flags):
-        """OpenCL has no sub-buffer of a sub-buffer, so cut it from the region."""
+        """OpenCL has no sub-buffer of a sub-buffer, so create it in the region."""
         if not 0 <= origin < origin + size <= self.size:
             raise TraceError(f"{size} bytes from {origin} are not within a buffer of {self.size}")
         part = self.factory.create_or_share(self.offset + origin, size, flags)
