@@ -17,6 +17,11 @@ except ModuleNotFoundError as missing:
     ) from None
 
 # The whole library takes megabytes, which a program that only pools its arrays is spared.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 # A star import brings no submodule: `numpy` would hide NumPy, and `opencl` would load pyopencl.
-__all__ = sorted({*__all__} - {"errors", "memory", "numpy", "opencl", "planning", "runtime"})
+__all__ = sorted({*_names} - {"dask", "errors", "memory", "numpy", "opencl", "planning", "runtime"})
+
+
+def __dir__() -> list[str]:
+    """Without `dask`: `help` gets each name, and that one needs an optional package."""
+    return [name for name in _names if name != "dask"]

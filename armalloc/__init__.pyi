@@ -1,5 +1,6 @@
 # The public names. `__init__.py` has lazy_loader read this file, and import each on first use.
 
+from . import dask as dask
 from . import errors as errors
 from . import memory as memory
 from . import numpy as numpy

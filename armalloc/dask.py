@@ -21,9 +21,14 @@ _defaults: list[Scope | None] = []
 class PoolPlugin(WorkerPlugin):  # type: ignore[misc, unused-ignore]
     """Puts the NumPy arrays of all a worker's threads in one pool.
 
-    ``client.register_plugin(PoolPlugin())`` covers every worker, present and future. ``limit``
-    bounds the bytes that each holds, as a number or as text such as "2GiB". On a worker, the pool
-    is ``worker.plugins["armalloc"].pool``.
+        client.register_plugin(armalloc.dask.PoolPlugin())
+
+    That covers every worker, present and future, until
+    ``client.unregister_worker_plugin("armalloc")``. Each needs armalloc installed. On a worker, the
+    pool is ``worker.plugins["armalloc"].pool``.
+
+    ``limit`` bounds the bytes that each pool holds, as a number or as text such as "2GiB". A task
+    that needs more raises ``MemoryError``. Idle memory is at most 5% of the worker's memory limit.
     """
 
     name = "armalloc"

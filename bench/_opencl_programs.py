@@ -38,7 +38,7 @@ def arithmetic() -> Program:
 def gputools_ssim() -> Program:
     from gputools.metrics import ssim
 
-    x = image(1024, 1024)
+    x = image(2048, 2048)
     return lambda: ssim(x, x * x)
 
 

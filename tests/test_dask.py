@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import armalloc as am
+from tests.support import run_python
 
 distributed = pytest.importorskip("distributed")
 
@@ -59,7 +60,14 @@ def test_every_worker_is_pooled_until_the_plugin_goes(processes):
 
 
 def test_a_bad_limit_is_refused_at_the_client():
-    from armalloc.dask import PoolPlugin
-
     with pytest.raises(am.TraceError, match="not a size"):
-        PoolPlugin("much")
+        am.dask.PoolPlugin("much")
+
+
+def test_the_plugin_needs_no_import_of_its_own_and_help_does_not_load_it():
+    source = """
+        import inspect, sys, armalloc
+        inspect.getmembers(armalloc)
+        print("distributed" in sys.modules, armalloc.dask.PoolPlugin.name)
+    """
+    assert run_python(source) == "False armalloc\n"

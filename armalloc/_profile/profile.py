@@ -12,7 +12,11 @@ from armalloc.errors import StateError
 
 
 class Report:
-    """What a section allocated. Print it, during the section or after it."""
+    """What a section allocated, as `armalloc.profile` returns it.
+
+    Print it, during the section or after it, to see the lines whose arrays were live at the peak.
+    Arrays from before the section do not count.
+    """
 
     def __init__(self) -> None:
         self._recording: Recording | None = None
@@ -38,7 +42,12 @@ class Report:
             self._figures, self._recording = self.as_dict(), None
 
     def as_dict(self) -> Figures:
-        """All the figures, as ``armalloc run --json`` saves them."""
+        """All the figures, as ``armalloc run --json`` saves them.
+
+        "host" and "device" each have "peak_bytes", "live_bytes", "allocations" and "lines";
+        "device" is None if nothing was allocated there. "share_seen" is the part of the growth in
+        resident memory that they explain, from 0 to 1.
+        """
         if (recording := self._recording) is not None:
             return recording.figures(self._resident.read(), recording.resident_at_start)
         if self._figures is None:

@@ -35,8 +35,14 @@ class InstalledPool(Pool):
 def install():
     """Pool every ``pyopencl.array.Array`` that is made from now on and names no allocator.
 
-    That includes those of ``zeros``, ``to_device``, arithmetic and any library, on any queue. Each
-    context and device gets a `Pool` of its own. An array's ``allocator`` stays None. The pools
+        armalloc.opencl.install()
+        total = pyopencl.array.to_device(queue, x) * 2 + 1  # three pooled arrays
+
+    That includes those of ``zeros``, ``to_device``, arithmetic and any library, on any queue. Raw
+    ``Buffer``s and ``Image``s stay the driver's. It lasts until the process ends, and a second call
+    does nothing. ``armalloc run`` calls it by itself.
+
+    Each context and device gets a `Pool` of its own. An array's ``allocator`` stays None. The pools
     give idle memory back when other buffers or arrays would otherwise raise the program's peak.
     """
     global construct
