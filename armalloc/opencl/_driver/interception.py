@@ -68,12 +68,6 @@ def track(buffer: cl.MemoryObjectHolder) -> Tracker:
     return shared if shared.quirks is None else tracking.Tracker(buffer, shared.quirks, shared)
 
 
-def mark(buffer: cl.MemoryObjectHolder) -> None:
-    """For a caller's buffer that a network's layers are about to get. It may be repeated."""
-    if (quirks := _shared(buffer.context).quirks) is not None:
-        tracking.mark(buffer, quirks)
-
-
 def is_intercepted(context: cl.Context) -> bool:
     return found(context.devices[0], "interception", lambda: _probe(context))
 

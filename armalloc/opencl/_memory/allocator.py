@@ -128,6 +128,6 @@ class ClAllocator(IAllocator):
 
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
         storage = import_storage(self._queue, memory, size, alignment, writable)
-        storage.claim()
+        storage.take_from_owner()
         storage.factory.may_die_busy = True  # nothing waits for a tensor that is merely dropped
         return storage

@@ -91,7 +91,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         dma_buf = owner_of(host_bytes)
         if isinstance(dma_buf, DmaBuf):
             storage = dma_buf_storage(self._queue, dma_buf, size, READ_WRITE, host_bytes)
-            storage.claim()
+            storage.take_from_owner()
         else:
             storage = self._importer.over_own(self._queue, host_bytes)
         storage.is_custom = True

@@ -95,12 +95,6 @@ class ArmDmaBufStorage(ArmHostStorage):
     def close(self, view: ClView, queue: cl.CommandQueue, written: bool) -> None:
         self.dma_buf._sync(end=True)
 
-    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        finish(queue)
-
-    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        """The owner of a dma-buf brackets its own access."""
-
 
 class ExternalMemory:
     """One KHR import. It is acquired for as long as it has a holder."""
@@ -156,21 +150,15 @@ class ExternalStorage(DeviceStorage):
         self._order = super().new_order()  # so that `follow_pools` finds it to the end
         return self._order
 
-    def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
+    def take_from_owner(self) -> None:
+        self._hand_over(ExternalMemory.enter)
+
+    def give_to_owner(self, queue: cl.CommandQueue) -> None:
         if self.is_custom:  # a region, which stays with OpenCL
             finish(queue)
         else:
-            self.give_to_owner(view, queue)
-
-    def claim(self) -> None:
-        self._hand_over(ExternalMemory.enter)
-
-    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        self.claim()
-
-    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        self._finish_or_abandon(queue)
-        self._hand_over(ExternalMemory.leave)
+            self._finish_or_abandon(queue)
+            self._hand_over(ExternalMemory.leave)
 
     def abandon(self) -> None:
         assert self.memory is not None

@@ -20,7 +20,7 @@ from armalloc.opencl._driver.deferred_release import keep_until_idle, reap
 from armalloc.opencl._driver.interception import Tracker
 from armalloc.opencl._driver.quirks import tracks_overlaps
 from armalloc.opencl._memory.maps import announce_host_writes, fetch_device_writes, gaps
-from armalloc.opencl._memory.storages import ClStorage, ClView, MappedStorage
+from armalloc.opencl._memory.storages import ClStorage, MappedStorage
 
 # On a driver that slows down as overlapping sub-buffers pile up, and must keep them all.
 _MOST_PLACES = 128
@@ -212,24 +212,19 @@ class NonCoherentStorage(MappedStorage):
     """An array in a NonCoherentMemory, imported."""
 
     excludes_owner = True
+    is_mapped_for_owner = False
     memory: NonCoherentMemory
 
     def window(self) -> cl.Buffer:
         buffer: cl.Buffer = self.view(0, TensorInfo(self.size, np.uint8)).buffer
         return buffer
 
-    def claim(self) -> None:
+    def take_from_owner(self) -> None:
         self.memory.give_to_device(self)
 
-    def take_from_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
-        self.memory.give_to_device(self)
-
-    def give_to_owner(self, view: ClView, queue: cl.CommandQueue) -> None:
+    def give_to_owner(self, queue: cl.CommandQueue) -> None:
         self._finish_or_abandon(queue)
         self.memory.take_from_device(self)
-
-    def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
-        self.give_to_owner(view, queue)
 
     def abandon(self) -> None:
         self.memory.abandon(self)

@@ -51,6 +51,7 @@ class ClStorage(Storage):
     # Whether kernels and the owner of imported memory need `take_from_owner` and `give_to_owner`.
     needs_handover = True
     excludes_owner = False  # whether imported memory is out of its owner's reach until given back
+    is_mapped_for_owner = False  # whether it passes to its owner by a map, and back by an unmap
 
     def __init__(
         self,
@@ -153,10 +154,10 @@ class ClStorage(Storage):
     def forget(self, view: "ClView") -> None:
         """`view` dies while it is open. This must not wait for a queue."""
 
-    def claim(self) -> None:
-        """Make new memory ready for kernels. Only memory that `excludes_owner` needs it."""
+    def take_from_owner(self) -> None:
+        """Give imported memory to kernels, if it `excludes_owner`."""
 
-    def publish(self, view: "ClView", queue: cl.CommandQueue) -> None:
+    def give_to_owner(self, queue: cl.CommandQueue) -> None:
         """Wait for `queue`, and leave its results in the imported memory."""
         finish(queue)
 
@@ -169,20 +170,6 @@ class ClStorage(Storage):
         except BaseException:
             self.abandon()
             raise
-
-    def give_to_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
-        """Let the owner of imported memory use it directly.
-
-        This and `take_from_owner` may be repeated, so either can follow one that failed.
-        """
-        if not view.maps:
-            view.map(queue)
-
-    def take_from_owner(self, view: "ClView", queue: cl.CommandQueue) -> None:
-        if view.maps:
-            view.unmap(queue)
-        else:
-            self.close(view, queue, written=False)
 
 
 class ClView(MappableView):
@@ -236,11 +223,37 @@ class ClView(MappableView):
         self.cl_array = None
         return super().renew()
 
+    def take_from_owner(self, queue: cl.CommandQueue) -> None:
+        """Let kernels use imported memory. This and `give_to_owner` serve tensors and networks.
+
+        Both may be repeated, so either can follow one that failed.
+        """
+        if not self.storage.is_mapped_for_owner:
+            self.storage.take_from_owner()
+        elif self.maps:
+            self.unmap(queue)
+        else:
+            self.storage.close(self, queue, written=False)
+
+    def give_to_owner(self, queue: cl.CommandQueue) -> None:
+        """Wait for `queue`, and let the owner of imported memory use it directly."""
+        if not self.storage.is_mapped_for_owner:
+            self.storage.give_to_owner(queue)
+        elif not self.maps:
+            self.map(queue)
+
     def dismiss(self) -> Callable[[], None]:
         if self.info.nbytes and not self.maps:
-            self._await_other_queues(self.storage.queue)
-            self.storage.publish(self, self.storage.queue)
+            self._show_results()
         return self.storage.release_waiter()
+
+    def _show_results(self) -> None:
+        """Give the memory to its owner, but leave no map, since someone may hold the buffer."""
+        queue, was_mapped = self.storage.queue, self.maps
+        self._await_other_queues(queue)
+        self.give_to_owner(queue)
+        if self.maps and not was_mapped:
+            self.unmap(queue)
 
     def prepare_reimport(self, memory: Any) -> None:
         storage = self.storage
@@ -250,8 +263,7 @@ class ClView(MappableView):
         ours = bytes_over(storage.host_bytes)
         may_be_ours = not isinstance(memory, np.ndarray) or np.may_share_memory(memory, ours)
         if may_be_ours and not storage.excludes_owner:
-            self._await_other_queues(storage.queue)
-            storage.publish(self, storage.queue)
+            self._show_results()
 
     def _new_host_array(self) -> NDArray[Any]:
         if not self.info.nbytes:
@@ -339,6 +351,7 @@ class MappedStorage(ClStorage):
 
     host_bytes: HostBytes
     is_shared = False
+    is_mapped_for_owner = True
 
     def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, size: int, **where: Any) -> None:
         super().__init__(queue, buffer, size, **where)
@@ -366,10 +379,6 @@ class MappedStorage(ClStorage):
     def forget(self, view: ClView) -> None:
         with contextlib.suppress(OutOfMemoryError):  # it is tried again
             self.maps.leave(id(view), wait=False)
-
-    def publish(self, view: ClView, queue: cl.CommandQueue) -> None:
-        view.map(queue)
-        view.unmap(queue)
 
 
 class CoherentStorage(ClStorage):

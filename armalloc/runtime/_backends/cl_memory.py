@@ -87,7 +87,7 @@ class ClImport(Import):
     def begin(self, queue: cl.CommandQueue) -> None:
         with self._lock:
             if self.is_with_owner:
-                self._storage.take_from_owner(self._view, queue)
+                self._view.take_from_owner(queue)
                 self.is_with_owner = False
             self._runs.add(id(queue))
 
@@ -112,4 +112,4 @@ class ClImport(Import):
     def _give_to_owner(self, queue: cl.CommandQueue) -> None:
         if not self._runs:
             self.is_with_owner = True  # first, so that the next run repairs a hand-over that fails
-            self._storage.give_to_owner(self._view, queue)
+            self._view.give_to_owner(queue)
