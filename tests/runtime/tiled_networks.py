@@ -66,6 +66,12 @@ def reverse(x, out):
     out[...] = x[::-1]
 
 
+def launch_from_python(kernel, launch, queue, *operands):
+    size, _, *arguments = launch(*operands) if launch else ((operands[-1].size,), None, *operands)
+    if size[0]:
+        kernel(queue, size, None, *(x if np.isscalar(x) else x.data for x in arguments))
+
+
 def least_limit(load):
     """What `load(memory_limit=0)` says that it needs."""
     try:
@@ -153,7 +159,11 @@ class RandomNetwork:
         else:
             fn, inputs, options = reverse, [x], {}
 
-        if self.kernels and kind in self.kernels and rng.random() < 0.7:
+        on_device = self.kernels and kind in self.kernels and rng.random() < 0.7
+        if on_device and rng.random() < 0.3:
+            layer = functools.partial(launch_from_python, self.kernels[kind], launch)
+            value = self.net.add_layer(layer, inputs, outputs, **options)
+        elif on_device:
             value = self.net.add_kernel(
                 self.kernels[kind], inputs, outputs, launch=launch, **options
             )
@@ -214,15 +224,20 @@ def check_random_network(seed, queue=None):
         pools,
         import_memory=rng.random() < 0.9,
         affinity=am.MemoryAffinity.BUFFER if rng.random() < 0.2 else None,
+        reorder=rng.random() < 0.2,
+        debug=rng.random() < 0.1,
     )
     limit = int(least_limit(load) * rng.choice([1, 1.2, 2, 4]))
     with load(memory_limit=limit) as loaded:
         assert loaded.pool_bytes * pools <= limit
+        runs, submits = [], rng.random() < 0.4
         for _ in range(3):
             given, expected = case.frame()
             given.update({name: placed(rng, given[name], loaded, name, queue) for name in "ab"})
             outputs = {"y": placed(rng, ~expected["y"], loaded, "y", queue)}
-            for name, result in loaded.run(given, outputs).items():
+            runs.append(((loaded.submit if submits else loaded.run)(given, outputs), expected))
+        for results, expected in runs:
+            for name, result in (results.result() if submits else results).items():
                 found = result if isinstance(result, np.ndarray) else result.get()
                 np.testing.assert_array_equal(found, expected[name], f"seed {seed}: {loaded}")
         return "tiles" in repr(loaded)
