@@ -236,6 +236,38 @@ def test_a_limit_below_the_smallest_tile_names_it():
         am.Runtime().load(chain((smooth, 1), (smooth, 1)), memory_limit=100)
 
 
+def hungry(x, out):
+    out[...] = sum([x.astype(np.float64) for _ in range(8)]) / 8
+
+
+@pytest.mark.parametrize("halo", [0, (1, 1)])
+def test_a_layers_own_arrays_keep_to_the_limit(halo):
+    x, limit = np.tile(IMAGE, (4, 8)), 1 << 20
+    info, out = am.TensorInfo(x.shape, x.dtype), np.empty_like(x)
+    sizes = []
+
+    def layer(x, out):
+        sizes.append(x.size)
+        hungry(x, out)
+
+    loaded = tiled(chain((layer, halo), (np.abs, None), info=info), 2, limit)
+    planned = repr(loaded)
+    for _ in range(3):
+        sizes.clear()
+        assert np.array_equal(loaded.run({"x": x}, {"y": out})["y"], x)
+    assert 2 * (loaded.pool_bytes + 9 * 8 * max(sizes)) <= limit
+    assert f"{len(sizes)} tiles" in repr(loaded) != planned
+
+
+def test_a_layers_own_arrays_that_fit_no_tile_are_an_error():
+    x = np.ones((16, 1 << 16), np.float32)
+    info = am.TensorInfo(x.shape, x.dtype)
+    loaded = tiled(chain((hungry, 0), (np.abs, None), info=info), limit="3MiB")
+    for _ in range(2):
+        with pytest.raises(am.OutOfMemoryError, match=r"stage 'hungry#0'.* temporary arrays"):
+            loaded.run({"x": x})
+
+
 @pytest.mark.parametrize("limit", [-1, "much", 1.5])
 def test_a_limit_must_be_a_size(limit):
     with pytest.raises(am.TraceError):

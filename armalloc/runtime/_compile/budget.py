@@ -84,13 +84,23 @@ def compile_network(network: Network, target: Target, budget: Budget) -> Program
     while True:
         options = [sizer.within(for_stage) for sizer in sizers]
         program = program_for(options)
-        size = budget.pool_bytes(program.slots.trace)
-        if size <= room:
-            return program
+        pool = budget.pool_bytes(program.slots.trace)
         larger = [o.memory for o, s in zip(options, sizers, strict=True) if o is not s.least]
+        # A guess only makes tiles smaller. It is no reason to refuse the smallest.
+        size = pool + (max(map(_temporaries, program.bodies), default=0) if larger else 0)
+        if size <= room:
+            for body in program.bodies:
+                body.tiling.room = room - pool if body.has_temporaries else None
+            return program
         if not larger:
             raise _too_little(program, schedule, budget, size)
         for_stage = math.floor(max(larger) - max(size - room, abs(max(larger)) / 10))
+
+
+def _temporaries(body: Body) -> int:
+    """A guess at the arrays that its layers make for themselves, for one tile."""
+    widest = max((part.tile.info.nbytes for part in body.tiling.parts if part.cuts), default=0)
+    return TEMPORARIES * widest * body.has_temporaries
 
 
 def _sizers(

@@ -40,8 +40,10 @@ class Tiling:
     """How a stage is cut, at the largest shapes."""
 
     name: str
-    grid: Grid
+    planned: Grid  # the pool has room for these tiles
     threads: int
+    room: int | None = None  # what the limit leaves in each pool for the layers' temporaries
+    measured: Grid | None = None  # tiles whose temporaries fit that, once a run has found them
     parts: list[Part] = field(default_factory=list)
     # For each layer that has scratch: those values, and their infos given the parts'.
     scratch: list[tuple[list[Value], Callable[[Infos], list[TensorInfo]]]] = field(
@@ -52,9 +54,17 @@ class Tiling:
         return f"{self.name} in {self.grid.count:,} tiles of {self.window}"
 
     @property
+    def grid(self) -> Grid:
+        return self.measured or self.planned
+
+    @property
     def window(self) -> tuple[int, ...]:
         """The shape of a tile of its first input."""
-        return next(part.tile.info.shape for part in self.parts if part.cuts)
+        part = next(part for part in self.parts if part.cuts)
+        shape = list(part.tile.info.shape)
+        for own_axis, axis, scale, _ in part.cuts:
+            shape[own_axis] -= int((self.planned.window[axis] - self.grid.window[axis]) * scale)
+        return tuple(shape)
 
 
 class Extent:
@@ -91,14 +101,14 @@ class Layout:
     """A stage's tiles at one run's shapes. They are as large as at the largest, but fewer."""
 
     def __init__(self, tiling: Tiling, sizes: Sizes) -> None:
-        self.tiling = tiling
-        lengths = [axis.length if axis.reach is None else 1 for axis in tiling.grid.axes]
+        self.tiling, self.largest = tiling, (largest := tiling.grid)
+        lengths = [axis.length if axis.reach is None else 1 for axis in largest.axes]
         for part in tiling.parts:
             for own, axis, scale, _ in part.cuts:
                 if scale == 1 and lengths[axis] == 1:
                     lengths[axis] = sizes.info(part.whole).shape[own]
-        axes = [replace(a, length=n) for a, n in zip(tiling.grid.axes, lengths, strict=True)]
-        self.grid = Grid(axes, tiling.grid.core, tiling.grid.seams)
+        axes = [replace(a, length=n) for a, n in zip(largest.axes, lengths, strict=True)]
+        self.grid = Grid(axes, largest.core, largest.seams)
         self.broadcast: set[Part] = set()  # those with a length of 1 that may be longer
         self.extents = {part: self._extent(part, sizes.info(part.whole)) for part in tiling.parts}
 

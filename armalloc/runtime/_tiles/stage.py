@@ -18,7 +18,7 @@ from armalloc.runtime._backends.base import Box, bytes_of
 from armalloc.runtime._calls import Sequence, View, view_of
 from armalloc.runtime._network import Layer
 from armalloc.runtime._ops import BoundOp, Context, Op, Operand, Sizes
-from armalloc.runtime._tiles import trials
+from armalloc.runtime._tiles import temporaries, trials
 from armalloc.runtime._tiles.layout import Layout, Part, Ranges, Tiling
 from armalloc.runtime._tiles.steps import Tile, Watch
 from armalloc.runtime._values import Value
@@ -64,13 +64,20 @@ class RunStage(Op):
         layout = Layout(self.tiling, sizes)
         views = {part: view_of(operand, sizes) for part, operand in self.wholes.items()}
         bound: dict[Context, dict[Any, Sequence]] = {}  # by the shape of a tile
-        helpers = min(self.tiling.threads, layout.grid.count) - 1
 
         def run() -> None:
+            nonlocal layout
+            tiling = self.tiling
             try:
                 context.wait()  # other queues are about to read what this one has made
+                if tiling.room is not None and not tiling.measured and layout.grid.count > 1:
+                    _Run(self, layout, context, views, bound).measure(check)
+                if layout.largest is not tiling.grid:
+                    layout = Layout(tiling, sizes)
+                    bound.clear()
                 stage = _Run(self, layout, context, views, bound)
                 stage.try_layers(check)
+                helpers = min(tiling.threads, layout.grid.count) - 1
                 context.with_idle_contexts(helpers, stage.run_tiles)
             except Exception as error:
                 stage = None
@@ -110,6 +117,13 @@ class _Run:
         self._combiners = [reductions.combiner(each.layer.reduce) for each in op.reductions]
         self._seams = seams.Seams()
         self._rounding: dict[Part, float] = {}
+
+    def measure(self, check: Check | None) -> None:
+        layout, trial = self._layout, partial(self._trial, self._context)
+        corner = next(trials.corners(layout))
+        if check:  # first, since it learns whether a layer returns its result
+            trial(corner, check=check)
+        layout.tiling.measured = temporaries.grid_within_room(layout, corner, trial)
 
     def try_layers(self, check: Check | None) -> None:
         layout, context = self._layout, self._context
