@@ -19,7 +19,10 @@ class ICustomAllocator(ABC):
 
     @abstractmethod
     def allocate(self, size: int, alignment: int) -> int:
-        """Return an aligned address, or for the dma-buf sources a file descriptor."""
+        """Return an address that is a multiple of `alignment`, or a writable dma-buf descriptor.
+
+        For exhaustion, raise `MemoryError` or return None.
+        """
 
     @abstractmethod
     def free(self, handle: int) -> None:

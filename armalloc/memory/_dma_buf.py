@@ -28,8 +28,12 @@ _ROW_ALIGNMENTS = (16, 32, 64, 128, 256)
 class DmaBuf(Uncopyable):
     """The `size` bytes from `offset` of a Linux dma-buf, in which a tensor lies.
 
-    `row_stride` is the bytes from one index of the tensor's first axis to the next. Without it,
-    rows follow one another. It keeps a duplicate of `fd`, so the caller may close its own.
+    Pass it as an input or output of a run, or to `import_memory`. `row_stride` is the bytes from
+    one index of the tensor's first axis to the next. Without it, rows follow one another. It keeps
+    a duplicate of `fd`, so the caller may close its own.
+
+    Before Linux 5.3, dma-bufs of one length cannot be told apart. Outputs are then copied, and an
+    import serves only that very object.
     """
 
     def __init__(

@@ -43,7 +43,7 @@ class _ImportTensorHandle(Uncopyable):
         self._tensor.import_memory(memory)
 
     def unimport(self) -> None:
-        """Let go of the memory, if there is any."""
+        """Wait for the queue, and give the memory back with its results, if there is any."""
         self._tensor.free()
 
     def mapped(self) -> contextlib.AbstractContextManager[NDArray[Any], None]:
@@ -64,18 +64,27 @@ class _ImportTensorHandle(Uncopyable):
 
 
 class HostImportTensorHandle(_ImportTensorHandle):
-    """A NumPy view of the caller's memory."""
+    """A NumPy view of the caller's memory, such as a `DmaBuf`.
+
+    It never copies: `import_memory` raises `MemoryImportError` with the reason instead. `sources`
+    limits the kinds of memory that it takes.
+    """
 
     def __init__(self, info: TensorInfo, sources: MemorySource = _ALL_SOURCES) -> None:
         super().__init__(info, HostAllocator(), sources)
 
     @property
     def array(self) -> NDArray[Any]:
+        """The imported memory, with the shape and type of `info`."""
         return self._tensor.array
 
 
 class ClImportTensorHandle(_ImportTensorHandle):
-    """An OpenCL buffer over the caller's memory. Reach it from the host through `mapped`."""
+    """An OpenCL buffer over the caller's memory, such as an array or a `DmaBuf`.
+
+    It never copies: `import_memory` raises `MemoryImportError` with the reason instead. Until
+    `unimport`, reach the memory from the host only through `mapped`.
+    """
 
     def __init__(
         self, info: TensorInfo, queue: "cl.CommandQueue", sources: MemorySource = _ALL_SOURCES
@@ -86,8 +95,10 @@ class ClImportTensorHandle(_ImportTensorHandle):
 
     @property
     def buffer(self) -> "cl.Buffer":
+        """The imported memory, as an argument for kernels."""
         return self._tensor.buffer
 
     @property
     def cl_array(self) -> "pyopencl.array.Array":
+        """The imported memory, with the shape and type of `info`."""
         return self._tensor.cl_array

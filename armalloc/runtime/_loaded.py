@@ -37,7 +37,11 @@ _logger = logging.getLogger("armalloc")
 
 
 class LoadedNetwork(Uncopyable):
-    """What `Runtime.load` returns. Any number of threads may call `run`, `submit` and `map`."""
+    """A network that is planned and ready to run. `Runtime.load` makes it.
+
+    Any number of threads may call `run`, `submit` and `map`. The first run takes the working
+    memory, and `close` or the end of a `with` block gives it back.
+    """
 
     def __init__(
         self,
@@ -86,7 +90,7 @@ class LoadedNetwork(Uncopyable):
         return f"<{what}, with {pools}{stages}>"
 
     def report(self) -> str:
-        """The pool's buffers, and why each `inplace=True` that was declined was."""
+        """The stages, the pool's buffers, and the reason for each declined `inplace=True`."""
         trace = self.trace
         columns = trace.ids, trace.size.tolist()
         rows = [f"{size:>15,}  {name}" for name, size in zip(*columns, strict=True)]
@@ -94,6 +98,7 @@ class LoadedNetwork(Uncopyable):
 
     @property
     def memory_manager(self) -> BaseMemoryManager:
+        """The manager of its pools. A layer's own group belongs on its `intra_layer_manager`."""
         return self._memory.manager
 
     @property
@@ -103,7 +108,11 @@ class LoadedNetwork(Uncopyable):
 
     @property
     def plan(self) -> Plan | BlobPlan:
-        """Values that share a buffer in place are one row, named after them all."""
+        """Where each buffer lies in a pool. `plan.plot()` draws that, and the stages.
+
+        Values that share a buffer in place are one row, named after them all, as "a = b". There
+        "sqrt#1" is layer 1, ":0" is a first output, and "@336" is the byte at which a view starts.
+        """
         manager = self.memory_manager
         placements = manager.inter_layer_manager.lifetime_manager._placements(manager.allocator)
         placement = placements.get(manager.inter_layer_group._hold.lifetimes.number)
@@ -117,7 +126,7 @@ class LoadedNetwork(Uncopyable):
 
     @property
     def pool_bytes(self) -> int:
-        """The working memory of one pool."""
+        """The bytes of one pool, of which there are `num_pools`. Constants and state are extra."""
         self.memory_manager.finalize()
         return sum(manager.pool_bytes for manager in self.memory_manager._managers)
 
@@ -145,8 +154,13 @@ class LoadedNetwork(Uncopyable):
     ) -> dict[str, Any]:
         """Run all layers, and return the outputs by name. Those not given are new arrays.
 
-        `inputs` holds the parameters too. It waits at most `timeout` seconds for its turn on the
-        state, and for a pool.
+        Inputs and outputs may be arrays, buffers, DLPack objects, pyopencl Arrays or `DmaBuf`s.
+        They are used in place where they can be, and copied otherwise. `inputs` holds the
+        parameters too. `state` is one from `new_state`.
+
+        It waits at most `timeout` seconds for the state and a pool, and then raises
+        `PoolTimeoutError`. Wrong arguments raise `TraceError`, and a layer that fails `LayerError`.
+        The state is then unchanged, and the network stays usable.
         """
         buffers = self._default_buffers if state is None else self._buffers_of(state)
         try:
@@ -199,11 +213,16 @@ class LoadedNetwork(Uncopyable):
         return self._backend.empty((port if shape is None else port.resized(shape)).info)
 
     def import_inputs(self, inputs: Mapping[str, object]) -> list[str]:
-        """Set up arrays for later runs, and keep them alive. Returns the names taken in place."""
+        """Do the driver's set-up for these arrays or dma-bufs once, rather than in each run.
+
+        Returns the names that are taken in place. The memory is kept alive until
+        `clear_imported_inputs`, and is still passed to `run`. A name may have several imports, as a
+        ring of frames does.
+        """
         return self._keep(self._inputs, "input", inputs)
 
     def import_outputs(self, outputs: Mapping[str, object]) -> list[str]:
-        """As `import_inputs`."""
+        """As `import_inputs`, for the memory that is passed as outputs."""
         return self._keep(self._outputs, "output", outputs)
 
     def clear_imported_inputs(self, names: Iterable[str] | None = None) -> None:
@@ -211,7 +230,7 @@ class LoadedNetwork(Uncopyable):
         self._imports.clear(self._inputs, "input", names)
 
     def clear_imported_outputs(self, names: Iterable[str] | None = None) -> None:
-        """As `clear_imported_inputs`."""
+        """Let go of every output that was imported under these names, or under all names."""
         self._imports.clear(self._outputs, "output", names)
 
     def free_working_memory(self) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class MemoryAffinity(enum.Enum):
-    """How tensors share memory: in whole buffers (blobs), or at offsets in one."""
+    """How tensors share a pool: BUFFER reuses whole buffers, and OFFSET packs them into one."""
 
     BUFFER = "buffer"
     OFFSET = "offset"

@@ -82,7 +82,16 @@ def frozen_copy(array: ArrayLike, what: str) -> tuple[TensorInfo, NDArray[Any]]:
 
 
 class Network:
-    """Layers in the order they run, and the values that pass between them."""
+    """The steps of a pipeline, in the order they run, and the values that pass between them.
+
+    It holds no working memory. `Runtime.load` plans it, any number of times:
+
+        net = Network()
+        x = net.add_input("x", TensorInfo((480, 640), np.float32))
+        net.add_output("y", net.add_layer(blur, [x], halo=2) - x)
+        with Runtime().load(net) as loaded:
+            y = loaded.run({"x": frame})["y"]
+    """
 
     def __init__(self) -> None:
         self._inputs: dict[str, Value] = {}
@@ -118,7 +127,10 @@ class Network:
         return f"<{type(self).__name__} of {', '.join(parts)}>"
 
     def add_input(self, name: str, info: TensorInfo, *, resizable: bool = False) -> Value:
-        """A `resizable` input takes any shape up to that of `info`, on each axis."""
+        """A tensor that each run is given under `name`.
+
+        A `resizable` input takes any shape up to that of `info`, on each axis.
+        """
         self._require_new_input(name)
         value = Value(name, checked_instance(info, TensorInfo, f"the info of input {name!r}"))
         self._inputs[name] = value
@@ -134,7 +146,7 @@ class Network:
         return self._parameters[name]
 
     def add_constant(self, array: ArrayLike) -> Value:
-        """Add a copy of `array`."""
+        """A tensor that is the same in every run, and that layers only read. `array` is copied."""
         info, data = frozen_copy(array, "a constant")
         value = Value(f"constant {len(self._constants)}", info)
         self._constants[value] = data

@@ -108,6 +108,7 @@ class BackendRegistry(Uncopyable):
 
     @property
     def backend_ids(self) -> list[str]:
+        """The names that `load` and `add_layer` take as a backend."""
         return list(self._entries)
 
     def register(self, backend_id: str, factory: Factory) -> None:
@@ -123,12 +124,15 @@ class BackendRegistry(Uncopyable):
         self._entries.pop(backend_id, None)
 
     def get_factory(self, backend_id: str) -> Factory:
+        """What `register` takes to add another backend of this kind."""
         return self._entry(backend_id)[0]
 
     def get_backend(self, backend_id: str) -> RegisteredBackend:
+        """The backend, whose `use_custom_memory_allocator` replaces its allocator."""
         return self._entry(backend_id)[1]
 
     def register_allocator(self, backend_id: str, allocator: ICustomAllocator) -> None:
+        """Let later loads take their memory from `allocator`. A backend has at most one."""
         backend = self.get_backend(backend_id)
         checked_instance(allocator, ICustomAllocator, f"the custom allocator for {backend_id}")
         if backend._custom_allocator is not None:

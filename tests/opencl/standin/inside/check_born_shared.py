@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,11 @@ UNPOOLED = (*UNSHARED, "discarding")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
-def run_frames(queue, kernels):
+def run_frames(queue, kernels, watch=nullcontext):
     """Returns the bytes that the network copied."""
     with am.Runtime(queue=queue).load(kernels.chain(), "GpuAcc") as loaded:
-        with Pool(shared_with=queue) as pool:
+        loaded.run({"x": loaded.empty("x")})  # its checks read what each layer wrote
+        with watch(), Pool(shared_with=queue) as pool:
             for frame in range(5):
                 with pool.planned():
                     x, neighbour, y = RAMP + frame, np.full(3, frame), np.empty_like(RAMP)
@@ -40,8 +42,7 @@ def run_frames(queue, kernels):
 @in_modes(*(mode for mode in MODES if mode not in UNPOOLED))
 def test_a_network_uses_them_in_place(queue, kernels, driver, caplog):
     run_frames(queue, kernels)  # the probes copy
-    with driver.growing("bytes_moved", 0):
-        assert run_frames(queue, kernels) == 0
+    assert run_frames(queue, kernels, lambda: driver.growing("bytes_moved", 0)) == 0
     assert caplog.messages == []
 
 
