@@ -72,20 +72,27 @@ class Workers:
         while threads := [thread for thread in self._threads if thread.is_alive()]:
             if threading.current_thread() in threads:
                 return
-            self._runner.without_layer_lock(threads[0].join, _SIGNAL_SECONDS)
+            # Futures first, since Ctrl-C in `Thread.join` can mark a live thread as ended.
+            if busy := self._unfinished():
+                self._runner.without_layer_lock(concurrent.futures.wait, busy[:1], _SIGNAL_SECONDS)
+            else:
+                self._runner.without_layer_lock(threads[0].join, _SIGNAL_SECONDS)
 
     def join_if_idle(self, futures: list[Future[Results]]) -> None:
         """Wait for `futures`, and for the threads too unless they have other work."""
         for future in futures:
             self.wait(future)
-        with self._lock:
-            others = [*self._running.values(), *(job.future for job in self._jobs)]
-        if all(future.done() for future in others):
+        if not self._unfinished():
             self.join()
 
     def wait(self, future: Future[Results]) -> None:
         while not future.done():
             self._runner.without_layer_lock(concurrent.futures.wait, [future], _SIGNAL_SECONDS)
+
+    def _unfinished(self) -> list[Future[Results]]:
+        with self._lock:
+            futures = [*self._running.values(), *(job.future for job in self._jobs)]
+        return [future for future in futures if not future.done()]
 
     def _count_running(self) -> int:
         return sum(thread.is_alive() for thread in self._running)  # a fork ends threads

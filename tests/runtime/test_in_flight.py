@@ -196,7 +196,7 @@ def test_an_abandoned_iterator_leaves_nothing_behind(load, no_collector):
 def test_ctrl_c_cancels_the_runs_that_have_not_started(how, no_collector):
     def layer(x, out):
         started.append(x[0])
-        time.sleep(0.05)
+        time.sleep(0.03)  # so that the signal comes within a wait, and not between two
         if x[0] == 0:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.1)
