@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -143,23 +142,14 @@ def test_the_next_run_is_right_wherever_ctrl_c_cut_the_last(load, import_memory,
                 assert kept.is_with_owner == kept.needs_handover
 
 
-def test_no_thread_copies_on_after_ctrl_c(monkeypatch):
-    def slow_copy(target, source):
-        time.sleep(0.05)
-        target[...] = source
-
-    def press(*_):
-        raise KeyboardInterrupt
-
+@pytest.mark.parametrize("sharers", [1, 5, 20])
+def test_a_large_copy_on_many_cores_misses_no_byte(sharers, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
-    monkeypatch.setattr("numpy.copyto", slow_copy)
-    monkeypatch.setattr("threading.Thread.join", press)
-    target = np.zeros(8 << 20, np.uint8)
-    with pytest.raises(KeyboardInterrupt):
-        copy_array(target, target + 1)
-    target[:] = 2
-    time.sleep(0.1)
-    assert (target == 2).all()
+    data = np.random.default_rng(0).integers(1, 256, (15 << 20) + 5, np.uint8)
+    for source in data, data[::-1], data[:-1].view(">u2"):
+        target = np.zeros(source.size + 1, source.dtype.newbyteorder("="))
+        copy_array(target[:-1], source, sharers)
+        assert np.array_equal(target[:-1], source) and not target[-1]
 
 
 def test_arrays_come_from_pyopencls_constructor_where_a_copy_would_differ(queue, monkeypatch):

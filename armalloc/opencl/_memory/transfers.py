@@ -10,13 +10,17 @@ from armalloc.opencl._driver.device import Device
 
 
 def read_buffer(
-    queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, target: NDArray[np.uint8]
-) -> None:
+    queue: cl.CommandQueue,
+    buffer: cl.Buffer,
+    offset: int,
+    target: NDArray[np.uint8],
+    wait: bool = True,
+) -> cl.Event:
     if detour := _detour(queue, buffer, target.size):
         Device.of(queue).copy(queue, (buffer, offset), (detour, 0), target.size)
         buffer, offset = detour, 0
         queue.finish()  # the queue may run commands out of order
-    cl.enqueue_copy(queue, target, buffer, src_offset=offset)
+    return cl.enqueue_copy(queue, target, buffer, src_offset=offset, is_blocking=wait)
 
 
 def write_buffer(

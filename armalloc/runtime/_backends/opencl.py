@@ -184,9 +184,16 @@ class ClBackend(Backend):
         self._device.copy(queue, *ends, target.nbytes)
 
     def download(self, queue: Queue, memory: DeviceMemory, offset: int, target: Bytes) -> None:
-        if target.size:
+        self.download_all(queue, memory, [(offset, target)])
+
+    def download_all(
+        self, queue: Queue, memory: DeviceMemory, parts: list[tuple[int, Bytes]]
+    ) -> None:
+        """Each part is an offset and its target. Only the last blocks, as the queue is in order."""
+        parts, events = [part for part in parts if part[1].size], []  # a dropped event would wait
+        for left, (offset, target) in zip(reversed(range(len(parts))), parts, strict=True):
             with device_allocation(target.size):
-                read_buffer(queue, memory.buffer, offset, target)
+                events.append(read_buffer(queue, memory.buffer, offset, target, wait=not left))
 
     def read(self, queue: Queue, memory: DeviceMemory, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
@@ -202,11 +209,11 @@ class ClBackend(Backend):
         """Host memory that a tile's transfers go through."""
         return np.empty(info.nbytes, np.uint8) if memory.zero_copy else memory.staged
 
-    def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any]) -> None:
+    def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any], sharers: int) -> None:
         if not (memory.zero_copy and array.flags.c_contiguous):
             info = TensorInfo(array.shape, array.dtype)
             source, array = array, array_in(self.staging(memory, info), info)
-            array[...] = source
+            copy_array(array, source, sharers)
         self.write(queue, memory, 0, bytes_of(array))
 
     def traceable(self, array: Any) -> tuple[Any, object]:

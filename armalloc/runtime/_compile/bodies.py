@@ -170,7 +170,7 @@ class Body:
             self._step(steps.Collect, part, on_device, [part.tile])
         elif part.whole in self._stage.results:
             self.writes[part] = side
-            self._check_seams(part, on_device)
+            self._checked.add(part)
             self._step(steps.Store, part, side, [part.tile])
 
     def _check_seams(self, part: Part, on_device: bool) -> None:

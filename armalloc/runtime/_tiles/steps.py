@@ -14,6 +14,7 @@ from armalloc._tiles import seams
 from armalloc._tiles.geometry import Index
 from armalloc._tiles.seams import Alter, Array, Seams
 from armalloc.runtime._backends.base import Box, array_in, bytes_of
+from armalloc.runtime._backends.host_copy import copy_array
 from armalloc.runtime._calls import View, view_of
 from armalloc.runtime._network import Layer
 from armalloc.runtime._ops import BoundOp, Context, Op, Operand, Sizes
@@ -60,14 +61,21 @@ class Step(Op):
 
     def fetch(self, context: Context, view: View, index: Index = ()) -> Array:
         """Part of a tile, on the host. It is valid until the next op."""
+        return self.fetch_all(context, view, [index])[0]
+
+    def fetch_all(self, context: Context, view: View, indices: list[Index]) -> list[Array]:
+        """With one wait for the device, since each may queue up behind other pools' transfers."""
         memory = context.memories[view.slot]
         if not self.on_device:
-            return _at(view.array(memory, None), index)
-        staging = array_in(context.backends[True].staging(memory, view.info), view.info)
-        rows = bytes_of(_at(staging, index[:1]))
-        offset = index[0].start * staging.strides[0] if index else 0
-        context.backends[True].download(context.queue, memory, offset, rows)
-        return _at(staging, index)
+            array = view.array(memory, None)
+        else:
+            array = array_in(context.backends[True].staging(memory, view.info), view.info)
+            parts = [
+                (rows[0].start * array.strides[0] if rows else 0, bytes_of(_at(array, rows)))
+                for rows in _rows_of(indices)
+            ]
+            context.backends[True].download_all(context.queue, memory, parts)
+        return [_at(array, index) for index in indices]
 
 
 class Load(Step):
@@ -87,7 +95,7 @@ class Load(Step):
         if isinstance(whole, Box):
             device.boxes.copy(context.queue, whole.at(index), Box(memory, 0, view.info))
         else:
-            device.upload(context.queue, memory, _at(whole, index))
+            device.upload(context.queue, memory, _at(whole, index), tile.layout.tiling.threads)
         if tile.alter and index:
             tile.alter(array := self.fetch(context, view))
             device.write(context.queue, memory, 0, bytes_of(array))
@@ -133,21 +141,32 @@ class CheckSeams(Step):
     """Compares the slices that a tile shares with its neighbours."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
-        if tile.number is None or tile.seams is None:
-            return
+        if tile.number is not None:
+            self.fetch_and_compare(context, tile, view, [])
+
+    def fetch_and_compare(
+        self, context: Context, tile: Tile, view: View, wanted: list[Index]
+    ) -> list[Array]:
+        """Return the `wanted` parts, which come to the host together with the seams."""
+        assert tile.number is not None and tile.seams is not None
         extent, grid = tile.layout.extents[self.part], tile.layout.grid
-        for seam in grid.seams_of(tile.number):
-            (axis, other, position), ranges = seam, tile.core.copy()
+        found, indices = list(grid.seams_of(tile.number)), []
+        for axis, _, position in found:
+            ranges = tile.core.copy()
             ranges[axis] = position, position + grid.axes[axis].reach.step  # type: ignore[union-attr]
-            shared = self.fetch(context, view, extent.within(tile.window, ranges))
+            indices.append(extent.within(tile.window, ranges))
+        arrays = self.fetch_all(context, view, indices + wanted) if found or wanted else []
+        for seam, shared in zip(found, arrays, strict=False):
+            axis, other, _ = seam
             gap = tile.seams.difference((self, axis, min(tile.number, other)), shared)
             if gap > 0 and gap > seams.rounding(shared):
                 largest = seams.largest(shared) if shared.dtype.kind in "fc" else 0
                 tile.gaps.append((self.part, gap, largest, seam))
+        return arrays[len(found) :]
 
 
-class Store(Step):
-    """Copies a tile's core into the whole tensor."""
+class Store(CheckSeams):
+    """Copies a tile's core into the whole tensor, and compares its seams."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
         whole, memory = tile.wholes[self.part], context.memories[view.slot]
@@ -158,11 +177,12 @@ class Store(Step):
         if isinstance(whole, Box):
             source = Box(memory, 0, view.info).at(core)
             context.backends[True].boxes.copy(context.queue, source, whole.at(place))
+            self.fetch_and_compare(context, tile, view, [])
             context.bytes_copied += source.nbytes
         else:
-            target = _at(whole, place)
-            target[...] = self.fetch(context, view, core)
-            context.bytes_copied += target.nbytes
+            (array,) = self.fetch_and_compare(context, tile, view, [core])
+            copy_array(_at(whole, place), array, tile.layout.tiling.threads)
+            context.bytes_copied += array.nbytes
 
 
 class Crop(Step):
@@ -202,6 +222,19 @@ class Watch(Step):
         if tile.observe and tile.observe(self, array) and self.on_device:
             memory = context.memories[view.slot]
             context.backends[True].write(context.queue, memory, 0, bytes_of(array))
+
+
+def _rows_of(indices: list[Index]) -> list[Index]:
+    """The fewest ranges of the first axis that cover them."""
+    if not all(indices):
+        return [()]
+    ranges: list[slice] = []
+    for start, stop in sorted((index[0].start, index[0].stop) for index in indices):
+        if ranges and start <= ranges[-1].stop:
+            ranges[-1] = slice(ranges[-1].start, max(stop, ranges[-1].stop))
+        else:
+            ranges.append(slice(start, stop))
+    return [(rows,) for rows in ranges]
 
 
 def _at(array: Any, index: Index) -> Array:

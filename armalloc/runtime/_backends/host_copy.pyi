@@ -1,0 +1,5 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def copy_array(target: NDArray[Any], source: NDArray[Any], sharers: int = 1) -> None: ...
