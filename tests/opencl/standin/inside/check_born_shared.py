@@ -27,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 def run_frames(queue, kernels, watch=nullcontext):
     """Returns the bytes that the network copied."""
     with am.Runtime(queue=queue).load(kernels.chain(), "GpuAcc") as loaded:
-        loaded.run({"x": loaded.empty("x")})  # its checks read what each layer wrote
+        # The first run's checks read what each layer wrote.
+        loaded.run({"x": loaded.empty("x")}, {"y": loaded.empty("y")})
         with watch(), Pool(shared_with=queue) as pool:
             for frame in range(5):
                 with pool.planned():

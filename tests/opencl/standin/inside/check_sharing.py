@@ -130,6 +130,7 @@ def test_only_what_armalloc_owns_is_rounded(queue, kernels, driver, caplog):
     with load(kernels, queue) as loaded:
         x = loaded.empty("x")
         x[:] = RAMP
+        loaded.run({"x": x})  # its checks read what each layer wrote
         with driver.growing("bytes_moved", 0):
             assert (loaded.run({"x": x})["y"] == RAMP + 4).all()
         assert loaded.bytes_copied == 0
@@ -185,6 +186,7 @@ def test_empty_arrays_change_hands_by_maps(ahead, queue, kernels, driver):
         x, y = loaded.empty("x"), loaded.empty("y")
         if ahead:
             assert loaded.import_inputs({"x": x}) + loaded.import_outputs({"y": y}) == ["x", "y"]
+        loaded.run({"x": x}, {"y": y})  # its checks read what each layer wrote
         with driver.growing("bytes_moved", 0), ThreadPoolExecutor(2) as threads:
             for frame in range(3):
                 x[:] = RAMP * frame
