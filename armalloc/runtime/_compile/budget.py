@@ -17,6 +17,7 @@ from armalloc.runtime._compile.lifetimes import pool_buffers
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._compile.stages import Stage, find_stages, last_reads_in
 from armalloc.runtime._network import Layer, Network
+from armalloc.runtime._tiles.temporaries import NEGLIGIBLE
 from armalloc.runtime._values import Value
 
 # Tensors of up to this many bytes fit the cache as they are, so only a limit gets them cut.
@@ -100,7 +101,8 @@ def compile_network(network: Network, target: Target, budget: Budget) -> Program
 def _temporaries(body: Body) -> int:
     """A guess at the arrays that its layers make for themselves, for one tile."""
     widest = max((part.tile.info.nbytes for part in body.tiling.parts if part.cuts), default=0)
-    return TEMPORARIES * widest * body.has_temporaries
+    size = TEMPORARIES * widest
+    return size if body.has_temporaries and size > NEGLIGIBLE else 0
 
 
 def _sizers(

@@ -14,6 +14,8 @@ from armalloc.errors import OutOfMemoryError
 from armalloc.numpy import Pool
 from armalloc.runtime._tiles.layout import Layout, Ranges
 
+# No tile shrinks for temporaries of so few bytes, since NumPy's own buffers take as many.
+NEGLIGIBLE = 1 << 16
 # The smallest tile may exceed its room by this much, which is less than its thread's stack.
 SLACK = 1 << 20
 
@@ -32,7 +34,7 @@ def grid_within_room(layout: Layout, corner: Ranges, trial: Callable[[Ranges], o
     axes = [axis if count > 1 else replace(axis, reach=None) for axis, count in pairs]
     grid = planned
     for smaller in shrinking_grids(axes, Cost(1, 0), planned.seams):
-        if per_position * math.prod(grid.window) <= tiling.room:
+        if per_position * math.prod(grid.window) <= max(tiling.room, NEGLIGIBLE):
             break
         if all(new <= old for new, old in zip(smaller.core, planned.core, strict=True)):
             grid = Grid(planned.axes, smaller.core, planned.seams)
