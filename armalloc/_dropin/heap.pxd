@@ -2,6 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
+from armalloc._dropin.bins cimport Bins
 from armalloc._dropin.block cimport Block, HeapRegion, bit, level_of, round_up
 
 
@@ -32,7 +33,7 @@ cdef struct Heap:
     HeapRegion empty
     HeapRegion* returned  # a chain of regions for the core to close
     Block* spare_nodes
-    Block* holes[DRAINING]  # a tree for each kind
+    Bins holes[DRAINING]  # of each kind
     uint64_t last_size
     uint64_t pair_count
     uint64_t pairs_seen[1 << FILTER_BITS]  # a Bloom filter of successive requests' size classes

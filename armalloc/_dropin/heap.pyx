@@ -150,14 +150,14 @@ cdef inline bint is_better_spared(Heap* heap, Block* hole, uint64_t size) noexce
 cdef Block* heap_fit(Heap* heap, uint64_t size) noexcept nogil:
     size = class_size(heap, size)
     note_request(heap, size)
-    cdef Block* hole = best_fit(heap.holes[kind_of(size)], size)
+    cdef Block* hole = best_fit(&heap.holes[kind_of(size)], size)
     if hole != NULL:
         return NULL if is_better_spared(heap, hole, size) else carve(heap, hole, size)
     if kind_of(size) == LARGE or heap.replacements or is_within_budget(heap, size):
         return NULL
     # A loop that has spent its budget cannot keep its small and its large blocks apart.
     size = round_up(size, unit_of(heap, LARGE))
-    hole = best_fit(heap.holes[<int>LARGE], size)
+    hole = best_fit(&heap.holes[<int>LARGE], size)
     return NULL if hole == NULL else carve(heap, hole, size)
 
 
@@ -168,7 +168,7 @@ cdef Block* heap_fit_tightly(Heap* heap, uint64_t size, bint anywhere) noexcept 
     cdef Block* hole
     for kind in range(own, DRAINING if anywhere else own + 1):
         needed = round_up(size, unit_of(heap, kind))
-        hole = best_fit(heap.holes[kind], needed)
+        hole = best_fit(&heap.holes[kind], needed)
         if hole != NULL and (anywhere or not is_better_spared(heap, hole, class_size(heap, size))):
             return carve(heap, hole, needed)
     return NULL

@@ -4,6 +4,7 @@
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
+from armalloc._dropin.bins cimport BINS, Bins, bin_of
 from armalloc._dropin.block cimport HOLE, TAKEN, Block, HeapRegion
 from armalloc._dropin.core cimport require
 from armalloc._dropin.heap cimport DRAINING
@@ -46,6 +47,18 @@ cdef uint64_t walk_tree(Block* hole, Block* low, Block* high, HeapWalk* found) n
     return before + hole.size + walk_tree(hole.next, hole, high, found)
 
 
+cdef uint64_t walk_bins(Bins* bins, HeapWalk* found) noexcept nogil:
+    cdef uint64_t total = 0
+    cdef Block* tree
+    cdef int index
+    for index in range(BINS):
+        tree = bins.lists[index]
+        require(found, (tree != NULL) == bins.bits[index >> 6] >> (index & 63) & 1, "a bad bitmap")
+        require(found, tree == NULL or bin_of(tree.size) == index, "a hole is in the wrong bin")
+        total += walk_tree(tree, NULL, NULL, found)
+    return total
+
+
 cdef void walk_heap(Heap* heap, HeapWalk* found) noexcept nogil:
     cdef uint64_t held[DRAINING + 1]
     cdef uint64_t in_holes[DRAINING + 1]
@@ -77,7 +90,7 @@ cdef void walk_heap(Heap* heap, HeapWalk* found) noexcept nogil:
         require(found, held[index] == heap.held_by_kind[index], "a kind's bytes are miscounted")
         all_held += held[index]
     for index in range(DRAINING):
-        listed = walk_tree(heap.holes[index], NULL, NULL, found)
+        listed = walk_bins(&heap.holes[index], found)
         require(found, listed == in_holes[index], "a hole is not listed")
     require(found, all_held == heap.held, "held bytes are miscounted")
     require(found, taken <= heap.taken <= taken + held[<int>DRAINING], "taken bytes are miscounted")

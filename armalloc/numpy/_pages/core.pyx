@@ -5,11 +5,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
+from armalloc._dropin.bins cimport check_bins, first_from, next_larger
 from armalloc._dropin.block cimport CLAIMED, HOLE, VACANT, Block, end_of, round_down, round_up
 from armalloc._dropin.core cimport HeapWalk, Core, Zeros, require
 from armalloc._native.pages cimport discard_pages
 from armalloc._native.spinlock cimport lock, unlock
-from armalloc.numpy._pages.bins cimport check_bins, first_from, next_larger
 from armalloc.numpy._pages.heap cimport (
     ALWAYS_FRESH,
     PageHeap,

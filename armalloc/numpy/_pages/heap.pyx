@@ -5,6 +5,16 @@ from libc.stdint cimport SIZE_MAX, int64_t
 from libc.string cimport memcpy
 from posix.resource cimport RUSAGE_SELF, getrusage, rusage
 
+from armalloc._dropin.bins cimport (
+    BIN_SEARCH,
+    BINS,
+    bin_of,
+    first_below,
+    first_from,
+    good_fit,
+    next_larger,
+    next_smaller,
+)
 from armalloc._dropin.block cimport (
     CLAIMED,
     SIZE_BITS,
@@ -29,16 +39,6 @@ from armalloc._native.pages cimport (
     is_resident,
     move_pages,
     remap_pages,
-)
-from armalloc.numpy._pages.bins cimport (
-    BIN_SEARCH,
-    BINS,
-    bin_of,
-    first_below,
-    first_from,
-    good_fit,
-    next_larger,
-    next_smaller,
 )
 from armalloc.numpy._pages.holdings cimport (
     adopt,

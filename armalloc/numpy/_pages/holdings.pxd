@@ -6,9 +6,9 @@
 
 from libc.stdint cimport uint64_t
 
+from armalloc._dropin.bins cimport Bins, bins_add, bins_remove
 from armalloc._dropin.block cimport HOLE, TAKEN, Block, end_of, round_down, round_up
 from armalloc._native.pages cimport advise_small_pages, discard_pages, unmap_pages
-from armalloc.numpy._pages.bins cimport Bins, bins_add, bins_remove
 from armalloc.numpy._pages.space cimport (
     GRANULE,
     forget,

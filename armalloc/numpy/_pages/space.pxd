@@ -7,8 +7,8 @@
 
 from libc.stdint cimport uint64_t
 
+from armalloc._dropin.bins cimport Bins
 from armalloc._dropin.block cimport Block
-from armalloc.numpy._pages.bins cimport Bins
 
 
 cdef enum:

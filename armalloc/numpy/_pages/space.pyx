@@ -4,6 +4,7 @@
 from libc.stdlib cimport malloc
 from posix.resource cimport RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, getrlimit, rlimit
 
+from armalloc._dropin.bins cimport BINS, bins_add, bins_remove, first_below, next_smaller
 from armalloc._dropin.block cimport (
     CLAIMED,
     TAKEN,
@@ -19,7 +20,6 @@ from armalloc._dropin.block cimport (
 )
 from armalloc._native.pages cimport map_addresses, map_heap, page_size, unmap_pages
 from armalloc._native.spinlock cimport assign_lock
-from armalloc.numpy._pages.bins cimport BINS, bins_add, bins_remove, first_below, next_smaller
 
 
 cdef enum:

@@ -168,7 +168,7 @@ cdef int end_block_use(void* block, long holders, bint at_once, list busy) excep
     cdef Queue* found[MAX_QUEUES + 1]
     cdef int count = end_use(<Buffer*>block, holders, at_once, found)
     if count > 0:
-        busy += wrap_and_drop(found, count)
+        busy.extend(wrap_and_drop(found, count))
     return count
 
 

@@ -363,11 +363,12 @@ cdef class DeviceCore(RegionCore):
             if not sub.end_use(not self.needs_fences):
                 self.shared.append(sub)
                 return False
-            if sub.busy or self.needs_fences:
+            if sub.is_busy or self.needs_fences:
                 waiter = FencedBlock.__new__(FencedBlock)
                 waiter.sub = sub
                 waiter.fence = Fence({*sub.busy, *self.queues} if self.needs_fences else sub.busy)
                 sub.busy.clear()
+                sub.is_busy = False
                 self.fenced.append(waiter)
                 return True
         except BaseException:
@@ -448,7 +449,7 @@ cdef void free_block(SubBuffer sub) noexcept:
             lock(core.mutex)
             heap_drain(core.heap, sub.block.region)
             core.unlock_and_close()
-        safe = not core.needs_fences and sub.end_use(True) and not sub.busy
+        safe = not core.needs_fences and sub.end_use(True) and not sub.is_busy
     finally:
         lock_unless_gil(core.mutex)
         core.counters.active_bytes += sub.empty

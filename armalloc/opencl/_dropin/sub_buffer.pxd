@@ -14,6 +14,7 @@ cdef class SubBuffer:
     cdef void* record  # the tracker's, or NULL where the driver's commands cannot be seen
     cdef long references  # its count of holders while only the pool holds it
     cdef list busy  # the queues that its freed block must wait for
+    cdef bint is_busy  # whether there are any, known without a cache miss on the list
     cdef unsigned failures  # of user events, as of its last allocation
     cdef bint broken  # someone released a wrapper behind the pool's back
     cdef list parts  # (sub-buffer, count at rest) for each get_sub_region

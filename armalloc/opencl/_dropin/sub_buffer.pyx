@@ -1,6 +1,7 @@
 """The sub-buffer of one block, and whether anything still refers to its memory."""
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from armalloc.opencl._driver.entry_points cimport check, cl
@@ -80,8 +81,12 @@ cdef class SubBuffer:
             self.prune_at = 0
             if self.parts is not None:
                 return False
+        cdef PyObject* busy = <PyObject*>self.busy  # borrowed, so that the list is not touched
+        cdef int queues
         if self.record != NULL:
-            if end_block_use(self.record, self.references, at_once, self.busy) >= 0:
+            queues = end_block_use(self.record, self.references, at_once, <list>busy)
+            if queues >= 0:
+                self.is_busy |= queues > 0
                 return True
         cdef long count = self.count_holders(self.mem)
         if count < self.references:

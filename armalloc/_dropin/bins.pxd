@@ -1,4 +1,5 @@
-# Lists of blocks by size, with a bitmap. Small, since a program may have thousands of pools.
+# Blocks in bins by size, with a bitmap. Small, since a program may have thousands of pools.
+# Each bin is a list here; `hole_tree.pxd` keeps a tree in each instead.
 
 from libc.stdint cimport uint64_t
 
