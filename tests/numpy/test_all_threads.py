@@ -68,13 +68,14 @@ def test_the_last_such_pool_serves_new_threads_and_a_thread_may_choose_another()
                 return function()
 
         first, second = Pool(), Pool()
+        inherits = getattr(sys.flags, "thread_inherit_context", 0)  # as free-threaded Python does
         first.install()
-        assert pooled(first) == [1000 * getattr(sys.flags, "thread_inherit_context", 0)]
+        assert pooled(first) == [1000 * inherits]
         first.install(all_threads=True)
         assert pooled(first, second) == [1000, 0]
         second.install(all_threads=True)
         first.install()
-        assert pooled(first, second) == [0, 1000]
+        assert pooled(first, second) == ([1000, 0] if inherits else [0, 1000])
         assert pooled(first, second, start=lambda f: in_thread(lambda: in_block(f))) == [1000, 0]
     """)
 
