@@ -63,8 +63,9 @@ def test_a_report_covers_one_section():
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
 def test_unseen_memory_is_noticed_below_an_earlier_peak():
     report = run_python(f"""
-        import time, armalloc
-        len(b"x" * {200 * MIB})
+        import mmap, time, armalloc
+        # Not `bytes`, whose pages free-threaded Python would keep, and use again below.
+        mmap.mmap(-1, {200 * MIB}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         with armalloc.profile() as report:
             unseen = b"x" * {100 * MIB}
             time.sleep(0.3)
