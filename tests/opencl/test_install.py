@@ -126,7 +126,8 @@ def test_idle_memory_makes_way_for_what_would_raise_the_peak(other, is_trimmed, 
 
 def test_a_forked_child_trims_no_pool():
     source = f"""
-        import os, armalloc.opencl
+        import os, warnings, armalloc.opencl
+        warnings.filterwarnings("ignore", ".* is multi-threaded")  # the driver has threads
         armalloc.opencl.install()
         cla.empty(queue, {32 * MIB}, "u1")
         if not os.fork():
