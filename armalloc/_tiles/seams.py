@@ -94,7 +94,7 @@ def allowance(gap: float, compute: Callable[[Alter], Array]) -> float:
     def change(nudge: _Nudge) -> Array:
         nudged = compute(nudge)
         with np.errstate(all="ignore"):
-            return nudged.reshape(shape).flat[::every] - sample  # type: ignore[no-any-return]
+            return nudged.reshape(shape).flat[::every] - sample
 
     try:
         changes, noise = change(nudge := _Nudge("fc", 1)), 0.0

@@ -66,7 +66,7 @@ def on_opencl(photo: Picture, queue: Any) -> list[Outcome]:
         # These two arrays lie where the device reaches them fastest.
         shared, result = loaded.empty("photo"), loaded.empty("result")
         shared[...], results = photo, [np.empty_like(photo), np.empty_like(photo), result]
-        frames = {
+        frames: dict[str, Callable[[], object]] = {
             "unpooled buffers": partial(directly, unpooled, results[0]),
             "pyopencl MemoryPool": partial(directly, pooled, results[1]),
             "armalloc.Network": partial(loaded.run, {"photo": shared}, {"result": result}),
