@@ -315,7 +315,7 @@ cdef class Context:
 
 @cython.final
 cdef class Runner:
-    """Gives each run its turn on the state, and a pool with that pool's context."""
+    """Queues each run for its state, and gives it a pool with that pool's context."""
 
     cdef readonly int64_t bytes_copied
     cdef RequestReader reader

@@ -39,7 +39,7 @@ class State(Uncopyable):
         return iter(self._indices)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        copy: NDArray[Any] = self._in_turn(self._read, self._index_of(name))
+        copy: NDArray[Any] = self._locked(self._read, self._index_of(name))
         copy.flags.writeable = False  # a write would seem to change the state, and would not
         return copy
 
@@ -52,7 +52,7 @@ class State(Uncopyable):
                 f"state {name!r} must be {wanted.dtype} of shape {wanted.shape}, "
                 f"not {info.dtype} of shape {info.shape}"
             )
-        self._in_turn(self._write, index, data)
+        self._locked(self._write, index, data)
 
     def keys(self) -> KeysView[str]:
         """The names, so that `dict(state)` copies them all."""
@@ -65,14 +65,14 @@ class State(Uncopyable):
 
     def reset(self) -> None:
         """Start again from the initial values."""
-        self._in_turn(self._fill)
+        self._locked(self._fill)
 
     def _index_of(self, name: str) -> int:
         if not isinstance(name, str) or name not in self._indices:
             raise TraceError(f"there is no state {name!r}; the network has {list(self)}")
         return self._indices[name]
 
-    def _in_turn(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def _locked(self, function: Callable[..., Any], *arguments: object) -> Any:
         call = partial(self._buffers.mutex.call, None, function, *arguments)
         # If a layer is the caller, the runs that this waits for may need the layer lock.
         layer_lock = self._backends[max(self._backends)].layer_lock

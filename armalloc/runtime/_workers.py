@@ -47,7 +47,7 @@ class Workers:
     def submit(self, request: Request, timeout: float) -> Future[Results]:
         job = _Job(Future(), request, time.monotonic() + timeout, contextvars.copy_context())
         try:
-            with self._lock:  # so that jobs and their turns on a state have one order
+            with self._lock:  # so that jobs queue for a state in their own order
                 self._jobs.append(job)
                 self._runner.enqueue(request)
                 if self._count_running() < self.count:

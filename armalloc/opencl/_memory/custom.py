@@ -100,7 +100,7 @@ class ClCustomAllocatorWrapper(ClAllocator):
         )
         return storage
 
-    def _settle(self) -> None:
+    def _await_releases(self) -> None:
         """Wait until the blocks that nothing refers to have been freed. Queues must be idle."""
         for lease, wait_for_release in self._release_waiters.copy().items():
             wait_for_release()

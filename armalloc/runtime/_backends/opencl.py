@@ -233,4 +233,4 @@ class ClBackend(Backend):
         if self._custom is not None:
             for queue in self.queues:
                 finish(queue)
-            self._custom._settle()
+            self._custom._await_releases()
