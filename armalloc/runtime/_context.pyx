@@ -245,7 +245,8 @@ cdef class Context:
             return self.place(port.slot, found.memory)
         if port.slot in self.tiled_slots and argument.array is not None:
             # Stages copy it one tile at a time. An output that overlaps must wait for them all.
-            if (port.on_device or self.imports.enabled) and not (argument.overlaps and port.is_output):
+            must_wait = argument.overlaps and port.is_output
+            if (port.on_device or self.imports.enabled) and not must_wait:
                 self.memories[port.slot] = argument.array
                 return 0
         argument.is_staged = True

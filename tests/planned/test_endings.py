@@ -82,7 +82,7 @@ def test_settling_waits_for_a_free_that_another_thread_has_begun(queue):
     allocator = ClCustomAllocatorWrapper(custom, queue)
     threading.Thread(target=allocator.make_region, args=[64]).start()
     assert begun.wait(20)
-    allocator._settle()
+    allocator._await_releases()
     assert not custom.live
 
 
