@@ -29,6 +29,7 @@ kernel void total(global const uint *in, global uint *out, int size) {
 }
 """
 PAIR = am.TensorInfo(2, np.uint32)
+MOST_TILES = 60  # on a device, where each costs several waits
 
 
 @functools.cache
@@ -79,6 +80,11 @@ def least_limit(load):
     except am.OutOfMemoryError as error:
         return int(re.search(r"at least ([\d,]+) bytes", str(error))[1].replace(",", ""))
     return 0
+
+
+def tile_counts(loaded):
+    with loaded:
+        return [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) tiles", repr(loaded))]
 
 
 class RandomNetwork:
@@ -228,6 +234,8 @@ def check_random_network(seed, queue=None):
         debug=rng.random() < 0.1,
     )
     limit = int(least_limit(load) * rng.choice([1, 1.2, 2, 4]))
+    while queue and max(tile_counts(load(memory_limit=limit)), default=0) > MOST_TILES:
+        limit *= 2
     with load(memory_limit=limit) as loaded:
         assert loaded.pool_bytes * pools <= limit
         runs, submits = [], rng.random() < 0.4
