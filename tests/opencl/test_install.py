@@ -42,17 +42,21 @@ def test_arrays_are_pooled_on_any_queue_and_context():
         assert cla.empty(queue, 0, "u1").data is None
         assert pool.active_bytes == 12_000
 
-        try:
-            cla.empty(queue, 1 << 50, "u1")
-        except cl.Error:
-            print("the driver's error")
+        def outcome(make):  # NVIDIA's driver refuses nothing before its first use
+            try:
+                make(1 << 50)
+            except cl.Error as error:
+                return error.code
+
+        plain = outcome(lambda size: cl.Buffer(context, cl.mem_flags.READ_WRITE, size))
+        print(outcome(lambda size: cla.empty(queue, size, "u1")) == plain)
 
         for _ in range(6):
             another = cl.Context(context.devices)
             assert cla.to_device(cl.CommandQueue(another), host).get()[7] == 7
         assert len(installed_pools()) == 4 and pool in installed_pools()
     """
-    assert run_python(PRELUDE + textwrap.dedent(source)) == "the driver's error\n"
+    assert run_python(PRELUDE + textwrap.dedent(source)) == "True\n"
 
 
 def test_run_reports_arrays_buffers_and_images_of_python_and_of_c(tmp_path):

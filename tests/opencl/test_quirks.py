@@ -146,6 +146,22 @@ def test_an_image_over_a_buffer_shows_and_keeps_its_bytes(queue, placement):
     assert pool.stats().waiting_bytes == 0
 
 
+def test_a_buffer_at_a_dead_image_s_address_is_not_taken_for_it(queue):
+    if not queue.device.image_support or misreads_images_of_parts(queue.device):
+        pytest.skip("the device has no images over sub-buffers")
+    pool, pixel = Pool(queue), cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+    for _ in range(20):
+        block = pool(4096)
+        cl.create_image(queue.context, READ_WRITE, pixel, (1024,), buffer=block).release()
+        for plain in [cl.Buffer(queue.context, READ_WRITE, 64) for _ in range(4)]:
+            cl.Buffer.from_int_ptr(plain.int_ptr).release()
+        handle = cl.Buffer.from_int_ptr(block.int_ptr)
+        del block
+        assert pool.stats().waiting_bytes == 4096
+        del handle
+        assert pool.stats().waiting_bytes == 0
+
+
 def test_a_pooled_buffer_is_imported_at_its_own_place(queue):
     pool = Pool(queue)
     buffers = [pool(2 * PICTURE.nbytes) for _ in range(2)]

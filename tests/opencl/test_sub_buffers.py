@@ -1,19 +1,23 @@
-"""NVIDIA's rule, on any driver: sub-buffers that overlap must be destroyed youngest first."""
+"""NVIDIA's rules: sub-buffers are made apart from commands, and are destroyed youngest first."""
 
+import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import armalloc as am
 from tests.planned.helpers import blocked
-from tests.support import eventually
+from tests.support import eventually, skip_where_threads_deadlock
 
 cl = pytest.importorskip("pyopencl")
 from armalloc.memory._host_bytes import Lease  # noqa: E402
 from armalloc.opencl import ClAllocator  # noqa: E402
-from armalloc.opencl._driver import sub_buffers  # noqa: E402
+from armalloc.opencl._driver import quirks, sub_buffers, tracking  # noqa: E402
 from armalloc.opencl._driver.deferred_release import DeferredRelease  # noqa: E402
+
+QUEUED = cl.command_execution_status.QUEUED
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +71,43 @@ def test_a_caller_s_sub_buffer_outlives_the_window_within_it(own):
     assert destroyed == []
     del window
     assert eventually(lambda: len(destroyed) == 2)
+
+
+@pytest.fixture
+def region(context, monkeypatch):
+    monkeypatch.setattr(quirks, "tracks_overlaps", lambda context: True)
+    assert tracking.patch_driver(context)
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 1 << 20)
+    tracker = tracking.Tracker(buffer, tracking.quirks_of(context), context)
+    yield sub_buffers.SubBufferFactory.of(buffer, [])
+    for queue in tracker.queues():
+        queue.finish()
+
+
+def test_a_new_sub_buffer_waits_for_earlier_commands_but_not_for_ever(region, own):
+    first = region.create(0, 4096)
+    with blocked(own):
+        cl.enqueue_fill_buffer(own, first, b"1", 0, 4096)
+        is_held_back = cl.enqueue_marker(own).command_execution_status == QUEUED
+        start = time.monotonic()
+        second = region.create(0, 8)
+        assert time.monotonic() - start > 0.04 or not is_held_back
+    cl.enqueue_copy(own, found := bytearray(8), second)
+    assert found == b"1" * 8
+
+
+def test_threads_make_sub_buffers_while_others_use_theirs(region, own):
+    skip_where_threads_deadlock(own)
+    whole, share = region.create(0, 1 << 20), 1 << 17
+    cl.enqueue_fill_buffer(own, whole, b"\0", 0, whole.size)
+
+    def work(thread):
+        rng = random.Random(thread)
+        for value in range(30):
+            part = region.create(thread * share + rng.randrange(16) * 4096, rng.randrange(1, 60000))
+            cl.enqueue_copy(own, part, bytes([value]))
+            cl.enqueue_copy(own, found := bytearray(1), part)
+            assert found[0] == value
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))

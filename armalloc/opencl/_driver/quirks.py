@@ -26,7 +26,7 @@ def corrupts_sub_buffers(device: cl.Device) -> bool:
 def tracks_overlaps(context: cl.Context) -> bool:
     """Whether overlapping sub-buffers crash it when destroyed in any order but youngest first.
 
-    Its launches also slow down as overlaps pile up.
+    It may also crash if one is made during a command, and its launches slow down as they pile up.
     """
     return context.devices[0].vendor_id == _NVIDIA
 

@@ -19,6 +19,7 @@ void expect_image(size_t width, size_t height, size_t depth) {
 }
 
 cl_mem announce(cl_mem mem) {
+    lock(), forget_handle(mem), unlock();
     void (*function)(void *) = __atomic_load_n(&on_created, __ATOMIC_ACQUIRE);
     if (mem && function) function(mem);
     return mem;

@@ -1,15 +1,17 @@
 /* Rectangular copies and images, in which some drivers mishandle sub-buffers.
  *
  * For a copy, such a driver is given the parent and an offset. It then no longer checks the
- * sub-buffer's bounds, so this does. */
+ * sub-buffer's bounds, and NVIDIA's misses some too, so this checks them on every driver. */
 #include "records.h"
 
-/* If the driver needs it, replace a sub-buffer by its parent and return its size; or return 0. */
+/* The size of a tracked sub-buffer, or 0. If the driver needs it, `mem` becomes the parent. */
 static size_t to_parent(cl_mem *mem, size_t *offset) {
     lock();
     const Buffer *buffer = find(&buffers, *mem);
-    size_t size = buffer && buffer->region->quirks & COPIES_BY_PARENT ? buffer->size : 0;
-    if (size) *mem = (cl_mem)buffer->parent->node.handle, *offset = buffer->offset;
+    size_t size = buffer ? buffer->size : 0;
+    *offset = 0;
+    if (size && buffer->region->quirks & COPIES_BY_PARENT)
+        *mem = (cl_mem)buffer->parent->node.handle, *offset = buffer->offset;
     unlock();
     return size;
 }
@@ -32,12 +34,12 @@ static cl_int place_rect(Rect *rect, cl_mem mem, const size_t *origin, const siz
     size_t offset, size = to_parent(&rect->mem, &offset), start = origin[0], end = extent[0];
     if (!row) row = extent[0];
     if (!slice && !advance(&slice, row, extent[1])) return INVALID_VALUE;
-    if (!(rect->is_moved = size)) return 0;
+    if (!size) return 0;
     if (!advance(&start, origin[1], row) || !advance(&start, origin[2], slice) ||
         !advance(&end, extent[1] - 1, row) || !advance(&end, extent[2] - 1, slice) ||
         !advance(&end, 1, start) || end > size)
         return INVALID_VALUE;
-    *rect = (Rect){rect->mem, {offset + start}, row, slice, true};
+    if (rect->mem != mem) *rect = (Rect){rect->mem, {offset + start}, row, slice, true};
     return 0;
 }
 

@@ -111,6 +111,7 @@ typedef struct {
     X(12, 12, cl_int, clGetCommandQueueInfo, (QUEUE, INFO)) \
     X(21, 12, cl_int, clGetImageInfo, (cl_mem, INFO)) \
     X(39, 12, cl_int, clGetKernelInfo, (cl_kernel, INFO)) \
+    X(42, 12, cl_int, clGetEventInfo, (cl_event, INFO)) \
     X(44, 12, cl_int, clReleaseEvent, (cl_event)) \
     X(46, 12, cl_int, clFlush, (QUEUE)) \
     X(47, 12, cl_int, clFinish, (QUEUE)) \
@@ -128,6 +129,7 @@ enum {
     MEM_USE_HOST_PTR = 8,
     MAP_READ = 1,
     OUT_OF_ORDER = 1,
+    SUBMITTED = 2,
     CONTEXT_DEVICES = 0x1081,
     QUEUE_CONTEXT = 0x1090,
     QUEUE_DEVICE = 0x1091,
@@ -136,4 +138,5 @@ enum {
     IMAGE_3D = 0x10F2,
     IMAGE_ELEMENT_SIZE = 0x1111,
     KERNEL_REFERENCE_COUNT = 0x1192,
+    EVENT_STATUS = 0x11D3,
 };

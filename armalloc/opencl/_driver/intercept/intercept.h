@@ -19,6 +19,7 @@ enum Quirk {
     RUNS_AT_ONCE = 4,     /* a command has ended when its enqueue returns */
     IMAGES_BY_ADDRESS = 8, /* it makes no image over a sub-buffer, but has the host's addresses */
     MISREADS_IMAGES = 16,  /* an image over a sub-buffer shows the wrong bytes */
+    RACES_WITH_CREATION = 32, /* making a sub-buffer may crash a command on its region */
 };
 
 /* Replace entries in the table of the driver that made `handle`, once. `version` is 12 for

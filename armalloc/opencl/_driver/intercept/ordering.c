@@ -161,9 +161,9 @@ static cl_int learn(Region *region, cl_command_queue handle) {
 
 /* Make `queue` wait for `home` now, and `home` wait for it after the command. */
 static cl_int serialize(const Region *region, cl_command_queue queue, cl_command_queue home,
-                         Waiter **waiters) {
+                        Waiter **waiters) {
     for (Waiter *waiter = *waiters; waiter; waiter = waiter->next)
-        if (waiter->queue->node.handle == home) return 0;
+        if (waiter->queue && waiter->queue->node.handle == home) return 0;
     Queue *known = find(&queues, home); /* or else it is the run's, which its caller keeps */
     if (known) share(known);
     unlock();
@@ -172,7 +172,7 @@ static cl_int serialize(const Region *region, cl_command_queue queue, cl_command
     void *context = NULL;
     cl_int status = waiter ? ASK(queue, QUEUE_CONTEXT, context) : OUT_OF_HOST_MEMORY;
     if (!status && context == held->context && !(status = order(home, queue, region->quirks))) {
-        *waiter = (Waiter){held, region->quirks, *waiters};
+        *waiter = (Waiter){held, region->quirks, .next = *waiters};
         *waiters = waiter;
     } else {
         free(waiter);
@@ -283,6 +283,8 @@ static cl_int admit_handle(cl_mem mem, cl_command_queue queue, Waiter **waiters)
     if (!buffer) return 0;
     buffer->references++;
     cl_int status = admit(buffer, queue, waiters);
+    if (!status && buffer->region->quirks & RACES_WITH_CREATION)
+        status = begin_call(buffer, waiters);
     drop_buffer(buffer);
     return status;
 }
@@ -310,8 +312,9 @@ cl_int before_launch(cl_command_queue queue, cl_kernel handle, Waiter **waiters)
 
 cl_int after(cl_command_queue queue, Waiter *waiter, cl_int status) {
     for (Waiter *next; waiter; waiter = next) {
+        if (waiter->buffer) end_call(waiter->buffer);
         /* The command cannot be taken back, so if it cannot be ordered, it must end first. */
-        if (!status && order(queue, queue_handle(waiter->queue), waiter->quirks))
+        else if (!status && order(queue, queue_handle(waiter->queue), waiter->quirks))
             real(queue)->clFinish(queue);
         drop_queue(waiter->queue);
         next = waiter->next;
@@ -351,7 +354,7 @@ void stop_tracking(Buffer *buffer) {
         memcpy(known, region->queues, sizeof region->queues);
         count = region->count;
         known[count++] = region->home;
-        *region = (Region){.quirks = region->quirks};
+        *region = (Region){region->quirks, .calls = region->calls, .creators = region->creators};
     }
     drop_buffer(buffer);
     unlock();

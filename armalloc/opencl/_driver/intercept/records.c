@@ -76,6 +76,12 @@ static void on_destroyed(cl_mem mem, void *record) {
     unlock();
 }
 
+/* A driver may give a handle out again before it reports the last owner of it destroyed. */
+void forget_handle(cl_mem mem) {
+    Buffer *stale = find(&buffers, mem);
+    if (stale) unlink_node(&buffers, &stale->node);
+}
+
 /* Call it with the lock, which it lets go of. The record is a region's if `parent` is NULL. */
 static cl_int add_buffer(cl_mem mem, Buffer *parent, size_t offset, size_t size, int quirks) {
     Region *region = parent ? parent->region : calloc(1, sizeof *region);
@@ -90,6 +96,8 @@ static cl_int add_buffer(cl_mem mem, Buffer *parent, size_t offset, size_t size,
     if (parent) parent->references++;
     else *region = (Region){quirks, .failures = user_event_failures};
     unlock();
+    /* PoCL 3.1 never reports such an image destroyed, so its record goes with its last handle. */
+    if (parent && !size) return 0;
     cl_int status = real(mem)->clSetMemObjectDestructorCallback(mem, on_destroyed, buffer);
     if (status) on_destroyed(mem, buffer);
     return status;
@@ -106,7 +114,12 @@ cl_int on_clRetainMemObject(cl_mem mem) {
 cl_int on_clReleaseMemObject(cl_mem mem) {
     lock();
     Buffer *buffer = find(&buffers, mem);
-    while (buffer && !--buffer->holders && !buffer->size) buffer = buffer->parent;
+    while (buffer && !--buffer->holders && buffer->parent && !buffer->size) {
+        Buffer *image = buffer;
+        buffer = image->parent; /* it outlives this loop: the driver's image still holds it */
+        unlink_node(&buffers, &image->node);
+        drop_buffer(image);
+    }
     unlock();
     return real(mem)->clReleaseMemObject(mem);
 }
@@ -114,6 +127,7 @@ cl_int on_clReleaseMemObject(cl_mem mem) {
 /* Track a new sub-buffer, or an image if `size` is 0, if its parent is tracked. */
 cl_mem inherit(cl_mem mem, cl_mem parent, size_t offset, size_t size, cl_int *status_ret) {
     lock();
+    forget_handle(mem);
     Buffer *known = find(&buffers, parent);
     if (!known) return unlock(), mem;
     cl_int status = add_buffer(mem, known, offset, size, 0);
@@ -126,13 +140,6 @@ cl_mem inherit(cl_mem mem, cl_mem parent, size_t offset, size_t size, cl_int *st
     known->holders += !size;
     unlock();
     return mem;
-}
-
-cl_mem on_clCreateSubBuffer(cl_mem parent, cl_ulong flags, cl_uint kind, const void *info,
-                            cl_int *status_ret) {
-    cl_mem mem = real(parent)->clCreateSubBuffer(parent, flags, kind, info, status_ret);
-    const size_t *range = info;
-    return mem ? inherit(mem, parent, range[0], range[1], status_ret) : NULL;
 }
 
 int mark_buffer(void *mem, int quirks) {

@@ -41,6 +41,8 @@ typedef struct {
     uint64_t cooldown;    /* frees to go before that is done again */
     unsigned waits;       /* counts the queues that had to catch up */
     unsigned failures;    /* of user events, as of the last time that all its queues were empty */
+    int calls, creators;  /* threads that are enqueueing on it, and making a sub-buffer of it */
+    bool is_blocked;      /* the last of those gave up waiting for its commands */
     bool is_pooled;
 } Region;
 
@@ -62,10 +64,12 @@ typedef struct {
     cl_mem *arguments; /* NULL where an argument is no tracked buffer */
 } Kernel;
 
-/* The queues that must wait for a command once it is enqueued. */
+/* What waits for a command's enqueue: a queue that must then be ordered after it, or else the new
+ * sub-buffers of a buffer's region. */
 typedef struct Waiter {
     Queue *queue;
     int quirks;
+    Buffer *buffer;
     struct Waiter *next;
 } Waiter;
 
@@ -81,11 +85,12 @@ extern Table buffers, queues, kernels;
 void lock(void);
 void unlock(void);
 cl_mem inherit(cl_mem mem, cl_mem parent, size_t offset, size_t size, cl_int *status_ret);
-/* Call these four with the lock. */
+/* Call these five with the lock. */
 void *find(const Table *table, const void *handle);
 void *insert(Table *table, const void *handle, size_t size);
 void unlink_node(Table *table, Node *node);
 void drop_buffer(Buffer *buffer);
+void forget_handle(cl_mem mem);
 
 /* ordering.c. Every command is between one of the first two and `after`. */
 cl_int before(cl_command_queue queue, const cl_mem *mems, size_t count, Waiter **waiters);
@@ -96,6 +101,10 @@ cl_int after(cl_command_queue queue, Waiter *waiters, cl_int status);
     Waiter *waiters = NULL; \
     cl_int status = admission; \
     return after(queue, waiters, status ? status : call)
+
+/* sub_buffers.c. Call the first with the lock, which it may let go of meanwhile. */
+cl_int begin_call(Buffer *buffer, Waiter **waiters);
+void end_call(Buffer *buffer);
 
 /* allocations.c. The second returns `mem`, which may be NULL. */
 void expect_image(size_t width, size_t height, size_t depth);
