@@ -55,6 +55,13 @@ static cl_int place_rect(Rect *rect, cl_mem mem, const size_t *origin, const siz
 TRANSFER_RECT(clEnqueueReadBufferRect, void *)
 TRANSFER_RECT(clEnqueueWriteBufferRect, const void *)
 
+static cl_int make_spare(QUEUE, size_t size, cl_mem *spare) {
+    cl_context context;
+    cl_int status = ASK(queue, QUEUE_CONTEXT, context);
+    if (!status) *spare = real(queue)->clCreateBuffer(context, MEM_READ_WRITE, size, NULL, &status);
+    return status;
+}
+
 static cl_int copy_rect(QUEUE, const Rect *from, const Rect *to, const size_t *extent, EVENTS) {
     const Driver *driver = real(queue);
     if (from->mem != to->mem || !(from->is_moved || to->is_moved))
@@ -62,12 +69,9 @@ static cl_int copy_rect(QUEUE, const Rect *from, const Rect *to, const size_t *e
                                                extent, from->row, from->slice, to->row, to->slice,
                                                PASS_EVENTS);
     /* Within one buffer, OpenCL refuses unequal pitches and PoCL sees overlaps that are none. */
-    cl_context context;
     cl_event packed;
-    cl_int status = ASK(queue, QUEUE_CONTEXT, context);
-    size_t size = extent[0] * extent[1] * extent[2];
     Rect spare = {0};
-    if (!status) spare.mem = driver->clCreateBuffer(context, MEM_READ_WRITE, size, NULL, &status);
+    cl_int status = make_spare(queue, extent[0] * extent[1] * extent[2], &spare.mem);
     if (status) return status;
     if (!(status = copy_rect(queue, from, &spare, extent, wait_count, wait_list, &packed))) {
         status = copy_rect(queue, &spare, to, extent, 1, &packed, event);
@@ -85,34 +89,65 @@ cl_int on_clEnqueueCopyBufferRect(QUEUE, cl_mem source, cl_mem target, RECT, EVE
             copy_rect(queue, &from, &to, extent, PASS_EVENTS));
 }
 
-static cl_int place_pixels(cl_mem *mem, size_t *start, cl_mem image, const size_t *extent) {
-    size_t offset, size = to_parent(mem, &offset), pixel, line = 0, plane = 0, end = *start;
+/* The bytes of a buffer that a copy from or to an image touches. */
+typedef struct {
+    cl_mem mem;
+    size_t start, size;
+    bool is_moved;
+} Span;
+
+static cl_int place_pixels(Span *span, cl_mem mem, size_t start, cl_mem image,
+                           const size_t *extent) {
+    *span = (Span){mem, start};
+    size_t offset, size = to_parent(&span->mem, &offset), pixel, line = 0, plane = 0, end = start;
     if (!size) return 0;
     if (!image || !extent) return INVALID_VALUE;
     cl_int status =
-        real(*mem)->clGetImageInfo(image, IMAGE_ELEMENT_SIZE, sizeof pixel, &pixel, NULL);
+        real(mem)->clGetImageInfo(image, IMAGE_ELEMENT_SIZE, sizeof pixel, &pixel, NULL);
     if (status) return status;
     if (!advance(&line, extent[0], pixel) || !advance(&plane, extent[1], line) ||
         !advance(&end, extent[2], plane) || end > size)
         return INVALID_VALUE;
-    *start += offset;
+    *span = (Span){span->mem, offset + start, end - start, span->mem != mem};
     return 0;
 }
 
 cl_int on_clEnqueueCopyBufferToImage(QUEUE, cl_mem mem, cl_mem image, size_t start, BOX,
                                      EVENTS) {
-    ENQUEUE(before(queue, (cl_mem[]){mem, image}, 2, &waiters)
-                ?: place_pixels(&mem, &start, image, extent),
-            real(queue)->clEnqueueCopyBufferToImage(queue, mem, image, start, origin, extent,
-                                                    PASS_EVENTS));
+    Span from;
+    ENQUEUE(place_pixels(&from, mem, start, image, extent)
+                ?: before(queue, (cl_mem[]){mem, image}, 2, &waiters),
+            real(queue)->clEnqueueCopyBufferToImage(queue, from.mem, image, from.start, origin,
+                                                    extent, PASS_EVENTS));
+}
+
+static cl_int copy_from_image(QUEUE, cl_mem image, const Span *to, BOX, EVENTS) {
+    const Driver *driver = real(queue);
+    if (!to->is_moved || !to->size)
+        return driver->clEnqueueCopyImageToBuffer(queue, image, to->mem, origin, extent, to->start,
+                                                  PASS_EVENTS);
+    /* At any offset but 0, Rusticl 26 writes the wrong bytes, even in a whole buffer. */
+    cl_mem spare;
+    cl_event packed;
+    cl_int status = make_spare(queue, to->size, &spare);
+    if (status) return status;
+    status = driver->clEnqueueCopyImageToBuffer(queue, image, spare, origin, extent, 0, wait_count,
+                                                wait_list, &packed);
+    if (!status) {
+        status = driver->clEnqueueCopyBuffer(queue, spare, to->mem, 0, to->start, to->size, 1,
+                                             &packed, event);
+        driver->clReleaseEvent(packed);
+    }
+    driver->clReleaseMemObject(spare);
+    return status;
 }
 
 cl_int on_clEnqueueCopyImageToBuffer(QUEUE, cl_mem image, cl_mem mem, BOX, size_t start,
                                      EVENTS) {
-    ENQUEUE(before(queue, (cl_mem[]){mem, image}, 2, &waiters)
-                ?: place_pixels(&mem, &start, image, extent),
-            real(queue)->clEnqueueCopyImageToBuffer(queue, image, mem, origin, extent, start,
-                                                    PASS_EVENTS));
+    Span to;
+    ENQUEUE(place_pixels(&to, mem, start, image, extent)
+                ?: before(queue, (cl_mem[]){mem, image}, 2, &waiters),
+            copy_from_image(queue, image, &to, origin, extent, PASS_EVENTS));
 }
 
 static void release_part(cl_mem whole, void *part) {
