@@ -1,14 +1,18 @@
 """The public names, which every later release must keep."""
 
 import ast
+import dis
+import enum
 import importlib
 import inspect
+import re
 import sysconfig
 from pathlib import Path
 
 import pytest
 
 import armalloc as am
+from armalloc._pool import PlannedPool
 from tests.support import run_python
 
 PUBLIC = {
@@ -31,7 +35,41 @@ PUBLIC = {
 def test_the_public_names_are_these(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == PUBLIC[name].split()
-    assert all(inspect.getdoc(getattr(module, each)) for each in module.__all__)
+
+
+def gaps_in_help(name, thing):
+    """What `help(thing)` leaves unexplained. A class's docstring names its plain attributes."""
+    if not thing.__doc__:
+        yield f"{name} has no docstring"
+    if not (isinstance(thing, type) and issubclass(thing, Exception | enum.Enum | PlannedPool)):
+        try:
+            inspect.signature(thing)
+        except ValueError:
+            yield f"{name} has no signature"
+    if not isinstance(thing, type):
+        return
+    ours = [base for base in thing.__mro__ if base.__module__.startswith("armalloc")]
+    words = re.findall(r"\w+", " ".join(base.__doc__ or "" for base in ours))
+    members = set()
+    for base in ours:
+        members |= {*vars(base), *inspect.get_annotations(base)}
+        if inspect.isfunction(init := vars(base).get("__init__")):
+            members |= {op.argval for op in dis.Bytecode(init) if op.opname == "STORE_ATTR"}
+    for each in sorted(each for each in members if not each.startswith("_")):
+        member = getattr(thing, each, None)
+        if inspect.isroutine(member) or isinstance(member, property):
+            if not inspect.getdoc(member):
+                yield f"{name}.{each} has no docstring"
+        elif each not in words and not (inspect.isdatadescriptor(member) and member.__doc__):
+            yield f"{name}.{each} has no docstring, and its class's does not name it"
+
+
+def test_help_explains_every_public_name_and_member():
+    things = {"a pool": PlannedPool, "a profile": type(am.profile())}
+    for module in map(importlib.import_module, PUBLIC):
+        things |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+    gaps = [gap for name, thing in things.items() for gap in gaps_in_help(name, thing)]
+    assert not gaps, "\n".join(gaps)
 
 
 def test_errors_can_be_caught_as_pythons_own():

@@ -20,6 +20,8 @@ _ALL_SOURCES = MemorySource.MALLOC | MemorySource.DMA_BUF | MemorySource.DMA_BUF
 
 
 class _ImportTensorHandle(Uncopyable):
+    """A tensor with the shape and type of `info`, over memory from one of `sources`."""
+
     def __init__(self, info: TensorInfo, allocator: IAllocator, sources: MemorySource) -> None:
         self.info = checked_instance(info, TensorInfo, "info")
         self.sources = checked_instance(sources, MemorySource, "sources")

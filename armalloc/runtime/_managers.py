@@ -23,10 +23,10 @@ class MemoryAffinity(enum.Enum):
 
 
 class BaseMemoryManager(Uncopyable):
-    """Two managers on one allocator.
+    """Two managers on one `allocator`, each with `num_pools` pools of the given `affinity`.
 
-    `inter_layer_group` holds the tensors that pass between layers. A layer that keeps a group of
-    its own makes it on `intra_layer_manager`.
+    `inter_layer_group`, of `inter_layer_manager`, holds the tensors that pass between layers. A
+    layer that keeps a group of its own makes it on `intra_layer_manager`.
     """
 
     def __init__(

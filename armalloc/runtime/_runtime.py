@@ -23,6 +23,8 @@ class Runtime(Uncopyable):
 
     GpuAcc runs on `queue`, or else on the device that PYOPENCL_CTX picks. With `protected_mode`,
     only backends that have a DMA_BUF_PROTECTED allocator load networks.
+
+    `registry` is its `BackendRegistry`.
     """
 
     def __init__(

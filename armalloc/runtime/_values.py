@@ -34,6 +34,8 @@ class Value(Arithmetic):
     `value[2:8]`, `value[3]` and `value.reshape(-1)` are views of the same bytes. Where shapes
     change from run to run, `info` and `shape` are the largest, but a view that is made from
     `shape`, such as `value[value.shape[0] // 2 :]`, follows each run.
+
+    `name` is what errors and reports call it.
     """
 
     name: str
@@ -48,16 +50,19 @@ class Value(Arithmetic):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis. Where shapes change, each is the largest that it may be."""
         if not self._varies:
             return self.info.shape
         return tuple(Length(n, None, self, axis) for axis, n in enumerate(self.info.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the elements."""
         return self.info.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.info.shape)
 
     def __getitem__(self, rows: slice | SupportsIndex) -> "Value":
@@ -182,7 +187,7 @@ class ValueView(Value):
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """Any object that each run is given, and that layers get as it is."""
+    """Any object that each run is given under `name`, and that layers get as it is."""
 
     name: str
 
