@@ -82,6 +82,11 @@ def figures(options: Options) -> Iterator[Figure]:
         yield Figure(f"100 random loops, {which}", "B", [held], "live", [live], 1.35)
     over = sum(ratio > 1.35 for ratio in ratios)
     yield Figure("100 random loops, holding over 1.35 times", "loops", [over], at_most=0)
+    pool, script, blocks = Pool(queue), random_script(ratios.index(max(ratios))), {}
+    for _ in range(PASSES):
+        pool.planned()(play)(script, pool, blocks)
+    held, live = pool.managed_bytes, pool.stats().peak_active_bytes
+    yield Figure("100 random loops, the worst with planned()", "B", [held], "live", [live], 1.35)
 
     source = "kernel void touch(global char* bytes) { bytes[0] = 1; }"
     kernel = cl.Kernel(cl.Program(queue.context, source).build(), "touch")

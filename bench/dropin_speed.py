@@ -106,18 +106,20 @@ def strided_figures() -> Iterator[Figure]:
         }}"""
     kernel = cl.Kernel(cl.Program(queue.context, source).build(), "add")
 
-    def add_columns(pool: Callable[[int], object]) -> None:
+    def add_columns(pool: Callable[[int], object], before: int) -> None:
+        pool(before)  # after a large temporary, the nine lie side by side in its place
         kernel(queue, (256, 1024), None, *[pool(1 << 20) for _ in range(9)]).wait()
 
-    planning = Pool(queue)
-    plain, planned, theirs = in_turns(
-        timer(partial(add_columns, Pool(queue)), 1),
-        timer(partial(planning.planned()(add_columns), planning), 1),
-        timer(partial(add_columns, MemoryPool(ImmediateAllocator(queue))), 1),
-    )
-    name = "OpenCL, a kernel down the columns of nine arrays"
-    yield Figure(name, "s", plain, "MemoryPool", theirs)
-    yield Figure(f"{name}, replayed", "s", planned, "MemoryPool", theirs)
+    for case, before in ("", 1), (", after a large one", 9 << 20):
+        planning = Pool(queue)
+        plain, planned, theirs = in_turns(
+            timer(partial(add_columns, Pool(queue), before), 1),
+            timer(partial(planning.planned()(add_columns), planning, before), 1),
+            timer(partial(add_columns, MemoryPool(ImmediateAllocator(queue)), before), 1),
+        )
+        name = f"OpenCL, a kernel down the columns of nine arrays{case}"
+        yield Figure(name, "s", plain, "MemoryPool", theirs)
+        yield Figure(f"{name}, replayed", "s", planned, "MemoryPool", theirs)
 
 
 def figures(options: Options) -> Iterator[Figure]:
