@@ -111,7 +111,7 @@ def test_idle_memory_makes_way_for_what_would_raise_the_peak(other, is_trimmed, 
         from armalloc.opencl._install import installed_pools
         armalloc.opencl.install()
         form = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
-        elsewhere = cl.CommandQueue(cl.Context(context.devices))
+        elsewhere = cl.CommandQueue(second := cl.Context(context.devices))
         def held_beside_other():
             cla.empty(queue, {32 * MIB}, "u1")
             other = {other}
@@ -158,15 +158,16 @@ def test_ctrl_c_during_a_trim_is_not_lost():
     assert run_python(PRELUDE + textwrap.dedent(source)) == "interrupted\n"
 
 
-def test_under_run_numpys_idle_memory_makes_way_for_a_device_that_shares_it(context):
+def test_under_run_numpys_idle_memory_makes_way_for_a_device_that_shares_it():
     source = f"""
-        cla.empty(queue, 1, "u1")
+        cl.enqueue_fill_buffer(queue, cla.empty(queue, 4, "u1").data, np.uint32(1), 0, 4).wait()
         np.ones({64 * MIB}, "u1")
         resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
         before = resident()
-        untouched = cla.empty(queue, {64 * MIB}, "u1")
-        print(before - resident() > {48 * MIB})
+        array = cla.empty(queue, {64 * MIB}, "u1")
+        cl.enqueue_fill_buffer(queue, array.data, np.uint32(1), 0, array.nbytes).wait()
+        print(resident() - before < {32 * MIB})
     """
     command = [sys.executable, "-m", "armalloc", "run", "-c", PRELUDE + textwrap.dedent(source)]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == f"{uses_host_memory(context.devices[0])}\n", done.stderr
+    assert done.stdout == "True\n", done.stderr
