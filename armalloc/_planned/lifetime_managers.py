@@ -60,13 +60,14 @@ class LifetimeManager(Uncopyable):
             raise TraceError(f"time_limit must be None, or seconds from 0 up, not {time_limit!r}")
         self._time_limit = time_limit
 
-    @functools.wraps(__init__, assigned=())  # so that help() shows its arguments
     def __new__(cls, *_: Any, **__: Any) -> "Self":  # a subclass need not call __init__
         self = super().__new__(cls)
         self._lock, self._recorded = threading.RLock(), {}
         self._last_plans = Constraints.of(HostAllocator()), {}
         self._loose = self._new_lifetimes()
         return self
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # so that help() shows the arguments
 
     def start_lifetime(self, tensor: Tensor) -> None:
         """Begin a life. Use `group.manage`: a tensor in no group only adds to the pool's size."""
