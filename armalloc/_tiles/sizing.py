@@ -74,10 +74,12 @@ def choose_tiles(
     *,
     seams: bool = True,
     reproducible: bool = False,
+    frugal: bool = True,
 ) -> Choice:
     """The fastest way to run on at most `threads` threads within `limit` bytes.
 
     A `reproducible` grid depends neither on `threads` nor on the machine, as a reduction needs.
+    A `frugal` choice gives up a little time for much less memory.
     """
     grids = list(shrinking_grids(axes, cost, seams))
     most, cached = (NOMINAL_THREADS, NOMINAL_CACHE) if reproducible else (threads, cache_bytes())
@@ -86,11 +88,11 @@ def choose_tiles(
         spare = count == 1 or count * grid.share <= MOST_IN_FLIGHT
         return spare and (limit is None or cost.memory(grid, count) <= limit)
 
-    options = []
+    options, penalty = [], _penalty if frugal else lambda share: 1.0
     for grid in grids:
         tile = _tile_time(grid, cost, cached)
         options += [
-            (_time(grid, tile, count) * _penalty(count * grid.share), grid, count)
+            (_time(grid, tile, count) * penalty(count * grid.share), grid, count)
             for count in _fewer(most)
             if allowed(grid, count)
         ]

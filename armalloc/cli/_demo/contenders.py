@@ -17,7 +17,6 @@ from armalloc.cli._demo import numpy_layers, pipeline
 
 Picture = NDArray[np.uint8]
 FRAMES = 5
-POOLS = 2  # so that transfers overlap kernels
 LEAST_LIMIT = 1 << 20
 LEAST_ROWS = 1024  # of the photograph, whose bytes leave room for a tile and its halo
 
@@ -62,7 +61,7 @@ def on_opencl(photo: Picture, queue: Any) -> list[Outcome]:
 
     network, runtime = pipeline.as_network(layers, photo.shape), am.Runtime(queue=queue)
     limit = max(photo.nbytes, LEAST_ROWS * photo[0].nbytes, LEAST_LIMIT)
-    with runtime.load(network, "GpuAcc", num_pools=POOLS, memory_limit=limit) as loaded:
+    with runtime.load(network, "GpuAcc", memory_limit=limit) as loaded:
         # These two arrays lie where the device reaches them fastest.
         shared, result = loaded.empty("photo"), loaded.empty("result")
         shared[...], results = photo, [np.empty_like(photo), np.empty_like(photo), result]
@@ -76,7 +75,7 @@ def on_opencl(photo: Picture, queue: Any) -> list[Outcome]:
         peak = _peak(partial(directly, result=results[0]), unpooled)
         rounds = [[timeit.timeit(f, number=1) for f in frames.values()] for _ in range(FRAMES)]
         seconds = map(statistics.median, zip(*rounds, strict=True))
-        held = peak, pool.managed_bytes, POOLS * loaded.pool_bytes
+        held = peak, pool.managed_bytes, loaded.pool_bytes
     return list(map(Outcome, frames, results, seconds, held))
 
 

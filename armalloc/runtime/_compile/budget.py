@@ -186,8 +186,15 @@ class _Sizer:
             row = math.prod(a.length for a in self._axes) / axes[0].length
             cost = _PoolCost(cost.widest * row, cost.working * row, cost.fixed)
         reduces = any(layer.reduce is not None for layer in self._layers)
+        frugal = not self._is_arithmetic  # which works in place, and so takes little anyway
         choice = choose_tiles(
-            axes, cost, pools, limit, seams=self.stage.has_seams, reproducible=reduces
+            axes,
+            cost,
+            pools,
+            limit,
+            seams=self.stage.has_seams,
+            reproducible=reduces,
+            frugal=frugal,
         )
         if choice.memory > room and self._is_arithmetic:
             return self._first_within(room, 1)
