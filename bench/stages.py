@@ -9,7 +9,7 @@ import numpy as np
 import armalloc as am
 from bench.harness import Figure, Options, Unavailable, in_turns, opencl_queue, timer
 
-SHAPE, POOLS, LIMIT = (16384, 8192), 4, "96MiB"
+SHAPE, POOLS, LIMIT = (16384, 8192), 3, "96MiB"
 SOURCE = """
 kernel void smooth(global const float *in, global float *out) {
     int x = get_global_id(0), y = get_global_id(1), w = get_global_size(0), h = get_global_size(1);

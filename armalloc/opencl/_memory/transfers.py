@@ -24,15 +24,19 @@ def read_buffer(
 
 
 def write_buffer(
-    queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, source: NDArray[np.uint8]
-) -> None:
-    """Other queues see the bytes once `queue` has finished."""
+    queue: cl.CommandQueue,
+    buffer: cl.Buffer,
+    offset: int,
+    source: NDArray[np.uint8],
+    wait: bool = True,
+) -> cl.Event | None:
+    """Other queues see the bytes once `queue` has finished. Without `wait`, keep the event."""
     if detour := _detour(queue, buffer, source.size):
         cl.enqueue_copy(queue, detour, source)
         queue.finish()
         Device.of(queue).copy(queue, (detour, 0), (buffer, offset), source.size)
-    else:
-        cl.enqueue_copy(queue, buffer, source, dst_offset=offset)
+        return None
+    return cl.enqueue_copy(queue, buffer, source, dst_offset=offset, is_blocking=wait)
 
 
 def _detour(queue: cl.CommandQueue, buffer: cl.Buffer, size: int) -> cl.Buffer | None:

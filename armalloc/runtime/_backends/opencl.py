@@ -1,5 +1,6 @@
 """What GpuAcc does for one loaded network."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -184,16 +185,9 @@ class ClBackend(Backend):
         self._device.copy(queue, *ends, target.nbytes)
 
     def download(self, queue: Queue, memory: DeviceMemory, offset: int, target: Bytes) -> None:
-        self.download_all(queue, memory, [(offset, target)])
-
-    def download_all(
-        self, queue: Queue, memory: DeviceMemory, parts: list[tuple[int, Bytes]]
-    ) -> None:
-        """Each part is an offset and its target. Only the last blocks, as the queue is in order."""
-        parts, events = [part for part in parts if part[1].size], []  # a dropped event would wait
-        for left, (offset, target) in zip(reversed(range(len(parts))), parts, strict=True):
+        if target.size:
             with device_allocation(target.size):
-                events.append(read_buffer(queue, memory.buffer, offset, target, wait=not left))
+                read_buffer(queue, memory.buffer, offset, target)
 
     def read(self, queue: Queue, memory: DeviceMemory, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
@@ -209,12 +203,31 @@ class ClBackend(Backend):
         """Host memory that a tile's transfers go through."""
         return np.empty(info.nbytes, np.uint8) if memory.zero_copy else memory.staged
 
+    # A tile's transfers end in `finish`, since NVIDIA's blocking ones slow down the other pools.
+
     def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any], sharers: int) -> None:
         if not (memory.zero_copy and array.flags.c_contiguous):
             info = TensorInfo(array.shape, array.dtype)
             source, array = array, array_in(self.staging(memory, info), info)
             copy_array(array, source, sharers)
-        self.write(queue, memory, 0, bytes_of(array))
+        self._transfer(write_buffer, queue, memory, [(0, bytes_of(array))])
+
+    def download_all(self, queue: Queue, memory: Any, parts: list[tuple[int, Bytes]]) -> None:
+        """Each part is an offset and its target."""
+        self._transfer(read_buffer, queue, memory, parts)
+
+    def _transfer(
+        self, start: Callable[..., Any], queue: Queue, memory: Any, parts: list[tuple[int, Bytes]]
+    ) -> None:
+        events = []  # kept, since one that is dropped waits, with the GIL
+        try:
+            for offset, host in parts:
+                if host.size:
+                    with device_allocation(host.size):
+                        events.append(start(queue, memory.buffer, offset, host, wait=False))
+            finish(queue)
+        finally:
+            events.clear()  # even after Ctrl-C, no transfer outlives this call
 
     def traceable(self, array: Any) -> tuple[Any, object]:
         trace, buffer = _Trace(), None
