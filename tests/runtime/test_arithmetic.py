@@ -147,7 +147,7 @@ def test_augmented_assignment_names_a_new_value_of_the_same_type():
         run(lambda x: operator.itruediv(x, 2), np.arange(3))
 
 
-def test_arithmetic_runs_on_the_host_in_a_load_on_the_device():
+def test_arithmetic_runs_on_the_host_in_a_load_on_the_device(context):
     assert_same(run(lambda x: 2 * x + 1, DATA, backend="GpuAcc"), 2 * DATA + 1)
 
 

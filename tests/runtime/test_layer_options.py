@@ -70,10 +70,9 @@ def test_numbers_and_arrays_among_the_inputs():
     assert np.array_equal(run(add), np.maximum(299 - 2 * DATA[::-1], 0))
 
 
-def test_a_numpy_scalar_reaches_a_kernel_by_value():
+def test_a_numpy_scalar_reaches_a_kernel_by_value(queue):
     import pyopencl as cl
 
-    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
     source = """__kernel void scale(long k, __global const int *x, __global int *out) {
         out[get_global_id(0)] = k * x[get_global_id(0)]; }"""
     scale = cl.Kernel(cl.Program(queue.context, source).build(), "scale")
