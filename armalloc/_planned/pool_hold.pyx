@@ -18,12 +18,13 @@ import warnings
 
 from numpy import ndarray
 
-from armalloc._planned.expired import EXPIRED_DTYPE, expire_cl_array
+from armalloc._planned import expired
 from armalloc.errors import StateError
 
 
 # Module globals are gone at exit.
-cdef object array_type = ndarray, expired_dtype = EXPIRED_DTYPE, expire_on_device = expire_cl_array
+cdef object array_type = ndarray, expired_dtype = expired.EXPIRED_DTYPE
+cdef object expire_on_device = expired.expire_cl_array
 
 
 cdef class Versioned:
