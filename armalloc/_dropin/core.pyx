@@ -185,7 +185,8 @@ cdef class Core:
         self.flush_caches()
         self.shrink()
 
-    def trim(self):
+    def trim(self, bint keep_gil=False):
+        """With `keep_gil`, it waits for no queue."""
         lock(self.mutex)
         cdef uint64_t before = self.held_bytes()
         self.release_idle()
@@ -227,11 +228,11 @@ cdef class Core:
 
     # Statistics and checks
 
-    def recycle_waiting(self):
-        """Recycle the waiting blocks that have come free."""
+    def recycle_waiting(self, bint keep_gil=False):
+        """Recycle the waiting blocks that have come free. With `keep_gil`, some may stay."""
 
-    def count(self):
-        self.recycle_waiting()
+    def count(self, bint keep_gil=False):
+        self.recycle_waiting(keep_gil)
         lock(self.mutex)
         cdef Counters counters = self.counters
         cdef uint64_t held = self.held_bytes()

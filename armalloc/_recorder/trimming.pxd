@@ -10,5 +10,5 @@ cdef void count_start(void* key, size_t size) noexcept nogil
 cdef void count_end(void* key) noexcept nogil
 
 # Call it before new memory is touched. `coming` bytes are not yet counted, and `source` is the
-# device pool that the memory is from, or else HOST or DEVICE.
+# core of the device pool that the memory is from, or else HOST or DEVICE.
 cdef void make_room(size_t coming, source) noexcept

@@ -10,7 +10,7 @@ import pyopencl.array
 
 from armalloc._recorder.numpy_observer import update_allocators
 from armalloc._recorder.trimming import set_device_pools
-from armalloc.opencl._driver.device import new_queue
+from armalloc.opencl._driver.device import Device, new_queue
 from armalloc.opencl._driver.interception import is_intercepted
 from armalloc.opencl._driver.observer import Unrecorded, uses_host_memory
 from armalloc.opencl._dropin.pool import Pool
@@ -30,6 +30,11 @@ class InstalledPool(Pool):
     # The driver frees its own memory as the last command on it ends, just as without a pool. Ours
     # would go a command later, and so raise the peak.
     _placement = "device"
+
+    @staticmethod
+    def _make_buffer(allocator, size):
+        """Unlike a region's buffer it has no finalizer, so it may go inside NumPy's allocator."""
+        return Device.of(allocator.queue).new_buffer(size)
 
 
 def install():
@@ -71,7 +76,7 @@ def pooled_init(self, cq, shape, dtype, order="C", allocator=None, data=None, *r
                 bytes_since_room_was_made += <size_t>self.nbytes
                 if bytes_since_room_was_made >= LARGE:
                     bytes_since_room_was_made = 0
-                    make_room(0, pool)
+                    make_room(0, pool._core)
                 return
     construct(self, cq, shape, dtype, order, allocator, data, *rest, **keywords)
 

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from armalloc.opencl._driver.observer import uses_host_memory
+from armalloc.opencl._driver.quirks import tracks_overlaps
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("context")
@@ -128,16 +129,34 @@ def test_idle_memory_makes_way_for_what_would_raise_the_peak(other, is_trimmed, 
     )
 
 
+def test_a_trim_inside_numpys_allocator_runs_no_python(context):
+    """Else `np.array(samples)` would fail if another thread appended to the list meanwhile."""
+    if not uses_host_memory(context.devices[0]) or tracks_overlaps(context):
+        pytest.skip("NumPy's arrays trim no pool here, or its regions need a finalizer")
+    source = f"""
+        import sys, armalloc.opencl
+        from armalloc.opencl._install import installed_pools
+        armalloc.opencl.install()
+        cla.zeros(queue, {32 * MIB}, "u1").finish()
+        called = []
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+        np.empty({64 * MIB}, "u1")
+        sys.setprofile(None)
+        print(called, installed_pools()[0].managed_bytes)
+    """
+    assert run_python(PRELUDE + textwrap.dedent(source)) == "[] 0\n"
+
+
 def test_a_forked_child_trims_no_pool():
     source = f"""
         import os, warnings, armalloc.opencl
+        from armalloc.opencl._install import installed_pools
         warnings.filterwarnings("ignore", ".* is multi-threaded")  # the driver has threads
         armalloc.opencl.install()
         cla.empty(queue, {32 * MIB}, "u1")
         if not os.fork():
-            armalloc.opencl.Pool.trim = lambda _: os._exit(1)
             np.empty({64 * MIB}, "u1")
-            os._exit(0)
+            os._exit(installed_pools()[0].managed_bytes == 0)
         print(os.wait()[1])
     """
     assert run_python(PRELUDE + textwrap.dedent(source)) == "0\n"
@@ -145,10 +164,13 @@ def test_a_forked_child_trims_no_pool():
 
 def test_ctrl_c_during_a_trim_is_not_lost():
     source = f"""
-        import signal, time, armalloc.opencl
+        import signal, time, unittest.mock, armalloc.opencl
+        from armalloc._recorder.trimming import set_device_pools
         armalloc.opencl.install()
-        cla.empty(queue, {32 * MIB}, "u1")
-        armalloc.opencl.Pool.trim = lambda _: signal.raise_signal(signal.SIGINT)
+        cla.empty(queue, 1, "u1")
+        pool = unittest.mock.Mock()
+        pool._core.count = lambda keep_gil: signal.raise_signal(signal.SIGINT)
+        set_device_pools((pool,), False)
         try:
             cl.Buffer(context, cl.mem_flags.READ_WRITE, {64 * MIB})
             time.sleep(0)

@@ -326,9 +326,9 @@ def test_overlapping_buffers_may_be_dropped_in_any_order(allocator, cl, context,
 def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, context):
     from armalloc.memory._host_bytes import Lease
     from armalloc.opencl._driver.deferred_release import DeferredRelease
-    from armalloc.opencl._driver.sub_buffers import SubBufferFactory
+    from armalloc.opencl._driver.sub_buffers import ChainedFactory
 
-    factory = SubBufferFactory(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), chained=True)
+    factory = ChainedFactory(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096))
     parts, destroyed = [factory.window(0, size) for size in (1, 2, 3, 4)], []
     for size in (1, 2, 3, 4):
         DeferredRelease(parts[size - 1], Lease(destroyed.append, size))

@@ -55,12 +55,13 @@ def _let_go_if_idle(parent: cl.Buffer) -> None:
 
 class SubBufferFactory:
     _chain: _Chain
+    _chained = False
     # Whether even a lone sub-buffer must wait for the queues, since a later one may overlap it.
     may_die_busy = False
 
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "SubBufferFactory":
-        factory = SubBufferFactory(parent, tracks_overlaps(parent.context))
+        factory = (ChainedFactory if tracks_overlaps(parent.context) else SubBufferFactory)(parent)
         if factory._chained:
             if shared := _shared.get(parent.int_ptr):
                 factory = shared
@@ -72,21 +73,10 @@ class SubBufferFactory:
             factory.tracker.add(queue)
         return factory
 
-    def __init__(self, parent: cl.Buffer, chained: bool) -> None:
+    def __init__(self, parent: cl.Buffer) -> None:
         self.parent = parent
-        self._chained = chained
         self.tracker = track(parent)
         self._chain = _Chain()
-
-    @finalizer
-    def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
-        if not hasattr(self, "_chain"):  # Ctrl-C cut `__init__` short, or this is a repeat
-            return
-        if self.chain_length > (0 if self.may_die_busy else 1):
-            queues = self.tracker.queues()  # first: Ctrl-C can strike after any call
-            self._chain.awaited, last = queues, [self._chain]
-            del self._chain
-            retire(queues, last)
 
     @property
     def chain_length(self) -> int:
@@ -122,3 +112,19 @@ class SubBufferFactory:
             if window not in chain.windows:
                 chain.windows[window] = self.create(*window)
             return chain.windows[window]
+
+
+class ChainedFactory(SubBufferFactory):
+    """Only this kind has a finalizer, so that a pool can drop the others inside an allocator."""
+
+    _chained = True
+
+    @finalizer
+    def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
+        if not hasattr(self, "_chain"):  # Ctrl-C cut `__init__` short, or this is a repeat
+            return
+        if self.chain_length > (0 if self.may_die_busy else 1):
+            queues = self.tracker.queues()  # first: Ctrl-C can strike after any call
+            self._chain.awaited, last = queues, [self._chain]
+            del self._chain
+            retire(queues, last)

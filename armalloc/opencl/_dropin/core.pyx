@@ -406,16 +406,16 @@ cdef class DeviceCore(RegionCore):
     cdef int poll(self, Py_ssize_t most_shared) except -1:
         """Advance the waiting blocks, until `most_shared` of them are found still shared."""
         for _ in range(len(self.shared)):
-            sub = pop_oldest(self.shared)
-            most_shared -= sub is None or not self.advance(sub)
             if most_shared <= 0:
                 break
+            sub = pop_oldest(self.shared)
+            most_shared -= sub is None or not self.advance(sub)
         while self.pass_fence(0):
             pass
         return 0
 
-    def recycle_waiting(self):
-        self.poll(len(self.shared))
+    def recycle_waiting(self, bint keep_gil=False):
+        self.poll(0 if keep_gil else len(self.shared))  # making a fence lets go of the GIL
 
     def exhausted(self, size):
         return errors.OutOfMemoryError(*RegionCore.exhausted(self, size).args)
@@ -424,8 +424,9 @@ cdef class DeviceCore(RegionCore):
         self.wait_for_queues()
         self.guards.inspect()
 
-    def trim(self):
-        self.catch_up()
+    def trim(self, bint keep_gil=False):
+        if not keep_gil:
+            self.catch_up()
         return RegionCore.trim(self)
 
 

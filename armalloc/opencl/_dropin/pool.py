@@ -1,6 +1,7 @@
 """The OpenCL drop-in pool."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Literal, cast
 
 import pyopencl as cl
@@ -65,7 +66,7 @@ class Pool(DropInPool, PoolBase):
         # Only the driver can keep memory for a queue that is unknown, and only its own memory.
         allocator = ClAllocator(handles[0], self._placement if reuses else "device")
         core = DeviceCore(
-            lambda size: allocator.make_region(size).buffer,
+            partial(self._make_buffer, allocator),
             allocator.alignment,
             allocator.max_region_size,
             handles,
@@ -79,6 +80,10 @@ class Pool(DropInPool, PoolBase):
         if not reuses:
             warn_once(handles[0].device, _NAME_THE_QUEUES)
             self.stop_holding()
+
+    @staticmethod
+    def _make_buffer(allocator: ClAllocator, size: int) -> cl.Buffer:
+        return allocator.make_region(size).buffer
 
     @property
     def _device_core(self) -> DeviceCore:
