@@ -20,6 +20,16 @@ _path_finder: "Any" = sys.modules["_frozen_importlib_external"].PathFinder
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
+def forget_interrupted_imports() -> None:
+    """For a thread that will never return to them, and needs those modules whole."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        name = str(frame.f_globals.get("__name__"))
+        is_needed = name.partition(".")[0] in sys.stdlib_module_names | {"armalloc"}
+        if is_needed and frame.f_code.co_name == "<module>":
+            sys.modules.pop(name, None)
+
+
 class _Finder:
     """Stands in for the function that asks each import hook in turn."""
 
@@ -77,8 +87,12 @@ class Watch(_Finder):
 
         loader.exec_module = execute_and_tell
 
+    def is_importing(self) -> bool:
+        """Whether this thread is in the midst of a watched import."""
+        return _thread.get_ident() in self._under_way
+
     def tell(self) -> None:
-        if not self._is_open or _thread.get_ident() in self._under_way:
+        if not self._is_open or self.is_importing():
             return
         if news := self._whole - self._told:
             self._told |= news

@@ -82,6 +82,8 @@ def _remarks(figures: Figures, prefix: str) -> Iterator[str]:
             f"{prefix}refused {counted(host['refusals'], 'array')}; "
             f"the last, of {last['bytes']:,} bytes, at {last['line']}"
         )
+    if host["peak_bytes"] > figures["peak_resident_bytes"]:
+        yield f"{prefix}more was live than resident: pages take no memory until they are written"
     if host["missed"]:
         yield f"{prefix}there was no memory to count {counted(host['missed'], 'array')}"
 

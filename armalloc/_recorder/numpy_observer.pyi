@@ -1,6 +1,9 @@
 """Tells the recorders and `trimming` of NumPy's arrays, whichever allocator makes them."""
 
+from collections.abc import Callable
+
 from armalloc.numpy._scope import Scope
 
 def add_pool(pool: Scope) -> None: ...
+def on_refusal(function: Callable[[], object]) -> None: ...
 def update_allocators() -> None: ...

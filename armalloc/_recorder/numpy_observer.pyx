@@ -31,11 +31,18 @@ cdef extern from "numpy/arrayobject.h":
 # NumPy's own functions, whose context is NULL, and then those that all pools share.
 cdef PyDataMemAllocator originals[2]
 cdef dict pools = {}  # weak references, by id
+cdef object tell_of_refusal = None
 
 
 def add_pool(pool):
     pools[id(pool)] = weakref.ref(pool, partial(pools.pop, id(pool)))
     update(pool._handler)
+
+
+def on_refusal(function):
+    """It is called inside the allocator, so it may only arrange for work to be done later."""
+    global tell_of_refusal
+    tell_of_refusal = function
 
 
 def update_allocators():
@@ -72,6 +79,8 @@ cdef inline void note(void* address, size_t size) noexcept nogil:
         with gil:
             if address == NULL:
                 record_refusal(HOST, size, find_origin())
+                if tell_of_refusal is not None:
+                    tell_of_refusal()
             else:
                 record_start(HOST, address, size, find_origin())
     if size >= LARGE and is_counted[HOST] and address != NULL:

@@ -1,12 +1,15 @@
 """Run a Python program with its arrays in pools, and report which lines make the peak."""
 
 import argparse
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from armalloc.cli import _options
 from armalloc.cli._pooled import sitecustomize
@@ -59,7 +62,13 @@ def run(args: argparse.Namespace) -> int:
             options["home"] = _folder_of(program[0])
         options["script"] = os.path.join(os.getcwd(), program[0])
     options |= _pool_options(args, options.get("script"))
+    if not args.children:
+        return _hand_over(args, program, options)
+    with _mailbox() as options["children"]:
+        return _hand_over(args, program, options)
 
+
+def _hand_over(args: argparse.Namespace, program: list[str], options: dict[str, str]) -> int:
     environment = sitecustomize.without_run(dict(os.environ))  # this may be a child of another run
     if (own := environment.get("PYTHONPATH")) is not None:
         options["pythonpath"] = own
@@ -114,9 +123,21 @@ def _pool_options(args: argparse.Namespace, script: str | None) -> dict[str, str
         options["limit"] = str(args.limit)
     if args.quiet:
         options["quiet"] = "yes"
-    if args.children:
-        options["children"] = tempfile.mkdtemp(prefix="armalloc-")
+    if outputs or args.children or not args.quiet:
+        options["records"] = "yes"
     return options
+
+
+@contextmanager
+def _mailbox() -> Iterator[str]:
+    """The path and the name of the file for children's figures. It stays open across `execve`."""
+    with tempfile.NamedTemporaryFile(prefix="armalloc-") as file:
+        number = fcntl.fcntl(file, fcntl.F_DUPFD, 3)  # never that of a closed standard stream
+    try:
+        path = f"/proc/{os.readlink('/proc/self')}/fd/{number}"
+        yield f"{path} {os.readlink(path)}"
+    finally:
+        os.close(number)
 
 
 def _rank() -> str | None:
@@ -136,4 +157,9 @@ def _with_rank(path: str, rank: str) -> str:
 def _interpreter_flags() -> list[str]:
     """Those of `python FLAGS -m armalloc`, but for the ones that turn PYTHONPATH or `site` off."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That leaves out -u, and most of -X.
+    flags += ["-u"] * getattr(sys.__stderr__, "write_through", False)
+    flags += [
+        f"-X{key}" + f"={value}" * (value is not True) for key, value in sys._xoptions.items()
+    ]
     return [flag for flag in flags if flag not in ("-I", "-E", "-S")]

@@ -362,3 +362,45 @@ def test_sigterm_ends_a_program_that_never_returns_from_c(python):
         libc.pthread_mutex_lock(mutex)
     """
     assert python(*RUN, "script.py", source=source)[0] == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.kill(os.getpid(), 15)", -signal.SIGTERM),
+        ("os._exit(4)", 4),
+        ("kill_at('numpy._core.numeric'); import numpy", -signal.SIGTERM),
+        ("kill_at('json.decoder'); import json", -signal.SIGTERM),
+        ("signal.signal(15, signal.SIG_DFL); import numpy; os.kill(os.getpid(), 15)", -15),
+    ],
+)
+def test_a_sudden_end_before_the_pools_start_is_reported(python, folder, ending, status):
+    source = f"""
+        import os, pickle, signal, subprocess, sys
+        def kill_at(*modules):
+            left = [*modules]
+            def hook(event, details):
+                if event == "import" and details[0] in left:
+                    left.clear()
+                    os.kill(os.getpid(), 15)
+            sys.addaudithook(hook)
+        assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+        subprocess.run([sys.executable, "-c", "import numpy; numpy.ones({MIB})"])
+        {ending}
+        print("survived")
+    """
+    ran = python(*RUN, "--children", "--json=r.json", "script.py", source=source)
+    assert (ran[:2], peak_in(ran[2])) == ((status, ""), [("<string>:1", 8)]), ran[2]
+    assert len(json.loads((folder / "r.json").read_text())["children"]) == 1
+
+
+def test_pythons_own_flags_reach_the_program(python):
+    code = "import sys; print(sys.stdout.write_through, sys._xoptions)"
+    for flags in [], ["-u", "-Xint_max_str_digits=700", "-Xmine"]:
+        expected = python(*flags, "-c", code, PYTHONUNBUFFERED="")
+        assert python(*flags, *RUN, "--quiet", "-c", code, PYTHONUNBUFFERED="") == expected
+
+
+def test_it_says_why_more_is_live_than_resident(python):
+    report = python(*RUN, "-c", f"import numpy; numpy.zeros({1024 * MIB}, 'u1')")[2]
+    assert "more was live than resident" in report

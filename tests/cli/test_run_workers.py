@@ -89,6 +89,42 @@ def test_a_killed_child_is_mentioned(python):
     assert "no figures from 1 child process" in python(*RUN, "--children", "-c", code)[2]
 
 
+def test_a_child_that_is_killed_after_a_refusal_is_reported(python):
+    """As joblib kills its workers."""
+    source = f"""
+        import os, numpy
+        if not os.fork():
+            kept = numpy.ones({MIB}, "u1")
+            try:
+                numpy.ones({MIB})
+            except MemoryError:
+                os.kill(os.getpid(), 9)
+        os.wait()
+    """
+    report = python(*RUN, "--children", "--limit=4MiB", "script.py", source=source)[2]
+    assert peak_in(report) == [("script.py:3", 1)]
+    assert re.search(r"child \d+: refused 1 array; .* at script.py:5", report)
+
+
+def test_a_killed_program_leaves_no_file(python, folder):
+    (folder / "tmp").mkdir()
+    line = "--children", "-c", "import os, numpy; os.kill(os.getpid(), 9)"
+    assert python(*RUN, *line, TMPDIR=str(folder / "tmp"))[0] == -9
+    assert not list(folder.glob("tmp/*"))
+
+
+def test_children_never_write_to_a_file_that_took_the_number_of_theirs(python, folder):
+    source = """
+        import os, subprocess, sys
+        os.closerange(3, 20)
+        files = [open("mine", "a") for _ in range(17)]
+        subprocess.run([sys.executable, "-c", "import numpy"])
+    """
+    status, _, report = python(*RUN, "--children", "script.py", source=source)
+    assert (status, (folder / "mine").read_text()) == (0, "")
+    assert "so they are lost" in report
+
+
 @pytest.mark.parametrize(
     ("option", "work"),
     [

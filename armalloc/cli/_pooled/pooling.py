@@ -4,17 +4,21 @@ import importlib
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
+from armalloc._native.termination import call_in_main_thread
+from armalloc._profile.figures import Figures
 from armalloc._profile.recording import Recording, classify_files
 from armalloc._profile.resident import resident_bytes
+from armalloc._recorder.numpy_observer import on_refusal
 from armalloc._recorder.trimming import set_numpy_pool
 from armalloc.cli._pooled import children, output
-from armalloc.cli._pooled.endings import Endings, end_when_a_thread_is_refused
+from armalloc.cli._pooled.refusals import end_when_a_thread_is_refused
 from armalloc.numpy import Pool
 from armalloc.numpy._scope import set_default_pool
 
 MOST_OTHERS = 20_000  # arrays in a trace, beside those that are live at the peak
+_MOST_EARLY_REPORTS = 16  # of a child, so that a loop of refusals takes bounded room
 _FILE_OPTIONS: tuple[str, ...] = "json", "trace", "plot"
 
 
@@ -42,8 +46,7 @@ class Pooling:
         self._child: children.Child | None = None
         self._finishing = threading.RLock()
         self._afterwards: list[Callable[[], None]] = []
-        self._records = "quiet" not in options or bool(self._paths) or "children" in options
-        if not self._records:
+        if "records" not in options:
             return
         classify_files(_own_files(options, search_path), search_path)
         if options["main"] == str(os.getpid()):
@@ -53,7 +56,6 @@ class Pooling:
             self._recording = Recording(options["home"], MOST_OTHERS * traces)
         elif options["unforked"] != str(os.getpid()) or not children.is_helper():
             self._start_as_child()
-        self._endings = Endings(self._finish_and_then)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def add_devices(self) -> None:
@@ -62,12 +64,20 @@ class Pooling:
 
         install()
         set_numpy_pool(self._pool)
-        if self._records:
+        if "records" in self._options:
             observe(False)
 
     def _start_as_child(self) -> None:
         self._child = children.Child(self._options["children"])
         self._recording = Recording(self._options["home"])
+        on_refusal(lambda: call_in_main_thread(self._report_early))
+
+    def _report_early(self) -> None:
+        """joblib kills its workers when a task fails, so a refusal cannot wait for their end."""
+        child, recording = self._child, self._recording
+        if child and recording and child.reports < _MOST_EARLY_REPORTS:
+            with suppress(MemoryError), self._own_imports():
+                child.report(self._figures(recording))
 
     def _after_fork(self) -> None:
         self._finishing, self._afterwards = threading.RLock(), []
@@ -77,15 +87,13 @@ class Pooling:
             self._inherited, self._recording = self._recording, None
         if "children" in self._options:
             self._start_as_child()
-        else:
-            self._endings.leave_signals()
 
     def finish(self) -> None:
         if self._recording is not None and self._child is None:
             output.flush_streams()  # so that the report comes last
-        self._finish_and_then(lambda: None)
+        self.finish_and_then(lambda: None)
 
-    def _finish_and_then(self, action: Callable[[], None]) -> None:
+    def finish_and_then(self, action: Callable[[], None]) -> None:
         """A signal may call this while it runs. Then its action waits for the report."""
         with self._finishing:
             self._afterwards.append(action)
@@ -101,12 +109,16 @@ class Pooling:
                 while self._afterwards:
                     self._afterwards.pop()()
 
-    def _report(self, recording: Recording) -> None:
+    def _figures(self, recording: Recording) -> Figures:
         options = self._options
         figures = recording.figures(resident_bytes()[1])
         figures["host"]["peak_held_bytes"] = self._pool.stats().peak_managed_bytes
         figures["limit"] = self._limit
         figures["rank"] = int(options["rank"]) if "rank" in options else None
+        return figures
+
+    def _report(self, recording: Recording) -> None:
+        options, figures = self._options, self._figures(recording)
         if self._child is not None:
             self._child.report(figures)
             self._child.end_program_if_a_task_is_lost(recording.host, int(options["main"]))
