@@ -56,6 +56,8 @@ class Call:
         advice = "Bind an array that every tile needs whole with a lambda or functools.partial"
         for each in self.inputs.values():
             if len(each.shape) <= axis:
+                if all(len(other.shape) <= axis for other in self.inputs.values()):
+                    advice = "Give it at most one entry for each axis"
                 raise TraceError(
                     f"halo is for {len(self.reaches)} axes, but {each.what} has the shape "
                     f"{each.shape}. {advice}"
@@ -145,6 +147,8 @@ class Call:
                 advice = "Give reduce=, such as np.add, to combine a result for each tile"
                 if result is None:
                     advice = "It must return its result: what it writes to its inputs is dropped"
+                elif isinstance(result, dict) or any(isinstance(r, np.ndarray) for r in results):
+                    advice = "Return only such arrays, alone or in a tuple"
                 raise LayerError(
                     f"{self.name} returned a {type(result).__name__}, not a NumPy array with the "
                     f"axes of its input. {advice}"
@@ -155,10 +159,15 @@ class Call:
 
     def wrong_shape(self, window: Sequence[int], result: Array) -> str:
         given = (*window, *next(iter(self.inputs.values())).shape[len(window) :])
+        advice = "Give reduce= to combine a result for each tile"
+        if result.shape[1:] == given:
+            advice = "Stack along the last axis, or return a tuple"
+        elif result.ndim == len(given) and np.allclose(result.shape, given, rtol=0.25):
+            advice = 'If it trims or extends the edges, make it keep them, as mode="same" does'
         return (
             f"{self.name} returned the shape {result.shape} for a tile of shape {given}. An axis "
             "that is cut must keep its place, and keep its length or change it by a whole factor, "
-            "which multiple= can name. Give reduce= to combine a result for each tile"
+            f"which multiple= can name. {advice}"
         )
 
 

@@ -7,7 +7,7 @@ this also catches one that wraps around or flips.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from armalloc._checks import round_up
-from armalloc._tiles import outlines, reductions, seams
+from armalloc._tiles import backgrounds, outlines, reductions, seams
 from armalloc._tiles.calls import WHOLE, Call, Result
 from armalloc._tiles.geometry import Axis, Index, Reach
 from armalloc._tiles.scheduler import Combine
@@ -40,6 +40,7 @@ class Survey:
     working: float  # the bytes alive at once, for each position of a window
     fixed: int  # those that do not grow with the window
     result_bytes: int  # of the joined corners
+    lookout: backgrounds.Lookout | None = None  # if the check found only background
 
 
 class _Misfit(LayerError):
@@ -93,9 +94,12 @@ def survey(
         except Exception as error:
             failure = error
         else:
-            if check:
-                corners.compare(found)
-            return found
+            if not check:
+                return found
+            corners.compare(found)
+            if not combine and any(map(outlines.is_mask, call.arrays_in(corners.whole))):
+                outlines.require_local(call, found.results, sizes, corners.pool)
+            return replace(found, lookout=corners.lookout())
         tried, sizes = sizes, _grown(call, sizes, factor, failure)
         if not any(sizes):
             return None
@@ -103,6 +107,24 @@ def survey(
             break
     assert failure is not None
     raise LayerError(str(failure)) if isinstance(failure, _Misfit) else failure
+
+
+def check_sprinkled(call: Call, found: Survey, combine: Combine | None, limit: int | None) -> None:
+    """If the corners held only background, compare them again with what the run has seen."""
+    if not (found.lookout and found.lookout.ranges):
+        return
+    sizes = [axis.least for axis in found.axes]
+    real = _Corners(call, sizes, combine, limit)
+    real.reaches = [axis.reach for axis in found.axes]
+    real.place()
+    corners = _Corners(real.sprinkled(found.lookout.ranges), sizes, combine, limit)
+    try:
+        with np.errstate(all="ignore"):
+            corners.compare(corners.survey())
+    except Exception as error:
+        # Only a difference counts. The function, or reduce, may refuse such data.
+        if type(error) is LayerError and error.__cause__ is None:
+            raise
 
 
 def _grown(call: Call, sizes: list[int], factor: int, failure: Exception) -> list[int]:
@@ -146,15 +168,7 @@ class _Corners:
             if reach:
                 step = math.lcm(reach.step, *(each[axis].step for each in scales))  # type: ignore[union-attr]
                 self.reaches[axis] = Reach(reach.halo, step)
-        # The far corner starts at a step too, so it takes in what is left over after the last.
-        self.far = [
-            (length - size) // reach.step * reach.step if reach else 0
-            for length, size, reach in zip(lengths, self.sizes, self.reaches, strict=True)
-        ]
-        self.joined = [
-            size + length - far
-            for length, size, far in zip(lengths, self.sizes, self.far, strict=True)
-        ]
+        self.place()
 
         pool = Pool(self.limit)
         self.whole = call.on(self._join(pool), pool)
@@ -167,6 +181,18 @@ class _Corners:
         axes = list(map(Axis, lengths, self.reaches, self.sizes))
         fixed = max(math.ceil(peak - working * many), 0)
         return Survey(axes, type(self.first), results, working, fixed, result_bytes)
+
+    def place(self) -> None:
+        """The far corner starts at a step too, so it takes in what is left over after the last."""
+        lengths = self.call.lengths
+        self.far = [
+            (length - size) // reach.step * reach.step if reach else 0
+            for length, size, reach in zip(lengths, self.sizes, self.reaches, strict=True)
+        ]
+        self.joined = [
+            size + length - far
+            for length, size, far in zip(lengths, self.sizes, self.far, strict=True)
+        ]
 
     def _index(self, name: tuple[int, ...]) -> tuple[Index, Index]:
         """Where a corner lies in the inputs, and in the joined corners."""
@@ -257,9 +283,28 @@ class _Corners:
                     allowed[number] = seams.allowance(gap, partial(self._array_together, number))
                 if gap > allowed[number]:
                     where = "its results for a corner, whole and in tiles,"
-                    raise seams.reaches_further(call.name, call.halo, where, gap)
-        if any(map(outlines.is_mask, call.arrays_in(self.whole))):
-            outlines.require_local(call, found.results, self.sizes, self.pool)
+                    raise seams.reaches_further(call.name, call.halo, where, gap, optional=True)
+
+    def lookout(self) -> backgrounds.Lookout | None:
+        call = self.call
+        if not self.combine:
+            return backgrounds.lookout_for_arrays(call, call.arrays_in(self.whole))
+        ends = (self._index(name)[0] for name in (self.names[0], self.names[-1]))
+        near, far = (call.on(call.read(end, self.pool), self.pool) for end in ends)
+        return backgrounds.lookout_for_reduction(call, near, far)
+
+    def sprinkled(self, ranges: Mapping[int, backgrounds.Range]) -> Call:
+        """The call on the joined corners, with numbers from each input's range among them."""
+        call, parts = self.call, self._join(self.pool)
+        axis = next(axis for axis, size in enumerate(self.sizes) if size)
+        far = (*(WHOLE,) * axis, slice(self.sizes[axis], None))
+        for place, within in ranges.items():
+            index = call.index_in(call.inputs[place], far)
+            backgrounds.sprinkle(parts[place], index, within, dense=bool(self.combine))
+        arguments = [parts.get(place, each) for place, each in enumerate(call.arguments)]
+        sprinkled = Call(call.fn, arguments, call.reaches, call.limited)
+        sprinkled.halo = call.halo
+        return sprinkled
 
     def _alone(self, alter: Alter) -> Iterator[Any]:
         call = self.call

@@ -89,11 +89,10 @@ def map_tiles(
                 survey = corners.survey(call, sizes, combine, check, bound)
         if survey is None:
             return _plain_call(call, given, limit, report or (lambda done, count: None))
-        if combine:
-            return _run(call, survey, [], combine, threads, limit, report, seams=False)
-        targets = fitted(call.name, given, survey.results)
-        _run(call, survey, targets, None, threads, limit, report, seams=check)
-        return packed_like(survey.kind, [target.given for target in targets])
+        targets = [] if combine else fitted(call.name, given, survey.results)
+        total = _run(call, survey, targets, combine, threads, limit, report, check and not combine)
+        corners.check_sprinkled(call, survey, combine, limit)
+        return total if combine else packed_like(survey.kind, [each.given for each in targets])
 
 
 def _worth_cutting(call: Call, sizes: list[int], limit: int | None) -> bool:
@@ -141,7 +140,7 @@ def _run(
         if limit is not None and choice.memory > limit:
             raise budget.too_little(call, limit, choice.memory, choice.grid.window)
         bound = None if limit is None else budget.pool_limit(choice, cost, limit)
-        tiling = Tiling(call, choice.grid, survey.results, targets)
+        tiling = Tiling(call, choice.grid, survey, targets)
         work = tiling.compute if combine else tiling.run
         workers = [partial(work, Pool(bound)) for _ in range(min(choice.threads, threads))]
         try:

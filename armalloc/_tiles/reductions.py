@@ -23,7 +23,8 @@ def combiner(reduce: Any) -> Combine:
             f"reduce must be a function of two results, such as np.add, not {reduce!r}"
         )
     if not several and not isinstance(reduce, np.ufunc):
-        return reduce  # type: ignore[no-any-return]
+        return _wary_of_nan(reduce)
+    functions = list(map(_wary_of_nan, reduce)) if several else []
 
     def combine(total: Any, result: Any) -> Any:
         count = len(result) if isinstance(result, tuple | list) else None
@@ -31,8 +32,26 @@ def combiner(reduce: Any) -> Combine:
             raise TraceError(f"reduce has {len(reduce)} functions, for {count or 1} results")
         if count is None:
             return reduce(total, result)
-        steps = zip(reduce if several else [reduce] * count, total, result, strict=True)
+        steps = zip(functions or [reduce] * count, total, result, strict=True)
         return packed_like(type(result), [step(one, other) for step, one, other in steps])
+
+    return combine
+
+
+def _wary_of_nan(reduce: Combine) -> Combine:
+    """Python's min and max keep or drop a NaN by its place, which tiles would decide."""
+    if reduce is not min and reduce is not max:
+        return reduce
+
+    def combine(total: Any, result: Any) -> Any:
+        chosen = reduce(total, result)
+        if (total != total) != (result != result):
+            name = reduce.__name__
+            raise TraceError(
+                f"a tile gave NaN, which Python's {name} cannot order; reduce with np.{name}imum "
+                f"to keep it, or with np.f{name} to skip it"
+            )
+        return chosen
 
     return combine
 
@@ -47,11 +66,13 @@ def require_same(
 
     `whole(alter)` and `parts(alter)` compute those, after calling `alter` on each input's copy.
     """
-    kinds = _kinds_that_differ(name, whole(None), parts(None), combine)
+    result = whole(None)
+    kinds = _kinds_that_differ(name, result, parts(None), combine)
     if kinds and kinds <= {"f", "c"}:
         # A sum that cancels is nothing but rounding, so try data on which it does not cancel.
         with suppress(Exception):  # the function may refuse that data
-            kinds = _kinds_that_differ(name, whole(_unbalance), parts(_unbalance), combine)
+            if _shapes(again := whole(_unbalance)) == _shapes(result):  # or it is no sum
+                kinds = _kinds_that_differ(name, again, parts(_unbalance), combine)
     if not kinds:
         return
     raise LayerError(
@@ -59,6 +80,20 @@ def require_same(
         "reaches further than its halo of 0, or reduce does not suit it: for a mean, return the "
         "sum and the count; for a histogram, fix the range and return only the counts"
     )
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """Whether two results are the same, in all that can be compared."""
+    ours, theirs = dict(_leaves(one)), dict(_leaves(other))
+    return ours.keys() == theirs.keys() and all(
+        (leaf.shape, leaf.dtype) == (theirs[key].shape, theirs[key].dtype)
+        and leaf.tobytes() == theirs[key].tobytes()
+        for key, leaf in ours.items()
+    )
+
+
+def _shapes(result: Any) -> list[tuple[int, ...]]:
+    return [leaf.shape for _, leaf in _leaves(result)]
 
 
 def _unbalance(array: seams.Array) -> None:

@@ -21,6 +21,8 @@ EPSILONS_OF_DOUBLES = 4096
 # rounding that is measured, but not by more than this share of the largest result.
 NOISE_FACTOR, MOST_NOISE = 16, 0.01
 SAMPLES = 4096
+# Below this difference, the error says that magnified rounding may be the cause.
+SLIGHT = 1e-5
 
 
 class Seams:
@@ -151,9 +153,15 @@ def largest(array: Array) -> float:
     return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))
 
 
-def reaches_further(name: str, halo: object, where: str, gap: float) -> LayerError:
-    """The error for a difference beyond rounding."""
-    amount = f" by {gap:.3g}" if gap < math.inf else ""
+def reaches_further(
+    name: str, halo: object, where: str, gap: float, optional: bool = False
+) -> LayerError:
+    """The error for a difference beyond rounding. An `optional` check can be turned off."""
+    amount = f" by {gap:.3g}"
+    if gap == math.inf:
+        amount = ". If the data has NaN or infinity, fill those first: many filters spread them"
+    elif optional and gap < SLIGHT:
+        amount += ". If it only magnifies its rounding, as a root near 0 does, pass check=False"
     return LayerError(
         f"{name} reaches further than its halo of {halo}: {where} differ{amount}. Give a larger "
         "halo, or multiple= if it works on blocks. No halo serves a function that uses positions "

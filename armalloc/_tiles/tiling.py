@@ -6,6 +6,7 @@ from typing import Any
 
 from armalloc._tiles import seams
 from armalloc._tiles.calls import WHOLE, Call, Result
+from armalloc._tiles.corners import Survey
 from armalloc._tiles.geometry import Grid, Index, Span
 from armalloc._tiles.seams import Array
 from armalloc._tiles.storage import Storage
@@ -16,12 +17,11 @@ from armalloc.numpy import Pool
 class Tiling:
     """What the threads of one call share."""
 
-    def __init__(
-        self, call: Call, grid: Grid, results: Sequence[Result], targets: Sequence[Storage]
-    ) -> None:
-        self._call, self._grid, self._results, self._targets = call, grid, results, targets
+    def __init__(self, call: Call, grid: Grid, survey: Survey, targets: Sequence[Storage]) -> None:
+        self._call, self._grid, self._targets = call, grid, targets
+        self._results, self._lookout = survey.results, survey.lookout
         self._seams = seams.Seams()
-        self._rounding = [0.0] * len(results)  # the most that any tile was found to allow
+        self._rounding = [0.0] * len(self._results)  # the most that any tile was found to allow
 
     def run(self, pool: Pool, index: int) -> None:
         # A difference is judged only once the tile's arrays are freed, since that takes their room.
@@ -32,13 +32,18 @@ class Tiling:
                     self._rounding[number] = max(allowed, self._rounding[number])
             if gap > self._rounding[number]:
                 where = f"the tiles that meet at {position:,} along axis {axis}"
-                raise seams.reaches_further(self._call.name, self._call.halo, where, gap)
+                call = self._call
+                raise seams.reaches_further(call.name, call.halo, where, gap, optional=True)
 
     def compute(self, pool: Pool, index: int) -> Any:
         """A reduction's result for a tile's core. Windows overlap, where a core is short."""
         spans = self._grid.tile(index)
         cores = [span._replace(window_start=span.start, window_stop=span.stop) for span in spans]
-        return self._call.tile(self._window(cores), pool)
+        window = self._window(cores)
+        result = self._call.tile(window, pool)
+        if self._lookout and self._lookout.wants(index, result):
+            self._lookout.measure(index, window, pool)
+        return result
 
     def _window(self, spans: Sequence[Span]) -> Index:
         return tuple(
@@ -53,7 +58,8 @@ class Tiling:
     def _write(self, pool: Pool, index: int) -> list[tuple[int, float, int, int, int]]:
         """Compute and write a tile, and return the seams at which it differs from a neighbour."""
         call, spans, gaps = self._call, self._grid.tile(index), []
-        parts = call.arrays_in(call.tile(self._window(spans), pool), len(self._results))
+        window = self._window(spans)
+        parts = call.arrays_in(call.tile(window, pool), len(self._results))
         for number, part in enumerate(parts):
             result = self._results[number]
             shape, core, place = result.layout(spans)
@@ -67,6 +73,9 @@ class Tiling:
                 if gap := self._seams.difference((number, axis, min(index, other)), shared):
                     gaps.append((number, gap, axis, other, position))
             self._targets[number].write(place, part[core])
+        if self._lookout and self._lookout.wants(index, parts):
+            parts = part = shared = None  # type: ignore[assignment]  # measuring takes their room
+            self._lookout.measure(index, window, pool)
         return gaps
 
     def _misfit(self, spans: Sequence[Span], part: Array, result: Result) -> LayerError:

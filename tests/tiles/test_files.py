@@ -110,6 +110,7 @@ def test_a_function_that_needs_more_for_some_data_gets_smaller_tiles():
         return x + x[x > 0].repeat(100).sum() * 0
 
     x, watched = np.pad(noise(4000, 500), ((200, 200), (0, 0))), Watched(fn)
+    x[0, 0] = -1  # or the last calls would be those of the check on empty corners
     assert_same(am.map_tiles(watched, x, halo=0, memory_limit="24MiB", threads=1), x)
     assert watched.shapes[-2][0] * 500 * 4 * 100 < 24 << 20 < max(watched.shapes)[0] * 500 * 4 * 100
 

@@ -44,6 +44,99 @@ def test_seams_show_what_empty_corners_hide(threads):
     assert (am.map_tiles(blur, x, halo=1, threads=threads, check=False) != blur(x)).any()
 
 
+def specks(ground=0.0, dtype=np.float32):
+    """Two spots of different heights, far from the corners and too small to meet a seam."""
+    x = np.full((4001, 601), ground, dtype)
+    x[1014, 200:205], x[2918, 300:305] = np.arange(1, 6), 90
+    return x
+
+
+@pytest.mark.parametrize("limit", [None, "2MiB"])
+@pytest.mark.parametrize(
+    ("fn", "halo", "x"),
+    [
+        (lambda x: x / max(x.max(), 1e-9), 0, specks()),
+        (lambda x: x / max(x.max(), 1), (0, 0), specks(dtype=np.uint16)),
+        (lambda x: x / np.fmax.reduce(x, None), 0, specks(np.nan)),
+        (lambda x: (x, blur(x) / max(x.max(), 1e-9)), 2, specks()),
+        (lambda x: x[::2] / max(x.max(), 1e-9), 0, specks()),
+    ],
+)
+def test_scaling_by_the_maximum_shows_though_corners_and_seams_are_empty(fn, halo, x, limit):
+    with pytest.raises(am.LayerError, match="reaches further"):
+        am.map_tiles(fn, x, halo=halo, memory_limit=limit)
+
+
+def joined(one, other):
+    return np.concatenate([one, other])
+
+
+@pytest.mark.parametrize(
+    ("fn", "reduce", "x"),
+    [
+        (np.mean, np.add, specks()),
+        (np.argmax, max, specks()),
+        (np.median, max, np.pad(IMAGE, ((1000, 1000), (0, 0)))),
+        (lambda x: np.histogram(x)[0], np.add, specks()),
+        (lambda x: np.argwhere(x > 80), joined, specks() + noise(4001, 601) / 100),
+    ],
+)
+def test_a_wrong_reduction_shows_though_the_corners_are_empty(fn, reduce, x):
+    with pytest.raises(am.LayerError, match="another result"):
+        am.map_tiles(fn, x, halo=0, reduce=reduce)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32, np.complex64])
+def test_empty_corners_are_no_error_and_bring_no_new_extremes(dtype):
+    x, seen = specks(dtype=dtype), []
+
+    def total(x):
+        seen.extend([x.real.min(), x.real.max()])
+        return x.sum()
+
+    assert am.map_tiles(total, x, halo=0, reduce=np.add) == x.sum()
+    assert (min(seen), max(seen)) == (0, x.real.max())
+    assert_same(am.map_tiles(lambda x: blur(x.real / 2), x, halo=(2, 2)), blur(x.real / 2))
+
+
+def test_a_function_may_refuse_what_the_corners_are_sprinkled_with():
+    x, names = specks(dtype=np.int32), dict.fromkeys([0, 1, 2, 3, 4, 5, 90], 1)
+    x[1014, 205] = 90
+
+    def count(x):
+        return sum(names[each] for each in x[x > 0])
+
+    assert am.map_tiles(count, x, halo=0, reduce=np.add) == 11
+
+
+def test_tiles_of_two_axes_would_select_in_another_order():
+    x = np.pad(noise(600, 600), 400)
+    with pytest.raises(am.LayerError, match="another result"):
+        am.map_tiles(lambda x: x[x > 90], x, halo=(0, 0), reduce=joined)
+
+
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (lambda x: x + 1e-9 * len(x), "magnifies its rounding"),
+        (lambda x: np.where(x > 99, np.nan, 0).cumsum(0), "fill those first"),
+    ],
+)
+def test_a_difference_that_no_halo_mends_gets_other_advice(fn, advice):
+    with pytest.raises(am.LayerError, match=advice):
+        am.map_tiles(fn, IMAGE.astype(float), halo=0)
+
+
+def test_pythons_max_cannot_combine_a_nan():
+    x = IMAGE.copy()
+    x[700, 3] = np.nan
+    with pytest.raises(am.TraceError, match=r"np\.maximum to keep it"):
+        am.map_tiles(np.max, x, halo=0, reduce=max)
+    with pytest.raises(am.TraceError, match=r"np\.fmin to skip it"):
+        am.map_tiles(lambda x: (x.size, x.min()), x, halo=0, reduce=(np.add, min))
+    assert np.isnan(am.map_tiles(np.max, x, halo=0, reduce=np.maximum))
+
+
 def test_a_dot_on_a_seam_shows_though_the_function_is_symmetric():
     x = np.zeros((800, 4096), np.float32)
     x[100:700, :600] = np.eye(600)
@@ -76,8 +169,9 @@ def test_multiple_mends_a_mosaic():
         (lambda x: None, "must return its result"),
         (lambda x: x.tolist(), "returned a list"),
         (lambda x: x.sum(0), "must keep its place"),
-        (lambda x: x[2:] - x[:-2], "whole factor"),
-        (lambda x: np.stack([x, x, x]), "must keep its place"),
+        (lambda x: x[2:] - x[:-2], 'whole factor.*mode="same"'),
+        (lambda x: (x, 3), "Return only such arrays"),
+        (lambda x: np.stack([x, x, x]), "must keep its place.*the last axis"),
         (lambda x: x.T, "must keep its place"),
         (lambda x: x[x > 50], "whole factor"),
         (lambda x: np.emath.sqrt(x + 1), "float32 for one tile and complex64 for another"),
