@@ -4,6 +4,7 @@ import contextvars
 import os
 import re
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -73,3 +74,16 @@ def test_unseen_memory_is_noticed_below_an_earlier_peak():
         print(report)
     """)
     assert re.match(r"armalloc: this report saw only 0% of the (99|10\d)\.\d+ MiB", report)
+
+
+def test_the_recorder_keeps_no_code_object():
+    """Its death in an allocator could run Python there: cloudpickle has weak references to code."""
+    with am.profile() as report:
+        code, kept = compile("kept.append(np.empty(MIB, 'u1'))", "made.py", "exec"), []
+        for line in range(1, 4):  # each may get the address of the last
+            moved = code.replace(co_firstlineno=line)
+            exec(moved, globals(), {"kept": kept})
+            reference = weakref.ref(moved)
+            del moved
+            assert reference() is None
+    assert [line["bytes"] for line in report.as_dict()["host"]["lines"]] == [MIB] * 3

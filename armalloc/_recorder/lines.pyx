@@ -7,7 +7,7 @@ The GIL guards the tables. Where there is no GIL, a critical section on `numbers
 cimport cython
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.pystate cimport PyThreadState, PyThreadState_Get, PyThreadState_Next
-from cpython.ref cimport Py_XDECREF, PyObject
+from cpython.ref cimport Py_XDECREF, Py_XINCREF, PyObject
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from armalloc._native.collector cimport pause_collector, resume_collector
@@ -26,10 +26,15 @@ cdef extern from "frameobject.h":
     ctypedef struct PyFrameObject:
         pass
 
+    ctypedef struct PyCodeObject:
+        PyObject* co_filename
+        PyObject* co_linetable
+        int co_firstlineno
+
     # These three return new references.
     PyFrameObject* PyThreadState_GetFrame(PyThreadState* thread)
     PyFrameObject* PyFrame_GetBack(PyFrameObject* frame)
-    PyObject* code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
+    PyCodeObject* PyFrame_GetCode(PyFrameObject* frame)
     int PyFrame_GetLasti(PyFrameObject* frame)
     int PyFrame_GetLineNumber(PyFrameObject* frame)
 
@@ -37,10 +42,12 @@ cdef enum:
     MOST_LINES = 1 << 15  # any further line has index 0
     CACHED_CALLS = 1 << 13
 
-# Finding a frame's line takes time in proportion to its code, so answers are cached.
+# Finding a frame's line takes time in proportion to its code, so answers are cached. The cache
+# keeps no code object, since dropping one may run the callback of a weak reference.
 cdef struct CachedCall:
-    PyObject* code  # a reference, so that no other code gets its address
-    int instruction
+    PyObject* file  # two references, so that nothing else gets their addresses
+    PyObject* line_table
+    int first_line, instruction
     uint32_t line
 
 cdef frozenset ARRAY_LIBRARIES = frozenset(["armalloc", "numpy", "pyopencl", "pytools"])
@@ -109,20 +116,33 @@ cdef uint32_t look_up(PyFrameObject* frame, code) noexcept:
 
 
 cdef inline uint32_t line_of(PyFrameObject* frame) noexcept:
-    cdef PyObject* code = code_of(frame)
+    cdef PyCodeObject* code = PyFrame_GetCode(frame)
     cdef PyObject* error[3]
     cdef int instruction = PyFrame_GetLasti(frame)
-    cdef uint64_t mixed = (<uint64_t><uintptr_t>code * 31 + instruction) * 0x9E3779B97F4A7C15ULL
-    cdef CachedCall* call = &calls[(mixed >> 32) & (CACHED_CALLS - 1)]
+    cdef uint64_t mixed = <uint64_t><uintptr_t>code * 31 + instruction
+    cdef CachedCall* call = &calls[(mixed * 0x9E3779B97F4A7C15ULL >> 32) & (CACHED_CALLS - 1)]
     cdef uint32_t line = call.line
-    if call.code != code or call.instruction != instruction:
+    if not is_same_call(call, code, instruction):
         PyErr_Fetch(&error[0], &error[1], &error[2])
         line = look_up(frame, <object>code)
         PyErr_Restore(error[0], error[1], error[2])
-        call.code, code = code, call.code
-        call.instruction, call.line = instruction, line
-    Py_XDECREF(code)
+        Py_XDECREF(call.file)
+        Py_XDECREF(call.line_table)
+        call.file, call.line_table = code.co_filename, code.co_linetable
+        Py_XINCREF(call.file)
+        Py_XINCREF(call.line_table)
+        call.first_line, call.instruction, call.line = code.co_firstlineno, instruction, line
+    Py_XDECREF(<PyObject*>code)
     return line
+
+
+cdef inline bint is_same_call(CachedCall* call, PyCodeObject* code, int instruction) noexcept:
+    return (
+        call.instruction == instruction
+        and call.line_table == code.co_linetable
+        and call.first_line == code.co_firstlineno
+        and call.file == code.co_filename
+    )
 
 
 cdef inline Origin walk(PyThreadState* thread) noexcept:
