@@ -46,7 +46,7 @@ class Lookout:
     def measure(self, index: int, window: Index, pool: Pool) -> None:
         ranges = {}
         for place, part in self._call.read(window, pool, views=True).items():
-            if (found := _range_of(part)) is not None:
+            if (found := range_of(part)) is not None:
                 ranges[place] = found
         with self._lock:
             if ranges and index < self._first:
@@ -76,7 +76,7 @@ def _is_all(array: Array, value: Any) -> bool:
     return bool(array.max() == value == array.min())
 
 
-def _range_of(part: Array) -> Range | None:
+def range_of(part: Array) -> Range | None:
     """None unless it has several finite numbers."""
     if part.dtype.kind not in NUMBERS or not part.size:
         return None

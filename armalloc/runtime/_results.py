@@ -9,6 +9,7 @@ import numpy as np
 
 from armalloc.memory._storage import address_of
 from armalloc.runtime._network import Layer
+from armalloc.runtime._wrappers import WithNumbers
 
 
 class Mistake(Exception):
@@ -51,8 +52,10 @@ def _is_same_view(item: Any, output: Any) -> bool:
 
 
 def advice_for(layer: Layer, on_device: bool, error: Exception) -> str:
-    """What to add to a layer's error, if it seems to be written for the other backend."""
+    """What to add to a layer's error, if it seems to be written to be called in another way."""
     is_ufunc = isinstance(layer.function, np.ufunc) or layer.elementwise
+    if not (on_device or is_ufunc) and _needs_no_outputs(layer):
+        return "; it was passed its outputs too. If it returns its result, give returns=True"
     if not (isinstance(error, TypeError) or is_ufunc) or not callable(layer.function):
         return ""
     count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
@@ -68,6 +71,20 @@ def advice_for(layer: Layer, on_device: bool, error: Exception) -> str:
             'If it takes a queue first, load it on "GpuAcc"'
         )
     return ""
+
+
+def _needs_no_outputs(layer: Layer) -> bool:
+    """Whether its function can be called with the inputs alone, and names no `out` after them."""
+    function, count = layer.function, len(layer.inputs)
+    if isinstance(function, WithNumbers):
+        count += len(function.numbers)
+        function = function.function
+    if layer.scratch or not layer.outputs or not _takes(function, count):
+        return False
+    parameters = list(inspect.signature(function).parameters.values())
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return False
+    return count >= len(parameters) or not parameters[count].name.startswith("out")
 
 
 def _takes(function: Callable[..., object], count: int) -> bool:

@@ -210,3 +210,14 @@ def test_values_do_not_keep_their_network_alive():
         gc.enable()
     with pytest.raises(am.TraceError, match="is gone"):
         x + 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "numbers"), [(np.flipud, []), (np.sort, []), (np.round, []), (lambda x, n: x * n, [2])]
+)
+def test_a_function_that_takes_no_output_is_told_of_returns(fn, numbers):
+    net = am.Network()
+    x = net.add_input("x", am.TensorInfo(DATA.shape, DATA.dtype))
+    net.add_output("y", net.add_layer(fn, [x, *numbers]))
+    with pytest.raises(am.LayerError, match="give returns=True"):
+        am.Runtime().load(net).run({"x": DATA})

@@ -308,6 +308,27 @@ def test_a_wrong_halo_names_its_layer_in_every_run(fn, halo, pools):
             loaded.run({"x": IMAGE})
 
 
+@pytest.mark.parametrize("row", [0, 37, 251])
+@pytest.mark.parametrize("halo", [0, (0, 0)])
+def test_a_wrong_reduction_shows_though_the_input_is_nearly_empty(halo, row):
+    x = np.zeros_like(IMAGE)
+    x[row : row + 5, 50:55] = IMAGE[:5, :5]
+    options = {"halo": halo, "reduce": np.add, "returns": True, "outputs": am.TensorInfo((), "f4")}
+    total, mean = (tiled(chain((np.abs, None), (fn, options))) for fn in (np.sum, np.mean))
+    assert total.run({"x": x})["y"] == pytest.approx(x.sum())
+    with pytest.raises(am.LayerError, match="another result"):
+        mean.run({"x": x})
+
+
+def test_scaling_by_the_maximum_shows_though_the_input_is_nearly_empty():
+    x = np.zeros((4000, 64), np.float32)
+    x[1013:1016, 7], x[3017:3020, 7] = (1, 2, 1), (5, 9, 5)
+    scale = lambda x: x / max(x.max(), 1e-9), {"halo": 0, "returns": True}
+    loaded = tiled(chain((np.abs, None), scale, info=am.TensorInfo(x.shape, x.dtype)), 1, 1 << 19)
+    with pytest.raises(am.LayerError, match="reaches further"):
+        loaded.run({"x": x})
+
+
 @pytest.mark.parametrize("reduced", [False, True])
 def test_seams_are_compared_after_the_first_run_too(reduced):
     last = (lambda x, out: x.sum(0, out=out), {"halo": 0, "reduce": np.add})

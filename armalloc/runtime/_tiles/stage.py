@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from armalloc._tiles import reductions, seams
+from armalloc._tiles.backgrounds import range_of
 from armalloc._tiles.scheduler import run_tiles
 from armalloc._tiles.seams import Alter, Array
 from armalloc.errors import LayerError
@@ -130,9 +131,24 @@ class _Run:
         for number in sorted({0, layout.grid.count - 1}) if check else ():
             self._trial(context, *layout.ranges(number), check=check)
         if layout.grid.count > 1 and (check or not self._op.passed_corners):
-            for corner in trials.corners(layout):
+            corners = list(trials.corners(layout))
+            for corner in corners + self._beyond_background(corners):
                 self._try_corner(corner)
             self._op.passed_corners = True
+
+    def _beyond_background(self, corners: list[Ranges]) -> list[Ranges]:
+        """A further corner for each input on the host that is flat in all of these."""
+        layout, op = self._layout, self._op
+        if not (layout.grid.seams or op.reductions):
+            return []
+        found = [
+            trials.around_peak(layout, part, array, corners[0])
+            for part, array in self._wholes.items()
+            if part.cuts and part not in layout.broadcast and not op.wholes[part].writable
+            if isinstance(array, np.ndarray) and array.size and array.dtype.kind in "biuf"
+            if not any(range_of(array[layout.extents[part].index(each)]) for each in corners)
+        ]
+        return [corner for corner in found if corner]
 
     def run_tiles(self, contexts: list[Context]) -> None:
         op = self._op

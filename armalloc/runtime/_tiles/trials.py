@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from armalloc._checks import round_up
 from armalloc._tiles import seams
+from armalloc._tiles.backgrounds import range_of
 from armalloc._tiles.geometry import Grid, Index
 from armalloc._tiles.seams import Alter, Array
-from armalloc.runtime._tiles.layout import Layout, Ranges
+from armalloc.runtime._tiles.layout import Layout, Part, Ranges
 from armalloc.runtime._tiles.steps import Tile, Watch
 
 Trial = Callable[..., Tile]  # takes a window, and any of Tile's fields
@@ -73,6 +76,33 @@ def corners(layout: Layout) -> Iterator[Ranges]:
         # It ends before the last whole step, so that it takes in nothing that is left over.
         starts[n] = (axes[n].length - sizes[n]) // 2 // step * step
     yield [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def around_peak(layout: Layout, part: Part, array: Array, corner: Ranges) -> Ranges | None:
+    """`corner`, moved to the value furthest from its own. None if `array` is all one value."""
+    grid, extent = layout.grid, layout.extents[part]
+    ground = np.nan_to_num(float(array[extent.index(corner)].flat[0]))
+    best = None
+    for number in range(grid.count):
+        index = extent.index(layout.ranges(number)[0])
+        if (found := range_of(array[index])) is None:
+            continue
+        peak = max(found, key=lambda value: abs(value - ground))
+        if best is None or abs(peak - ground) > abs(best[0] - ground):
+            best = peak, index
+    if best is None:
+        return None
+    peak, index = best
+    place = np.unravel_index((array[index] == peak).argmax(), array[index].shape)
+    moved = list(corner)
+    for own, number, scale, _ in part.cuts:
+        if grid.counts[number] > 1:
+            axis: Any = grid.axes[number]
+            size, step = corner[number][1] - corner[number][0], axis.reach.step
+            middle = int((index[own].start + int(place[own])) / scale)
+            start = max(min(middle - size // 2, axis.length - size), 0) // step * step
+            moved[number] = start, start + size
+    return moved
 
 
 def halves(grid: Grid, corner: Ranges, overlapping: bool) -> Iterator[tuple[Ranges, Ranges]]:
