@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import armalloc as am
+from tests.support import USER_EVENTS
 
 # NVIDIA's compiler remarks on every kernel, and tests of whole programs want a silent stderr.
 # Free-threaded Python remarks that pyopencl turns the GIL on.
@@ -26,6 +27,15 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def complete_user_events():
+    """NVIDIA's driver hangs when it destroys a context with a user event that was never set."""
+    yield
+    while USER_EVENTS:
+        if (event := USER_EVENTS.pop()).command_execution_status > 0:
+            event.set_status(0)
 
 
 @pytest.fixture(scope="session")

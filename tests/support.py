@@ -31,6 +31,9 @@ def new_memfd(size):
     return fd
 
 
+USER_EVENTS = []  # those of the current test
+
+
 def user_event(context):
     """A new user event. The test is skipped where a command cannot wait for one."""
     import pyopencl as cl
@@ -40,7 +43,8 @@ def user_event(context):
 
     if hangs_on_user_events(context.devices[0]):
         pytest.skip("PoCL's single-threaded device deadlocks on a user event, without armalloc too")
-    return cl.UserEvent(context)
+    USER_EVENTS.append(event := cl.UserEvent(context))
+    return event
 
 
 def eventually(condition, seconds=20):
