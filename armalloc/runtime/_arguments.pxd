@@ -16,7 +16,7 @@ cdef class Argument:
     cdef object result  # what `run` returns for it
     cdef bint in_opencl  # it is a pyopencl Array
     # It spans [low, high) of `space`; None is the host's address space.
-    cdef object space
+    cdef readonly object space
     cdef readonly uintptr_t low, high
     cdef object made_key
     # During a run: the import that it uses, or whether it goes through a staging buffer.
@@ -37,6 +37,7 @@ cdef class Request:
     cdef object state  # likewise; its buffers
     cdef Ticket ticket  # its place among the runs on that state
     cdef double deadline  # of its waits
+    cdef Py_ssize_t bytes_copied  # before its run
     cdef dict results  # once its layers have run
 
 

@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from armalloc.errors import TraceError
 from armalloc.runtime._adapters import adapt, file_extent, shape_of
+from armalloc.runtime._backends.host_copy import copy_array
 
 cnp.import_array()
 
@@ -145,6 +146,20 @@ def fitted(Port port not None, memory):
 cdef class Request:
     """One call of `run` or `submit`. Outputs that were not given get their memory as it starts."""
 
+    @property
+    def inputs(self):
+        return self.arguments[: len(self.shapes.inputs)]
+
+    def copy_input(self, str name not None, cnp.ndarray copy not None):
+        """Fill `copy` from an input on the host, and let the run read that instead."""
+        cdef Argument argument
+        places = [index for index, each in enumerate(self.inputs) if each.port.name == name]
+        copy_array(copy, self.arguments[places[0]].array)
+        self.bytes_copied += copy.nbytes
+        for index in places:
+            self.arguments[index] = argument = Argument(self.arguments[index].port, copy)
+            argument.is_temporary = True
+
 
 @cython.final
 cdef class RequestReader:
@@ -274,16 +289,22 @@ cdef bint are_the_same(Argument first, Argument second) except -1:
     return first.make_key() == second.make_key() and first.port.info == second.port.info
 
 
+cpdef object owner_of(cnp.ndarray array):
+    """The object whose bytes `array` views, which may be itself."""
+    cdef object owner, base = array
+    while base is not None:
+        owner, base = base, None
+        if cnp.PyArray_Check(owner):
+            base = cnp.get_array_base(<cnp.ndarray>owner)
+        elif type(owner) is memoryview:
+            base = owner.obj
+    return owner
+
+
 cdef object mmap_behind(cnp.ndarray array):
     """The `mmap.mmap` whose bytes `array` views, or None."""
-    cdef object owner = array
-    while True:
-        if cnp.PyArray_Check(owner):
-            owner = cnp.get_array_base(<cnp.ndarray>owner)
-        elif type(owner) is memoryview:
-            owner = owner.obj
-        else:
-            return owner if isinstance(owner, mmap) else None
+    owner = owner_of(array)
+    return owner if not cnp.PyArray_Check(owner) and isinstance(owner, mmap) else None
 
 
 cdef bint may_be_a_file(Argument argument) except -1:

@@ -396,7 +396,7 @@ def run_in_pool(PlannedPool pool not None, tuple job not None, /):
         context.run(request)
     finally:
         with cython.critical_section(runner):
-            runner.bytes_copied += context.bytes_copied
+            runner.bytes_copied += request.bytes_copied + context.bytes_copied
         context.forget_run()
 
 

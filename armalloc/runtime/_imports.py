@@ -48,7 +48,7 @@ class Imports:
             if backend.protected:
                 raise MemoryImportError(f"protected {port} cannot be used: {error}") from None
             if not argument.is_temporary:
-                self._report(f"{port} is copied, not imported: {error}")
+                self.report(f"{port} is copied, not imported: {error}")
             return None
 
     def keep(self, ports: dict[str, Port], kind: str, given: Mapping[str, object]) -> list[str]:
@@ -81,7 +81,7 @@ class Imports:
         for await_release in releases:
             await_release()
 
-    def _report(self, message: str) -> None:
+    def report(self, message: str) -> None:
         """Warn once, so that a loop does not flood the log."""
         mine = object()  # of threads that come at once, only one can leave its own
         is_news = self._reported.setdefault(message, mine) is mine

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from armalloc._checks import Uncopyable, checked_instance, checked_timeout
 from armalloc.errors import StateError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan
-from armalloc.runtime._arguments import RequestReader, named_ports
+from armalloc.runtime._arguments import Request, RequestReader, named_ports
 from armalloc.runtime._backends.base import Backend
 from armalloc.runtime._checks import Checks
 from armalloc.runtime._compile.arrange import compile_arranged
@@ -27,6 +27,7 @@ from armalloc.runtime._managers import BaseMemoryManager
 from armalloc.runtime._memory import NetworkMemory
 from armalloc.runtime._network import Kernel, Layer, Network
 from armalloc.runtime._ports import Port, ShapeCache
+from armalloc.runtime._refills import RefillGuard
 from armalloc.runtime._state import State
 from armalloc.runtime._workers import Results, Workers, in_order
 
@@ -183,9 +184,7 @@ class LoadedNetwork(Uncopyable):
         the order of the calls, `num_pools` at a time, and `timeout` counts from this call.
         """
         seconds = checked_timeout(timeout)
-        buffers = self._default_buffers if state is None else self._buffers_of(state)
-        self._memory.require_open()
-        return self._workers.submit(self._reader.read(inputs, outputs, buffers), seconds)
+        return self._workers.submit(self._read(inputs, outputs, state), seconds)
 
     def map(
         self, frames: Iterable[Mapping[str, object]], *, state: State | None = None
@@ -194,9 +193,13 @@ class LoadedNetwork(Uncopyable):
 
         It keeps `num_pools` runs in flight, and takes one more frame than that. When the iterator
         ends, fails or is dropped, runs that have not started are cancelled, and the rest awaited.
+        An input is copied if an iterator gives it in the same buffer again and again.
         """
-        submit = partial(self.submit, state=state)
-        return in_order(submit, iter(frames), self._inputs, self._workers)
+        guard = None
+        if type(frames) not in (list, tuple):  # which run no code between two frames
+            guard = RefillGuard(self._workers.count, self._backend.new_output, self._imports.report)
+        read = partial(self._read, outputs=None, state=state)
+        return in_order(read, iter(frames), guard, self._workers)
 
     def empty(
         self, name: str, shape: SupportsIndex | Sequence[SupportsIndex] | None = None
@@ -263,6 +266,16 @@ class LoadedNetwork(Uncopyable):
             self.close()
         else:
             self._abort()
+
+    def _read(
+        self,
+        inputs: Mapping[str, object],
+        outputs: Mapping[str, object] | None,
+        state: State | None,
+    ) -> Request:
+        buffers = self._default_buffers if state is None else self._buffers_of(state)
+        self._memory.require_open()
+        return self._reader.read(inputs, outputs, buffers)
 
     def _abort(self) -> None:
         self._closes_when_idle = self._memory.closed = True

@@ -7,23 +7,18 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from armalloc.errors import StateError
-from armalloc.memory._storage import address_of
 from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
+from armalloc.runtime._refills import Overwritten, RefillGuard
 
 Results = dict[str, Any]
-# A few elements of each array, by name and place. The array is kept, so no other gets its place.
-_Samples = dict[tuple[Any, ...], tuple[bytes, object]]
 # A signal that comes just before a wait begins does not end that wait, so waits are this short.
 _SIGNAL_SECONDS = 0.05
-_SAMPLES = 64  # of an input's elements, to notice that its array is being reused
 
 
 class _Job(NamedTuple):
@@ -126,57 +121,41 @@ class Workers:
 
 
 def in_order(
-    submit: Callable[[Any], Future[Results]],
+    read: Callable[[Any], Request],
     frames: Iterator[Any],
-    input_names: Collection[str],
+    guard: RefillGuard | None,
     workers: Workers,
 ) -> Iterator[Results]:
     """Submit `frames`, one more than can run, and yield their results."""
-    pending: deque[tuple[Future[Results], _Samples]] = deque()
+    pending: deque[Future[Results]] = deque()
     # The garbage collector clears this before it closes the iterator. A plain drop does not.
     uncollected = weakref.ref(pending, id)
 
     def oldest() -> Results:
-        workers.wait(pending[0][0])
-        return pending.popleft()[0].result()
+        workers.wait(pending[0])
+        return pending.popleft().result()
 
     try:
         while True:
-            in_use = [samples for future, samples in pending if not future.done()]
+            unfinished = [not future.done() for future in pending]
             try:
-                samples = _samples_of(frame := next(frames), input_names)
-                if is_sound := _are_unchanged(samples, in_use):
-                    pending.append((submit(frame), samples))
+                request = read(next(frames))
+                is_safe = guard is None or guard.protect(request, unfinished)
+                pending.append(workers.submit(request, math.inf))
+            except Overwritten as error:
+                raise StateError(*error.args) from None
             except Exception as error:  # the frames before it come first
                 while pending:
                     yield oldest()
                 if isinstance(error, StopIteration):
                     return
                 raise
-            if not is_sound:
-                raise StateError(
-                    "an input was overwritten while an earlier run was reading it; give map() a "
-                    f"new array for each frame, or a ring of at least {workers.count + 1}"
-                )
-            del frame, samples, in_use
-            while pending and (len(pending) > workers.count or pending[0][0].done()):
+            del request
+            while pending and (len(pending) > workers.count or pending[0].done() or not is_safe):
                 yield oldest()
     finally:
-        for future, _ in reversed(pending):  # the newest first: no run follows a cancelled one
+        for future in reversed(pending):  # the newest first: no run follows a cancelled one
             future.cancel()
         # The collector may have interrupted one of those very runs, so it must not wait for them.
         if uncollected() is not None:
-            workers.join_if_idle([future for future, _ in pending])
-
-
-def _samples_of(frame: Any, names: Collection[str]) -> _Samples:
-    samples: _Samples = {}
-    for name, array in frame.items() if isinstance(frame, Mapping) else ():
-        if name in names and isinstance(array, np.ndarray):
-            elements = array.flat[:: array.size // _SAMPLES + 1].tobytes()
-            samples[name, address_of(array), array.shape] = elements, array
-    return samples
-
-
-def _are_unchanged(samples: _Samples, in_use: list[_Samples]) -> bool:
-    return all(each[key][0] == samples[key][0] for each in in_use for key in each.keys() & samples)
+            workers.join_if_idle(list(pending))

@@ -137,16 +137,105 @@ def test_map_gives_the_results_before_a_failure(culprit):
     assert seen == [0, 1, 2]
 
 
-def test_map_refuses_one_array_that_is_refilled_for_each_frame():
-    def camera():
-        for k in range(5):
-            x[:] = k
+def slow_copy(*arguments):
+    time.sleep(0.004)
+    copy(*arguments)
+
+
+def camera(buffers, count=9):
+    """Its frames differ in one element, and it ends with a read that falls short."""
+    for k, buffer in enumerate(itertools.islice(itertools.cycle(buffers), count + 1)):
+        np.frombuffer(buffer, np.int32)[1] = k
+        if k < count:
+            yield {"x": buffer}
+
+
+@pytest.mark.parametrize("num_pools", [1, 3])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_map_copies_from_a_ring_only_if_it_is_too_short(load, size, num_pools):
+    with load(chain(slow_copy), num_pools=num_pools) as loaded:
+        ring = [loaded.empty("x") for _ in range(size)]
+        loaded.run({"x": ring[0]})
+        by_the_run = loaded.bytes_copied
+        assert [out["y"][1] for out in loaded.map(camera(ring))] == list(range(9))
+        copies = num_pools if size > num_pools else 9
+        assert loaded.bytes_copied == 10 * by_the_run + copies * INFO.nbytes
+
+
+@pytest.mark.parametrize("kind", ["bytes", "windows", "rows", "too large"])
+def test_map_is_right_for_any_views_of_a_refilled_buffer(kind, monkeypatch):
+    def rows():
+        for start in range(0, 18, 6):
+            block[:, 1] = range(start, start + 6)
+            yield from ({"x": row} for row in block)
+
+    def windows():
+        for k in range(18):
+            block[:] = k
+            yield {"x": block.reshape(-1)[k : k + 256]}
+
+    block = np.zeros((6, 256), np.int32)
+    if kind == "too large":
+        monkeypatch.setattr("armalloc.runtime._refills._LARGEST_COPY", 1000)
+    source = {"rows": rows, "windows": windows}.get(kind, lambda: camera([bytearray(1024)], 18))
+    with am.Runtime().load(chain(slow_copy), num_pools=2) as loaded:
+        assert [out["y"][1] for out in loaded.map(source())] == list(range(18))
+        assert (loaded.bytes_copied == 0) == (kind == "too large")
+
+
+def test_map_is_right_for_a_refilled_array_on_the_device(queue):
+    def source():
+        for k in range(6):
+            x.set(DATA + k)
             yield {"x": x}
 
-    x = DATA.copy()
-    loaded = am.Runtime().load(chain(lambda *a: (time.sleep(0.2), copy(*a))))
-    with pytest.raises(am.StateError, match="ring of at least 2"):
-        list(loaded.map(camera()))
+    x = pytest.importorskip("pyopencl.array").to_device(queue, DATA)
+    with am.Runtime(queue=queue).load(chain(slow_copy), "GpuAcc", num_pools=2) as loaded:
+        assert [out["y"][0] for out in loaded.map(source())] == list(range(6))
+
+
+def test_map_follows_a_buffer_from_one_input_to_another():
+    def pairs():
+        old, new = 0 * DATA, 0 * DATA
+        for k in range(1, 9):
+            old, new = new, old
+            new[:] = k * k
+            yield {"old": old, "new": new}
+
+    net = am.Network()
+    old, new = (net.add_layer(slow_copy, [net.add_input(name, INFO)]) for name in ("old", "new"))
+    net.add_output("y", new - old)
+    with am.Runtime().load(net, num_pools=2) as loaded:
+        assert [out["y"][0] for out in loaded.map(pairs())] == list(range(1, 17, 2))
+
+
+def test_map_overlaps_runs_that_share_an_array_and_copies_no_list_or_imported_row():
+    meeting, block = threading.Barrier(2, timeout=20), np.zeros((3, 256), np.int32)
+    with am.Runtime().load(chain(lambda *a: (meeting.wait(), copy(*a))), num_pools=2) as loaded:
+        assert len(list(loaded.map([{"x": DATA}] * 4))) == 4 and not loaded.bytes_copied
+        for row in block:
+            loaded.import_inputs({"x": row})
+        assert [out["y"][1] for out in loaded.map(camera(block, 8))] == list(range(8))
+        assert loaded.bytes_copied == 2 * INFO.nbytes
+        assert [out["y"][1] for out in loaded.map({"x": DATA} for _ in range(8))] == [1] * 8
+
+
+def test_map_refuses_a_source_that_starts_to_refill_later():
+    def source():
+        yield from frames(3)
+        yield {"x": (x := -DATA)}
+        refilled.set()
+        yield {"x": x}
+
+    def layer(x, out):
+        assert x[1] > 0 or refilled.wait(20)
+        copy(x, out)
+
+    seen, refilled = [], threading.Event()
+    with am.Runtime().load(chain(layer)) as loaded, pytest.raises(am.StateError, match="least 2"):
+        for out in loaded.map(source()):
+            seen.append(out["y"][1])
+    assert seen == [1, 2, 3]
 
 
 def test_map_takes_neither_a_new_array_at_an_old_address_nor_a_parameter_for_a_refill():
