@@ -103,6 +103,7 @@ def figures(options: Options) -> Iterator[Figure]:
         yield Figure(f"{name}, held", "B", [held], "live", [live], 1.35)
         ours, theirs = in_turns(*(timer(partial(play, script, each), 5) for each in pools))
         yield Figure(f"{name}, a pass", "s", ours, "MemoryPool", theirs, 1.0)
+        yield Figure(f"{name}, a pass", "B", [held], "MemoryPool", [pools[1].managed_bytes])
         passes = (partial(one_pass, script, launching(queue, each, kernel)) for each in pools)
         ours, theirs = in_turns(*(timer(each, 1) for each in passes))
         yield Figure(f"{name}, launching on each buffer", "s", ours, "MemoryPool", theirs)
