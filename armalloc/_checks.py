@@ -76,6 +76,8 @@ def checked_timeout(timeout: Any) -> float:
 
 def checked_instance(value: object, kind: type[T], what: str) -> T:
     if not isinstance(value, kind):
+        if isinstance(value, type) and issubclass(value, kind):
+            raise TraceError(f"{what} must be an instance; call {value.__name__}(...) to make one")
         raise TraceError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
     return value
 

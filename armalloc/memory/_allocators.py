@@ -154,7 +154,7 @@ class IAllocator:
         size, alignment = self._checked_request(size, alignment)
         with reporting_exhaustion(self, size):
             handle = self.allocate(max(size, 1), alignment)
-        if not handle:
+        if not isinstance(handle, np.ndarray) and not handle:
             raise OutOfMemoryError(f"{type(self).__name__} returned null for {size:,} bytes")
         lease = Lease(self.free, handle)
         try:
@@ -213,6 +213,11 @@ def reporting_exhaustion(allocator: object, size: int) -> Iterator[None]:
 def checked_address(handle: Any, alignment: int, allocator: object) -> int:
     """Check what a user's `allocate` returned."""
     who = f"{type(allocator).__name__}.allocate"
+    if isinstance(handle, np.ndarray):
+        raise MemoryImportError(
+            f"{who} returned an array; return an address in it, from array.ctypes.data, "
+            "and keep the array until free"
+        )
     if not hasattr(handle, "__index__") or not 0 < handle < 1 << 64:
         raise MemoryImportError(f"{who} returned {handle!r}; it must return an address, as an int")
     address = operator.index(handle)

@@ -187,7 +187,7 @@ def test_one_plan_is_saved_to_every_output(armalloc, folder):
 
 def test_csv_under_a_strange_suffix_gets_a_warning(armalloc):
     code, _, err = armalloc("plan trace.csv -o model.cc")
-    assert code == 0 and "model.cc is CSV" in err
+    assert code == 0 and "model.cc is CSV" in err and ".h" in err and "--json" in err
 
 
 def test_what_a_model_needs_is_named(armalloc, folder):

@@ -204,3 +204,24 @@ def test_an_allocator_that_defines_nothing_says_what_it_lacks():
         am.IAllocator().make_region(8)
     with pytest.raises(NotImplementedError, match="must define free"):
         am.IAllocator().free(64)
+
+
+@pytest.mark.parametrize("size", [1, 64])
+def test_an_array_in_place_of_an_address_is_named_and_freed(size):
+    freed = []
+
+    class Arrays(am.IAllocator):
+        def allocate(self, size, alignment):
+            return np.zeros(size, np.uint8)
+
+        def free(self, handle):
+            freed.append(handle)
+
+    with pytest.raises(am.MemoryImportError, match=r"Arrays\.allocate returned an array"):
+        Arrays().make_region(size)
+    assert len(freed) == 1
+
+
+def test_a_class_in_place_of_an_allocator_is_named():
+    with pytest.raises(am.TraceError, match=r"call HostAllocator\("):
+        am.Tensor(4, np.float32, allocator=am.HostAllocator)

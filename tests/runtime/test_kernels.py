@@ -84,6 +84,21 @@ def test_launch_is_asked_again_only_for_a_new_shape_or_parameter(queue, kernels)
     assert asked == [((8, 32), 5), ((0, 32), 3), ((8, 32), 1), ((8, 32), 2)]
 
 
+def test_a_refused_launch_names_the_drivers_error(queue, kernels):
+    import pyopencl as cl
+
+    def launch(x, out):
+        size = 2 * queue.device.max_work_group_size
+        return size, size, x, cl.LocalMemory(16), out
+
+    net = one_kernel(kernels["mirror"], launch=launch)
+    with (
+        am.Runtime(queue=queue).load(net, "GpuAcc") as loaded,
+        pytest.raises(am.LayerError, match=r"INVALID_WORK_(GROUP|ITEM)_SIZE"),
+    ):
+        loaded.run({"x": DATA})
+
+
 def test_local_memory_and_a_parameter_by_default(queue, kernels):
     import pyopencl as cl
 

@@ -19,7 +19,8 @@ def check_status(status: int, call: str, refusal: type[ArmallocError] = Armalloc
     if status in _EXHAUSTED:
         raise OutOfMemoryError(f"{call} ran out of memory or resources (OpenCL error {status})")
     if status:
-        raise refusal(f"{call} failed with OpenCL error {status}")
+        name = cl.status_code.to_string(status, "%d")
+        raise refusal(f"{call} failed with OpenCL error {name}")
 
 
 def is_exhaustion(error: BaseException) -> bool:
