@@ -11,6 +11,7 @@ import pytest
 
 import armalloc as am
 import armalloc.numpy
+from armalloc._profile.resident import SectionPeak
 from tests.support import run_python
 
 MIB = 1 << 20
@@ -87,3 +88,19 @@ def test_the_recorder_keeps_no_code_object():
             del moved
             assert reference() is None
     assert [line["bytes"] for line in report.as_dict()["host"]["lines"]] == [MIB] * 3
+
+
+def test_a_section_that_starts_as_another_ends_leaves_it_its_lines(monkeypatch):
+    stop = SectionPeak.stop
+
+    def stop_and_let_another_thread_in(peak):
+        monkeypatch.undo()
+        stop(peak)
+        with am.profile():
+            np.empty(1)
+
+    monkeypatch.setattr(SectionPeak, "stop", stop_and_let_another_thread_in)
+    with am.profile() as report:
+        np.empty(MIB, np.uint8)
+    (line,) = report.as_dict()["host"]["lines"]
+    assert line["source"] == "np.empty(MIB, np.uint8)"

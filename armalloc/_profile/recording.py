@@ -9,7 +9,7 @@ from armalloc._profile.figures import Figures, memory_figures
 from armalloc._profile.resident import resident_bytes
 from armalloc._recorder.lines import start_afresh
 from armalloc._recorder.numpy_observer import update_allocators
-from armalloc._recorder.recorder import Recorder, is_recording
+from armalloc._recorder.recorder import Recorder
 
 # A report warns if it saw under half, unless the process grew by less than this beside what it saw.
 _NEGLIGIBLE_BYTES = 32 << 20
@@ -18,8 +18,6 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 def classify_files(own: tuple[str, ...], search_path: list[str]) -> None:
     """Files that start with one of `own` are the user's, even if they are installed."""
-    if is_recording():
-        return
     libraries = [_PACKAGE]
     for folder in search_path:
         with suppress(OSError, TypeError):

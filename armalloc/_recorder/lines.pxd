@@ -15,5 +15,6 @@ cdef struct Origin:
     uint32_t library
     bint in_worker  # this thread runs none of the user's code, so `user` is the main thread's line
 
+cdef void count_recorders(int change) noexcept
 cdef Origin find_origin() noexcept
 cdef str describe_caller()

@@ -63,18 +63,30 @@ cdef tuple own_prefixes = (), library_prefixes = STANDARD_LIBRARY
 cdef dict numbers = {}  # of lines, by their place
 cdef list places = [None]  # the file, line number and function of each index
 cdef CachedCall calls[CACHED_CALLS]
+cdef int recorders = 0  # that exist: one that has stopped still refers to its lines by index
 
 
 def start_afresh(tuple own not None, tuple libraries not None):
-    """Forget all lines, and take the prefixes of the user's files and of further libraries'."""
+    """Forget all lines, and take the prefixes of the user's files and of further libraries'.
+
+    It does nothing while a recorder exists.
+    """
     global own_prefixes, library_prefixes
     cdef size_t index
     with cython.critical_section(numbers):
+        if recorders:
+            return
         own_prefixes, library_prefixes = own, STANDARD_LIBRARY + libraries
         for index in range(CACHED_CALLS):
             calls[index].instruction = -2  # of no frame
         numbers.clear()
         del places[1:]
+
+
+cdef void count_recorders(int change) noexcept:
+    global recorders
+    with cython.critical_section(numbers):
+        recorders += change
 
 
 cpdef tuple place_of(uint32_t line):

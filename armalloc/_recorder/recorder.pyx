@@ -17,7 +17,7 @@ from armalloc._native.address_map cimport (
 )
 from armalloc._native.spinlock cimport assign_lock, lock, unlock
 from armalloc._recorder.history cimport History, Lifetime, history_add, history_prune
-from armalloc._recorder.lines cimport USER, Origin
+from armalloc._recorder.lines cimport USER, Origin, count_recorders
 
 
 cdef enum:
@@ -71,6 +71,7 @@ cdef class Recorder:
         self.log.sites = <Site*>calloc(MOST_SITES, sizeof(Site))
         if self.log.sites == NULL:
             raise MemoryError
+        count_recorders(1)
         self.log.sites[0].origin.user = USER  # with index 0: a line that found no room
         self.memory, self.log.history.most_others = memory, most_others
         self.log.now = self.log.site_count = 1
@@ -82,6 +83,8 @@ cdef class Recorder:
 
     def __dealloc__(self):
         cdef size_t index
+        if self.log.sites != NULL:
+            count_recorders(-1)
         for index in range(self.log.live.capacity):
             free(self.log.live.entries[index].value)
         while self.log.spares != NULL:
@@ -143,10 +146,6 @@ cdef class Recorder:
             (kept.lower, kept.upper, kept.size, as_tuple(log.sites[kept.site].origin))
             for kept in log.history.lifetimes[:log.history.count]
         ]
-
-
-def is_recording():
-    return running[HOST] > 0
 
 
 cdef tuple as_tuple(Origin origin):
