@@ -50,7 +50,8 @@ def _run(argv: Sequence[str] | None) -> int:
     try:
         words = sys.argv[1:] if argv is None else argv
         # Only the command that is named is loaded, so that `run` starts quickly.
-        args = _parser([name for name in _COMMANDS if name in words[:1]]).parse_args(words)
+        parser = _parser([name for name in _COMMANDS if name in words[:1]])
+        args = parser.parse_args(_split_program(parser, words) if "run" in words[:1] else words)
     except SystemExit as stop:
         return int(stop.code or 0)
     args.owns_process = argv is None
@@ -58,6 +59,16 @@ def _run(argv: Sequence[str] | None) -> int:
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
         return int(args.run(args))
+
+
+def _split_program(parser: argparse.ArgumentParser, words: Sequence[str]) -> Sequence[str]:
+    """Make two words of -mMODULE or -cCODE, as Python does, unless the program is to get it."""
+    for index, word in enumerate(words):
+        if word.startswith(("-m", "-c")):
+            if word[2:] and not parser.parse_args(words[:index]).program:
+                return [*words[:index], word[:2], word[2:], *words[index + 1 :]]
+            break
+    return words
 
 
 def _drop_unwritten_output() -> None:

@@ -22,7 +22,7 @@ SURROUNDINGS = """
 """
 
 
-@pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
+@pytest.mark.parametrize("program", [["script.py", "-mine"], ["-m", "script"], ["-mscript"]])
 def test_the_program_finds_what_it_would_under_python(python, folder, program):
     (folder / "site").mkdir()
     (folder / "site" / "sitecustomize.py").write_text("NAME = 'the site'")
@@ -231,8 +231,8 @@ def test_code_runs_and_the_json_has_the_report(python, folder):
     code = (
         f"import sys, numpy\nx = numpy.pad(numpy.empty(1, 'u1'), (1, {MIB - 2}))\nprint(sys.argv)"
     )
-    status, output, report = python(*RUN, "--json", "r.json", "-c", code, "-x")
-    assert (status, output) == (0, "['-c', '-x']\n")
+    status, output, report = python(*RUN, "--json", "r.json", f"-c{code}", "-cx")
+    assert (status, output) == (0, "['-c', '-cx']\n")
     saved = json.loads((folder / "r.json").read_text())
     line = saved["host"]["lines"][0]
     assert (line["line"], line["source"]) == ("<string>:2", code.split("\n")[1])
