@@ -7,6 +7,8 @@ from armalloc._pool cimport ViewTable
 from armalloc.memory._expired cimport make_read_only
 from armalloc.memory._view cimport View
 
+import numpy as np
+
 from armalloc._checks import checked_alignment, checked_instance
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, StateError, TraceError
@@ -83,6 +85,12 @@ cdef class Tensor:
         if array is None:
             raise StateError(f"{self!r} is in OpenCL memory; use `with tensor.mapped() as array`")
         return array
+
+    def __array__(self, dtype=None, copy=None):
+        """`np.asarray(tensor)` is `tensor.array`."""
+        if copy is None:  # which NumPy 1 does not take
+            return np.asarray(self.array, dtype)
+        return np.array(self.array, dtype, copy=copy)
 
     @property
     def buffer(self):
@@ -258,6 +266,9 @@ cdef class MappedTensor:
 
     def __cinit__(self, Tensor tensor not None, bint read, bint write):
         self.tensor, self.read, self.write, self.opened = tensor, read, write, []
+
+    def __array__(self, dtype=None, copy=None):
+        raise StateError("this is no array; use `with tensor.mapped() as array`")
 
     def __enter__(self):
         cdef PoolHold hold = self.tensor.current_hold()

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,9 @@ class Region(Uncopyable):
             raise StateError("a host region has no OpenCL buffer; take one from a ClAllocator")
         buffer: cl.Buffer = self._whole.buffer
         return buffer
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise StateError("a region is no array; its map() gives one")
 
     def map(self, queue: "cl.CommandQueue | None" = None) -> NDArray[np.uint8]:
         """Wait for `queue`, and return the bytes. No kernel may use them until `unmap`."""

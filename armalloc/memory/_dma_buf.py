@@ -7,7 +7,7 @@ import mmap
 import os
 import struct
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,6 +106,12 @@ class DmaBuf(Uncopyable):
         if self._row_stride is not None:
             text += f", row_stride={self._row_stride}"
         return text + ")"
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise StateError(
+            "a DmaBuf is no array; call tensor.import_memory(dma_buf), "
+            "and use `with tensor.mapped() as array`"
+        )
 
     def _span(self, info: TensorInfo) -> int:
         """The bytes from the tensor's first to its last. Raise if it does not fit."""

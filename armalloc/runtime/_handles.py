@@ -52,6 +52,9 @@ class _ImportTensorHandle(Uncopyable):
         """A context that waits for the device, and gives a NumPy array of the memory."""
         return self._tensor.mapped()
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return self._tensor.__array__(dtype, copy)
+
     def _new_tensor(self) -> Tensor:
         return Tensor(self.info.shape, self.info.dtype, allocator=self._allocator)
 

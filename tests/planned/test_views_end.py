@@ -11,6 +11,7 @@ import pytest
 
 import armalloc as am
 from tests.planned.helpers import new_manager
+from tests.support import new_memfd
 
 
 def pooled(allocator, size=100):
@@ -87,7 +88,7 @@ USES = [
 ]
 
 
-@pytest.mark.parametrize("way", ["array", "mapped", "dropped group"])
+@pytest.mark.parametrize("way", ["array", "asarray", "mapped", "dropped group"])
 def test_an_array_that_is_kept_past_the_release_shows_nothing(way):
     _, group, tensor = pooled(am.HostAllocator())
     holder, kept = group.clone(), None
@@ -97,7 +98,7 @@ def test_an_array_that_is_kept_past_the_release_shows_nothing(way):
             with holder[tensor].mapped() as array:
                 kept = array if kept is None else kept
     else:
-        kept = holder[tensor].array
+        kept = np.asarray(holder[tensor]) if way == "asarray" else holder[tensor].array
     if way != "dropped group":
         holder.release()
     del holder
@@ -179,3 +180,26 @@ def test_a_manager_that_keeps_its_tensors_is_collected(is_acquired):
     del manager, group, tensor
     gc.collect()
     assert memory() is None
+
+
+def test_numpy_takes_a_host_tensor_as_its_array():
+    _, group, tensor = pooled(am.HostAllocator())
+    with group:
+        np.asarray(tensor)[:] = 2
+        copies = np.array(tensor), np.asarray(tensor, float), np.add(tensor, 0)
+        tensor.array[:] = 3
+    assert [each.tolist() for each in copies] == [[2] * 100] * 3
+    with pytest.raises(am.StateError, match="only inside `with group:`"):
+        np.asarray(tensor)
+    handle = am.HostImportTensorHandle(tensor.info)
+    handle.import_memory(copies[0])
+    assert np.asarray(handle) is handle.array
+
+
+def test_numpy_wraps_no_other_handle_of_memory_in_an_array_of_objects(queue):
+    tensor = alone(am.opencl.ClAllocator(queue))
+    with open(new_memfd(64), "rb") as file:
+        dma_buf = am.DmaBuf(file.fileno(), 64)
+    for handle in tensor, tensor.mapped(), dma_buf, am.HostAllocator().make_region(64):
+        with pytest.raises(am.StateError, match=r"map(ped)?\(\)"):
+            np.asarray(handle)
