@@ -14,7 +14,6 @@ from operator import attrgetter
 
 from armalloc.errors import TraceError
 from armalloc.runtime._adapters import adapt, file_extent, shape_of
-from armalloc.runtime._backends.host_copy import copy_array
 
 cnp.import_array()
 
@@ -150,15 +149,14 @@ cdef class Request:
     def inputs(self):
         return self.arguments[: len(self.shapes.inputs)]
 
-    def copy_input(self, str name not None, cnp.ndarray copy not None):
-        """Fill `copy` from an input on the host, and let the run read that instead."""
+    def use_copy(self, str name not None, cnp.ndarray copy not None):
+        """Let the run read `copy` instead of the input `name`."""
         cdef Argument argument
-        places = [index for index, each in enumerate(self.inputs) if each.port.name == name]
-        copy_array(copy, self.arguments[places[0]].array)
         self.bytes_copied += copy.nbytes
-        for index in places:
-            self.arguments[index] = argument = Argument(self.arguments[index].port, copy)
-            argument.is_temporary = True
+        for index, argument in enumerate(self.inputs):
+            if argument.port.name == name:
+                self.arguments[index] = argument = Argument(argument.port, copy)
+                argument.is_temporary = True
 
 
 @cython.final

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.runtime._arguments import Argument, Request, owner_of
+from armalloc.runtime._backends.host_copy import copy_array
 
 # A copy of more could exhaust memory, as when tiles read a mapped file.
 _LARGEST_COPY = 128 << 20
@@ -76,9 +77,11 @@ class RefillGuard:
         can_copy = all(
             each.array is not None and each.array.nbytes <= _LARGEST_COPY for each in at_risk
         )
-        copied = {each.port.name: each.port.info for each in at_risk if can_copy}
-        for name, info in copied.items():
-            request.copy_input(name, self._new_array(info))
+        copied = {each.port.name: each for each in at_risk if can_copy}
+        for name, argument in copied.items():
+            assert argument.array is not None
+            copy_array(copy := self._new_array(argument.port.info), argument.array)
+            request.use_copy(name, copy)
         self._recent.append((inputs, {each.name for each in inputs} - copied.keys()))
         return can_copy
 
