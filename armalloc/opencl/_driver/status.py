@@ -19,7 +19,7 @@ def check_status(status: int, call: str, refusal: type[ArmallocError] = Armalloc
     if status in _EXHAUSTED:
         raise OutOfMemoryError(f"{call} ran out of memory or resources (OpenCL error {status})")
     if status:
-        name = cl.status_code.to_string(status, "%d")
+        name = cl.status_code.to_string(status, "%d")  # type: ignore[operator]
         raise refusal(f"{call} failed with OpenCL error {name}")
 
 
