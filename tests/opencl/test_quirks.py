@@ -162,6 +162,23 @@ def test_a_buffer_at_a_dead_image_s_address_is_not_taken_for_it(queue):
         assert pool.stats().waiting_bytes == 0
 
 
+def test_the_buffer_that_an_image_gives_keeps_the_block(queue):
+    if not queue.device.image_support or misreads_images_of_parts(queue.device):
+        pytest.skip("the device has no images over sub-buffers")
+    pool, pixel = Pool(queue), cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+    block = pool(4096)
+    image = cl.create_image(queue.context, READ_WRITE, pixel, (1024,), buffer=block)
+    held = image.get_image_info(cl.image_info.BUFFER)
+    is_substitute = held != block
+    del block, image
+    assert pool.stats().waiting_bytes == 4096
+    if is_substitute:
+        held = held.get_sub_region(0, 64)
+        assert pool.stats().waiting_bytes == 4096
+    del held
+    assert pool.stats().waiting_bytes == 0
+
+
 def test_a_pooled_buffer_is_imported_at_its_own_place(queue):
     pool = Pool(queue)
     buffers = [pool(2 * PICTURE.nbytes) for _ in range(2)]

@@ -176,8 +176,10 @@ static cl_mem whole_buffer_over(cl_context context, cl_mem part, const Buffer *b
         driver->clReleaseMemObject(whole);
         return NULL;
     }
-    if (whole) driver->clRetainMemObject(part);
-    return whole;
+    if (!whole) return NULL;
+    driver->clRetainMemObject(part);
+    /* The program can ask an image for its buffer and keep that, so it is tracked like one. */
+    return inherit(whole, part, 0, 0, NULL);
 }
 
 /* An image over a tracked buffer is tracked too, and counts among that buffer's holders. */
@@ -197,13 +199,14 @@ static cl_mem create_image(cl_context context, const cl_ulong *const *properties
     if (!parent)
         expect_image(changed.width, changed.height, changed.type == IMAGE_3D ? changed.depth : 1);
     cl_mem whole = quirks & IMAGES_BY_ADDRESS ? whole_buffer_over(context, parent, buffer) : NULL;
-    if (whole) changed.mem_object = whole, description = (void *)&changed;
+    if (whole) parent = changed.mem_object = whole, description = (void *)&changed;
     cl_mem image = properties
         ? driver->clCreateImageWithProperties(context, *properties, flags, format, description,
                                               host, status_ret)
         : driver->clCreateImage(context, flags, format, description, host, status_ret);
-    if (whole) driver->clReleaseMemObject(whole);
-    return image && parent ? inherit(image, parent, 0, 0, status_ret) : announce(image);
+    image = image && parent ? inherit(image, parent, 0, 0, status_ret) : announce(image);
+    if (whole) on_clReleaseMemObject(whole);
+    return image;
 }
 
 cl_mem on_clCreateImage(cl_context context, IMAGE) {

@@ -130,6 +130,8 @@ cl_mem inherit(cl_mem mem, cl_mem parent, size_t offset, size_t size, cl_int *st
     forget_handle(mem);
     Buffer *known = find(&buffers, parent);
     if (!known) return unlock(), mem;
+    /* Only an image's own buffer has both a parent and parts. They count among its holders. */
+    if (known->parent) size = 0;
     cl_int status = add_buffer(mem, known, offset, size, 0);
     if (status) {
         real(mem)->clReleaseMemObject(mem);
