@@ -104,3 +104,11 @@ def test_a_section_that_starts_as_another_ends_leaves_it_its_lines(monkeypatch):
         np.empty(MIB, np.uint8)
     (line,) = report.as_dict()["host"]["lines"]
     assert line["source"] == "np.empty(MIB, np.uint8)"
+
+
+def test_it_needs_no_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with am.profile() as report:
+        np.empty(MIB, np.uint8)
+    assert report.as_dict()["host"]["lines"][0]["line"].startswith(__file__)

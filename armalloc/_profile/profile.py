@@ -31,7 +31,7 @@ class Report:
             _observe_devices(existing=True)
         classify_files((), sys.path[1:])
         self._resident = SectionPeak()
-        self._recording = Recording(os.path.join(os.getcwd(), ""))
+        self._recording = Recording(_working_folder())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,6 +81,13 @@ def profile() -> Report:
     It counts what any thread allocates during the section, and changes no allocator.
     """
     return Report()
+
+
+def _working_folder() -> str:
+    try:
+        return os.path.join(os.getcwd(), "")
+    except OSError:  # it was deleted, so files keep their whole paths
+        return ""
 
 
 def _observe_devices(existing: bool) -> None:
