@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 Worker = Callable[[int], Any]
@@ -12,6 +12,8 @@ Progress = Callable[[int, int], object]
 
 # For each thread, so many results may wait for an earlier tile's before they can be combined.
 RESULTS_AHEAD = 2
+# A signal that comes just before a wait begins does not end that wait, so waits are this short.
+_SIGNAL_SECONDS = 0.05
 
 
 def run_tiles(
@@ -91,7 +93,11 @@ class _Run:
     def _watch(self, threads: int) -> None:
         done = 0
         while threads:
-            if not self._news.get():
+            try:
+                is_tile = self._news.get(timeout=_SIGNAL_SECONDS)
+            except Empty:
+                continue
+            if not is_tile:
                 threads -= 1
             elif self._progress and not self._stopped:
                 done += 1
@@ -108,7 +114,7 @@ class _Run:
                     if thread.is_alive():
                         thread.join()
                 break
-            except KeyboardInterrupt as again:
+            except (KeyboardInterrupt, SystemExit) as again:  # the second from a signal's handler
                 interrupt = again
         if interrupt:
             raise interrupt

@@ -18,6 +18,7 @@ cdef class View:
 
 cdef class RunQueue:
     cdef void* last_event  # of the kernel that ended a run, until the run waits for it
+    cdef list kept  # kernel arguments of the user's that must live until the queue is idle
 
     cdef int wait(self) except -1
     cdef void* enter(self) noexcept

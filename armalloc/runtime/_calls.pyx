@@ -71,6 +71,9 @@ cdef class RunQueue:
     So a layer may use a queue of its own.
     """
 
+    def __cinit__(self):
+        self.kept = []
+
     cdef int wait(self) except -1:
         return 0
 

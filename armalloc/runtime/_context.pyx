@@ -158,7 +158,10 @@ cdef class Context:
 
     cpdef int wait(self) except -1:
         """Wait for the queue."""
-        return self.run_queue.wait()
+        self.run_queue.wait()
+        if self.run_queue.kept:
+            self.run_queue.kept = []
+        return 0
 
     cpdef int unmap(self) except -1:
         """Give all that host layers have mapped back to the device, even if Ctrl-C strikes."""
@@ -214,7 +217,8 @@ cdef class Context:
     cdef int abandon_queue(self) except -1:
         """Ctrl-C cannot stop kernels, so whoever needs their memory next must wait for them."""
         if self.queue is not None:
-            self.abandoned[object()] = self.queue
+            self.abandoned[object()] = self.queue, self.run_queue.kept
+            self.run_queue.kept = []
         return 0
 
     cdef bint use_directly(self, Argument argument) except -1:
@@ -343,10 +347,11 @@ cdef class Runner:
             return function(*arguments)
         return self.layer_lock.call_released(function, *arguments)
 
-    def enqueue(self, Request request not None, /):
-        """Give a request its place in the order of its state, for another thread to `execute`."""
+    def enqueue(self, Request request not None, set threads not None, /):
+        """Give a request its place in the order of its state, for one of `threads` to `execute`."""
         if request.state is not None:
             request.ticket = (<StateBuffers>request.state).mutex.enqueue(False, False)
+            request.ticket.takers = threads
 
     def withdraw(self, Request request not None, /):
         if request.ticket is not None:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextvars
 import math
+import os
 import threading
 import time
 import weakref
@@ -33,18 +34,29 @@ class Workers:
 
     def __init__(self, runner: Runner, count: int) -> None:
         self._runner, self.count = runner, count
+        self._lost: set[Future[Results]] = set()  # those that were unfinished at a fork
+        self._start_empty()
+        _all_workers.add(self)
+
+    def _start_empty(self) -> None:
+        self._idents: set[int] = set()  # of the threads, while they work
         self._lock = threading.RLock()  # guards the three fields below
         self._jobs: deque[_Job] = deque()
         self._threads: list[threading.Thread] = []  # all that may be alive
         # The threads that will look for another job, each with its last one.
         self._running: dict[threading.Thread, Future[Results]] = {}
 
+    def forget_parents_runs(self) -> None:
+        """In the child of a fork. Their threads are gone, and the parent runs those that wait."""
+        self._lost.update(self._running.values(), (job.future for job in self._jobs))
+        self._start_empty()
+
     def submit(self, request: Request, timeout: float) -> Future[Results]:
         job = _Job(Future(), request, time.monotonic() + timeout, contextvars.copy_context())
         try:
             with self._lock:  # so that jobs queue for a state in their own order
                 self._jobs.append(job)
-                self._runner.enqueue(request)
+                self._runner.enqueue(request, self._idents)
                 if self._count_running() < self.count:
                     thread = threading.Thread(target=self._work, name="armalloc-run")
                     self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
@@ -59,8 +71,10 @@ class Workers:
         with self._lock:
             jobs, self._jobs = self._jobs, deque()
         for job in reversed(jobs):  # the newest first, so that no run follows a cancelled one
-            job.future.cancel()
             self._runner.withdraw(job.request)
+        for job in jobs:  # only now, since a callback may wait for the state
+            job.future.cancel()
+            job.future.set_running_or_notify_cancel()  # or `as_completed` would wait for ever
 
     def join(self) -> None:
         """Wait for all jobs and threads. On one of those threads it does nothing."""
@@ -76,12 +90,15 @@ class Workers:
     def join_if_idle(self, futures: list[Future[Results]]) -> None:
         """Wait for `futures`, and for the threads too unless they have other work."""
         for future in futures:
-            self.wait(future)
+            if future not in self._lost:
+                self.wait(future)
         if not self._unfinished():
             self.join()
 
     def wait(self, future: Future[Results]) -> None:
         while not future.done():
+            if future in self._lost:
+                raise StateError("this run was lost in a fork; call map() again in this process")
             self._runner.without_layer_lock(concurrent.futures.wait, [future], _SIGNAL_SECONDS)
 
     def _unfinished(self) -> list[Future[Results]]:
@@ -90,11 +107,15 @@ class Workers:
         return [future for future in futures if not future.done()]
 
     def _count_running(self) -> int:
-        return sum(thread.is_alive() for thread in self._running)  # a fork ends threads
+        return sum(thread.is_alive() for thread in self._running)
 
     def _work(self) -> None:
-        while self._run_next():
-            pass
+        self._idents.add(threading.get_ident())
+        try:
+            while self._run_next():
+                pass
+        finally:
+            self._idents.discard(threading.get_ident())
 
     def _run_next(self) -> bool:
         thread = threading.current_thread()
@@ -118,6 +139,15 @@ class Workers:
             del request  # first: the caller may free its memory as soon as the future is done
             future.set_result(results)
         return True
+
+
+def _after_fork() -> None:
+    for workers in _all_workers:
+        workers.forget_parents_runs()
+
+
+_all_workers: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def in_order(

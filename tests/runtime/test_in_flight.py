@@ -1,9 +1,11 @@
 """Frames in flight: `submit` and `map`."""
 
 import asyncio
+import concurrent.futures
 import gc
 import itertools
 import mmap
+import multiprocessing
 import signal
 import threading
 import time
@@ -306,3 +308,54 @@ def test_the_state_goes_on_wherever_ctrl_c_cut_a_submit():
     with am.Runtime().load(history()) as loaded:
         for _ in interruptions(lambda: list(loaded.map(frames(1)))):
             loaded.run({"x": DATA}, timeout=20)
+
+
+def test_a_callback_that_reads_the_state_does_not_wait_for_its_own_thread(caplog):
+    gate = threading.Event()
+    with am.Runtime().load(history(lambda *a: (gate.wait(20), copy(*a)))) as loaded:
+        futures, seen = [loaded.submit(frame) for frame in frames(3)], []
+        for future in futures[0], futures[2]:
+            future.add_done_callback(lambda _: seen.append(loaded.state["total"][0]))
+        gate.set()
+    assert seen == totals(range(3))[-1:] and "needs this thread" in caplog.text
+
+
+def test_those_who_wait_hear_of_the_runs_that_an_exception_cancelled():
+    with pytest.raises(KeyError), am.Runtime().load(history(slow_copy)) as loaded:
+        futures = [loaded.submit(frame) for frame in frames(50)]
+        futures[-2].cancel()
+        futures[-1].add_done_callback(lambda _: loaded.state["total"])
+        raise KeyError
+    assert futures[-1].cancelled() and not concurrent.futures.wait(futures, 0).not_done
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_neither_repeats_nor_awaits_its_parents_runs():
+    def layer(x, out):
+        seen.append(x[0])
+        assert (gate if x[0] else taken).wait(20)
+        copy(x, out)
+
+    def source():
+        yield {"x": DATA}
+        taken.set()
+        yield {"x": DATA + 1}
+
+    def child():
+        gate.set()
+        with pytest.raises(am.StateError, match="lost in a fork"):
+            next(results)
+        loaded.submit({"x": DATA}, timeout=0).exception()
+        assert 7 not in seen
+
+    seen, gate, taken = [], threading.Event(), threading.Event()
+    with am.Runtime().load(chain(layer)) as loaded:
+        results = loaded.map(source())
+        next(results)
+        waiting = loaded.submit({"x": DATA + 7})
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(20)
+        process.kill()
+        gate.set()
+    assert process.exitcode == 0 and waiting.result()["y"][0] == 7

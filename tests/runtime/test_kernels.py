@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -163,3 +164,35 @@ def test_a_run_that_ends_in_a_kernel_hears_ctrl_c_and_the_next_is_right(queue, k
         finally:
             gate.set_status(0)
         assert (loaded.run({"x": -DATA})["y"] == -2 * DATA).all()
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_memory_that_launch_makes_lives_until_its_kernel_ends(queue, kernels, is_interrupted):
+    import pyopencl as cl
+    import pyopencl.array as cla
+
+    def launch(x, number, out):
+        table = DATA + number[0]
+        tables.append(weakref.ref(table))
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+        return out.shape, None, cl.Buffer(queue.context, flags, hostbuf=table), out
+
+    def look():
+        alive.append(tables[-1]() is not None)
+        signal.raise_signal(signal.SIGINT) if is_interrupted else gate.set_status(0)
+
+    tables, alive, gate = [], [], user_event(queue.context)
+    x, y = cla.to_device(queue, DATA), cla.empty(queue, 256, "i4")
+    net = one_kernel(kernels["twice"], ["number"], launch=launch)
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        assert (loaded.run({"x": x, "number": [1]})["y"] == 2 * (DATA + 1)).all()
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        threading.Timer(0.1, look).start()
+        try:
+            loaded.run({"x": x, "number": [2]}, {"y": y})
+        except KeyboardInterrupt:
+            alive.append(tables[-1]() is not None)
+            gate.set_status(0)
+            loaded.run({"x": x, "number": [2]}, {"y": y})
+        assert alive == [True] * (1 + is_interrupted) and (y.get() == 2 * (DATA + 2)).all()
+        assert not any(table() is not None for table in tables)

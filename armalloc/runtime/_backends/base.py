@@ -91,8 +91,9 @@ class Backend(ABC):
     def __init__(self, memory_manager: BaseMemoryManager) -> None:
         self.memory_manager = memory_manager
         self.queues: list[Queue] = [None]  # for the pools, in turn
-        # Queues that Ctrl-C left running, each under a key for that one time.
-        self.abandoned: dict[object, Queue] = {}
+        # Queues that Ctrl-C left running, each under a key for that one time, and with the kernel
+        # arguments that it may still use.
+        self.abandoned: dict[object, tuple[Queue, list[object]]] = {}
 
     def empty(self, info: TensorInfo) -> NDArray[Any]:
         """An array that is sure to import."""

@@ -42,14 +42,16 @@ cdef class DeviceMemory:
             return None
         if not view.offset:
             return self.buffer
-        if self.sub_buffers is None:
-            self.sub_buffers = {}
+        with cython.critical_section(self):
+            if self.sub_buffers is None:
+                self.sub_buffers = {}
         key = view.offset, view.capacity
         if key not in self.sub_buffers:
             whole = self.whole_view()
             size = min(view.capacity, self.buffer.size - view.offset)
             part = whole.storage.view(whole.offset + view.offset, TensorInfo(size, np.uint8))
-            self.sub_buffers[key] = part.buffer
+            # Another pool's kernel may have been given one meanwhile, and holds no reference to it.
+            self.sub_buffers.setdefault(key, part.buffer)
         return self.sub_buffers[key]
 
     def whole_view(self):

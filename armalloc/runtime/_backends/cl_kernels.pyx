@@ -76,6 +76,7 @@ cdef class KernelLaunch(Bound):
     cdef list parameters  # the position and slot of each
     cdef bint all_immutable  # those parameters
     cdef list arguments  # what `launch` returned; None if it must be called again
+    cdef list users_memory  # those of them that may own memory, such as Buffers
     cdef list moving  # the index and view of each argument whose memory may change
     cdef void* queue
     cdef RunQueue run_queue
@@ -113,10 +114,12 @@ cdef class KernelLaunch(Bound):
                 # In every run, since a new buffer may have the handle of one that is gone.
                 for index, view in self.moving:
                     self.own.set_buffer(index, self.memories[view.slot].buffer_of(view))
+                if self.users_memory:  # a driver keeps no host memory or pooled buffer alive
+                    self.run_queue.kept.append(self.users_memory)
                 self.enqueue()
         finally:
             if not self.all_immutable:  # they may change, and must not outlive the run
-                self.arguments = None
+                self.arguments = self.users_memory = None
                 for position, _ in self.parameters:
                     self.operands[position] = None
         return PyErr_CheckSignals()
@@ -162,6 +165,9 @@ cdef class KernelLaunch(Bound):
             (index, (<KernelOperand>each).view)
             for index, each in enumerate(arguments)
             if type(each) is KernelOperand and not (<KernelOperand>each).view.is_fixed
+        ]
+        self.users_memory = [
+            each for each in arguments if not isinstance(each, (KernelOperand, np.generic))
         ]
         self.arguments = arguments
         return 0

@@ -238,7 +238,7 @@ class ClBackend(Backend):
         return Array(array.queue, array.shape, array.dtype, data=buffer), trace
 
     def drain(self) -> None:
-        for key, queue in self.abandoned.copy().items():
+        for key, (queue, _) in self.abandoned.copy().items():
             finish(queue)
             self.abandoned.pop(key, None)
 
