@@ -151,6 +151,12 @@ cdef class Tensor:
         if view is not None:
             view.prepare_reimport(memory)
         try:
+            holds_numbers = isinstance(memory, np.ndarray) and not memory.dtype.hasobject
+            if holds_numbers and memory.dtype not in (info.dtype, np.uint8):
+                raise MemoryImportError(
+                    f"the array is of {memory.dtype}; convert it with astype, or pass "
+                    "array.view(np.uint8) to use its bytes as they are"
+                )
             if isinstance(memory, DmaBuf):
                 memory._admit_import(info)
             if isinstance(memory, Region):

@@ -116,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
     for path in args.output:
         result.save(path)
         if has_unknown_suffix(path):
-            complain(f"warning: {path} is CSV; {_other_formats(source)}")
+            complain(f"warning: {path} is CSV; for a C header end the name in .h")
     if args.plot is not None and not isinstance(result, BlobPlan):
         result.plot(args.plot)
     # A file that is sent to standard output has it to itself.
@@ -127,13 +127,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             say(*_plan_report.as_text(result, args.capacity, arena))
     return SUCCESS
-
-
-def _other_formats(source: Trace | Graph) -> str:
-    advice = "for a C header end the name in .h, and for JSON redirect the output of --json"
-    if isinstance(source, ModelGraph):
-        advice += ". For the model as a C array, save it as .tflite and convert that with xxd -i"
-    return advice
 
 
 def _idle_options(

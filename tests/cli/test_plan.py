@@ -186,8 +186,15 @@ def test_one_plan_is_saved_to_every_output(armalloc, folder):
 
 
 def test_csv_under_a_strange_suffix_gets_a_warning(armalloc):
-    code, _, err = armalloc("plan trace.csv -o model.cc")
-    assert code == 0 and "model.cc is CSV" in err and ".h" in err and "--json" in err
+    code, _, err = armalloc("plan trace.csv -o plan.out")
+    assert code == 0 and "plan.out is CSV" in err and ".h" in err
+
+
+@pytest.mark.parametrize(("name", "advice"), [("model.cc", "xxd -i"), ("plan.JSON", "--json")])
+def test_csv_never_replaces_source_code_or_json(armalloc, folder, name, advice):
+    (folder / name).write_text("mine")
+    code, _, err = armalloc(f"plan trace.csv -o {name}")
+    assert code == 2 and advice in err and (folder / name).read_text() == "mine"
 
 
 def test_what_a_model_needs_is_named(armalloc, folder):

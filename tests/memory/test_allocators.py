@@ -225,3 +225,13 @@ def test_an_array_in_place_of_an_address_is_named_and_freed(size):
 def test_a_class_in_place_of_an_allocator_is_named():
     with pytest.raises(am.TraceError, match=r"call HostAllocator\("):
         am.Tensor(4, np.float32, allocator=am.HostAllocator)
+
+
+@pytest.mark.parametrize("wrong", ["f8", "i4", ">f4"])
+def test_an_array_of_another_type_is_imported_only_as_bytes(wrong):
+    handle, array = am.HostImportTensorHandle(am.TensorInfo(4, "f4")), np.ones(4, wrong)
+    assert not handle.can_be_imported(array)
+    with pytest.raises(am.MemoryImportError, match="astype"):
+        handle.import_memory(array)
+    handle.import_memory(array.view(np.uint8))
+    assert np.shares_memory(handle.array, array)

@@ -31,11 +31,12 @@ class Format:
     """A reader returns what it read, and notes on what its caller should be told."""
 
     name: str
-    read: Reader = _read_csv  # release 0.1 saved CSV under any name
+    read: Reader = _read_csv  # stored CSV files may have any name
     write: Writer | None = None
     holds: tuple[type, ...] = ()
     # Raises whatever is sure to stop `write`, before the time for a plan is spent.
     foresee: Callable[[Trace | Graph, FilePath], object] = lambda source, path: None
+    advice: str = "end the name in .csv"
 
     @property
     def is_read_as_model(self) -> bool:
@@ -71,6 +72,11 @@ _FORMATS = {
         "h hh hpp": _HEADER,
         "png svg svgz pdf eps ps jpg jpeg gif tif tiff webp avif": _PICTURE,
         # Listed only so that no slip of the hand replaces one with CSV.
+        "c cc cpp cxx py": Format(
+            "source code",
+            advice="end the name in .h for a C header, or convert a saved .tflite with xxd -i",
+        ),
+        "json": Format("JSON", advice="redirect the output of `armalloc plan --json`"),
         "armnn ort pb pt pth pte h5 keras safetensors gguf mlmodel": Format("a model"),
     }.items()
     for suffix in suffixes.split()
@@ -101,8 +107,7 @@ def writer_for(path: FilePath, kind: type, source: Trace | Graph) -> Writer:
     if chosen.write is None or not issubclass(kind, chosen.holds):
         base = next(each for each in _KINDS if issubclass(kind, each))
         raise TraceError(
-            f"{os.fsdecode(path)}: {_KINDS[base]} cannot be saved as {chosen.name};"
-            " end the name in .csv"
+            f"{os.fsdecode(path)}: {_KINDS[base]} cannot be saved as {chosen.name}; {chosen.advice}"
         )
     chosen.foresee(source, path)
     return chosen.write
