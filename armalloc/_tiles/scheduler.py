@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from armalloc._threads import Thread
+
 Worker = Callable[[int], Any]
 Combine = Callable[[Any, Any], Any]
 Progress = Callable[[int, int], object]
@@ -69,7 +71,7 @@ class _Run:
     def run(self) -> Any:
         # A copy of the context carries settings such as `np.errstate` into each thread.
         threads = [
-            threading.Thread(
+            Thread(
                 target=contextvars.copy_context().run,
                 args=(self._work, worker),
                 name=f"armalloc-tiles-{number}",
@@ -103,7 +105,7 @@ class _Run:
                 done += 1
                 self._progress(done, self._count)
 
-    def _end(self, threads: list[threading.Thread]) -> None:
+    def _end(self, threads: list[Thread]) -> None:
         """Wait for the tiles under way, even through Ctrl-C: they write to the caller's arrays."""
         interrupt = None
         while True:

@@ -1,6 +1,5 @@
 """Runs in flight: the threads behind `submit`, and the iterator of `map`."""
 
-import concurrent.futures
 import contextvars
 import math
 import os
@@ -9,9 +8,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from armalloc._threads import RunFuture, Thread
 from armalloc.errors import StateError
 from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
@@ -23,7 +22,7 @@ _SIGNAL_SECONDS = 0.05
 
 
 class _Job(NamedTuple):
-    future: Future[Results]
+    future: RunFuture
     request: Request
     deadline: float
     variables: contextvars.Context  # the caller's, such as np.errstate
@@ -34,9 +33,9 @@ class Workers:
 
     def __init__(self, runner: Runner, count: int) -> None:
         self._runner, self.count = runner, count
-        self._lost: set[Future[Results]] = set()  # those that were unfinished at a fork
+        self._lost: set[RunFuture] = set()  # those that were unfinished at a fork
         self._start_empty()
-        _all_workers.add(self)
+        _all_workers.add(weakref.ref(self, _all_workers.discard))
 
     def _start_empty(self) -> None:
         self._idents: set[int] = set()  # of the threads, while they work
@@ -44,21 +43,21 @@ class Workers:
         self._jobs: deque[_Job] = deque()
         self._threads: list[threading.Thread] = []  # all that may be alive
         # The threads that will look for another job, each with its last one.
-        self._running: dict[threading.Thread, Future[Results]] = {}
+        self._running: dict[threading.Thread, RunFuture] = {}
 
     def forget_parents_runs(self) -> None:
         """In the child of a fork. Their threads are gone, and the parent runs those that wait."""
         self._lost.update(self._running.values(), (job.future for job in self._jobs))
         self._start_empty()
 
-    def submit(self, request: Request, timeout: float) -> Future[Results]:
-        job = _Job(Future(), request, time.monotonic() + timeout, contextvars.copy_context())
+    def submit(self, request: Request, timeout: float) -> RunFuture:
+        job = _Job(RunFuture(), request, time.monotonic() + timeout, contextvars.copy_context())
         try:
             with self._lock:  # so that jobs queue for a state in their own order
                 self._jobs.append(job)
                 self._runner.enqueue(request, self._idents)
                 if self._count_running() < self.count:
-                    thread = threading.Thread(target=self._work, name="armalloc-run")
+                    thread = Thread(target=self._work, name="armalloc-run")
                     self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
                     thread.start()
         except BaseException:
@@ -83,11 +82,11 @@ class Workers:
                 return
             # Futures first, since Ctrl-C in `Thread.join` can mark a live thread as ended.
             if busy := self._unfinished():
-                self._runner.without_layer_lock(concurrent.futures.wait, busy[:1], _SIGNAL_SECONDS)
+                self._runner.without_layer_lock(busy[0].wait, _SIGNAL_SECONDS)
             else:
                 self._runner.without_layer_lock(threads[0].join, _SIGNAL_SECONDS)
 
-    def join_if_idle(self, futures: list[Future[Results]]) -> None:
+    def join_if_idle(self, futures: list[RunFuture]) -> None:
         """Wait for `futures`, and for the threads too unless they have other work."""
         for future in futures:
             if future not in self._lost:
@@ -95,13 +94,13 @@ class Workers:
         if not self._unfinished():
             self.join()
 
-    def wait(self, future: Future[Results]) -> None:
+    def wait(self, future: RunFuture) -> None:
         while not future.done():
             if future in self._lost:
                 raise StateError("this run was lost in a fork; call map() again in this process")
-            self._runner.without_layer_lock(concurrent.futures.wait, [future], _SIGNAL_SECONDS)
+            self._runner.without_layer_lock(future.wait, _SIGNAL_SECONDS)
 
-    def _unfinished(self) -> list[Future[Results]]:
+    def _unfinished(self) -> list[RunFuture]:
         with self._lock:
             futures = [*self._running.values(), *(job.future for job in self._jobs)]
         return [future for future in futures if not future.done()]
@@ -142,11 +141,13 @@ class Workers:
 
 
 def _after_fork() -> None:
-    for workers in _all_workers:
-        workers.forget_parents_runs()
+    for reference in _all_workers.copy():
+        if (workers := reference()) is not None:
+            workers.forget_parents_runs()
 
 
-_all_workers: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+# No WeakSet, whose callback is Python code, where a Ctrl-C would be dropped.
+_all_workers: set[weakref.ref[Workers]] = set()
 os.register_at_fork(after_in_child=_after_fork)
 
 
@@ -157,7 +158,7 @@ def in_order(
     workers: Workers,
 ) -> Iterator[Results]:
     """Submit `frames`, one more than can run, and yield their results."""
-    pending: deque[Future[Results]] = deque()
+    pending: deque[RunFuture] = deque()
     # The garbage collector clears this before it closes the iterator. A plain drop does not.
     uncollected = weakref.ref(pending, id)
 

@@ -7,6 +7,7 @@ import itertools
 import mmap
 import multiprocessing
 import signal
+import sys
 import threading
 import time
 
@@ -359,3 +360,18 @@ def test_a_forked_child_neither_repeats_nor_awaits_its_parents_runs():
         process.kill()
         gate.set()
     assert process.exitcode == 0 and waiting.result()["y"][0] == 7
+
+
+def test_no_lock_is_taken_in_python_code_where_ctrl_c_would_leave_it_held():
+    def watch(frame, event, function):
+        if frame.f_code is threading.Condition.__enter__.__code__:
+            callers.add(frame.f_back.f_code.co_name)
+
+    callers = set()
+    with am.Runtime().load(chain(slow_copy), num_pools=2) as loaded:
+        sys.setprofile(watch)
+        try:
+            results = [*loaded.map(frames(3)), loaded.submit({"x": DATA}).result()]
+        finally:
+            sys.setprofile(None)
+    assert [out["y"][0] for out in results] == [0, 1, 2, 0] and not callers
