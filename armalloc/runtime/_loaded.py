@@ -193,7 +193,11 @@ class LoadedNetwork(Uncopyable):
 
         It keeps `num_pools` runs in flight, and takes one more frame than that. When the iterator
         ends, fails or is dropped, runs that have not started are cancelled, and the rest awaited.
-        An input is copied if an iterator gives it in the same buffer again and again.
+
+        Unless `frames` is a list, it may refill its buffers. So the first `num_pools` frames are
+        copied, and after them each input that shares a buffer with a recent frame, as rows of one
+        array do unless they are imported. If memory comes again only later, while a run still
+        reads it, this raises `StateError`.
         """
         guard = None
         if type(frames) not in (list, tuple):  # which run no code between two frames
