@@ -44,7 +44,8 @@ class PoolTimeoutError(ArmallocError, TimeoutError):
     """No pool, or no state of a network, came free within the `timeout`."""
 
 
-class OutOfMemoryError(ArmallocError, MemoryError):
+# With the bases in the other order, `__new__` cannot be called, which Dask does to unpickle it.
+class OutOfMemoryError(MemoryError, ArmallocError):
     """A request exceeds a limit that was set, or what the host or the device can give."""
 
 

@@ -146,3 +146,9 @@ def test_subclasses_that_skip_init_never_crash(name):
         print(count)
     """)
     assert int(survived) > 30
+
+
+@pytest.mark.parametrize("name", [name for name in am.__all__ if name.endswith("Error")])
+def test_errors_can_be_made_as_dask_unpickles_them(name):
+    kind = getattr(am, name)
+    assert type(kind.__new__(kind)) is kind

@@ -136,6 +136,8 @@ cdef class Recorder:
         cdef size_t index
         cdef Lifetime* lifetime
         self.stop()
+        if not log.history.most_others:
+            return []
         for index in range(log.live.capacity):
             lifetime = <Lifetime*>log.live.entries[index].value
             if lifetime != NULL:

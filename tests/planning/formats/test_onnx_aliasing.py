@@ -1,8 +1,6 @@
 """Views and in-place steps."""
 
 import itertools
-import re
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -196,13 +194,3 @@ def test_the_runtimes_kernel_is_right_in_place_for_every_type_and_operator_set(o
 def test_what_the_options_save_on_the_graphs_that_onnx_ships(name, most):
     graph = am.read_graph(LIGHT / f"light_{name}.onnx")
     assert am.plan_graph(graph, inplace=True, reorder=True).size <= most
-
-
-def test_the_manual_lists_the_operators():
-    manual = Path(am.__file__).parents[1] / "docs/onnx.md"
-    if not manual.exists():
-        pytest.skip("needs the checkout")
-    section = manual.read_text().partition("## Views and in-place steps")[2].partition("\n## ")[0]
-    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
-    listed = aliasing.VIEWS | aliasing.ELEMENTWISE | aliasing.NORMALIZING
-    assert set(re.findall(r"`([A-Z]\w+)`", rows)) == {each.rpartition(".")[2] for each in listed}

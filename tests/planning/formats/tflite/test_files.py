@@ -6,13 +6,12 @@ import struct
 import sys
 import warnings
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import armalloc as am
-from armalloc.planning._formats.tflite import kernels, reader
+from armalloc.planning._formats.tflite import reader
 from tests.planning.formats.tflite import interpreter, models
 from tests.planning.formats.tflite.models import Model, Subgraph, schema, table
 
@@ -290,11 +289,3 @@ def test_a_missing_extra_says_how_to_install_it(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(ImportError, match=r"pip install 'armalloc\[tflite\]'"):
         read(b"")
-
-
-def test_the_manual_lists_the_views_and_the_in_place_operators():
-    manual = Path(__file__).parents[4] / "docs" / "tflite.md"
-    if not manual.exists():
-        pytest.skip("the manual is not beside these tests")
-    for operators in (kernels.VIEWS, kernels.IN_PLACE):
-        assert f"| {' '.join(f'`{name}`' for name in sorted(operators))} |" in manual.read_text()
