@@ -59,7 +59,10 @@ cdef class OwnKernel:
     cdef object owner  # the token of the launch whose arguments are set
 
     def __cinit__(self, original):
-        self.kernel = pyopencl.Kernel(original.program, original.function_name)
+        try:
+            self.kernel = pyopencl.Kernel(original.program, original.function_name)
+        except pyopencl.LogicError:  # Intel's driver forgets a program that only kernels refer to
+            self.kernel = original.clone()  # which needs OpenCL 2.1, and so is not the first choice
         self.handle, self.argument_count = <void*><uintptr_t>self.kernel.int_ptr, original.num_args
 
     cdef int set_buffer(self, uint32_t index, buffer) except -1:
