@@ -4,7 +4,7 @@ from importlib import import_module
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 try:
     import_module("armalloc._native.spinlock")

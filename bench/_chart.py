@@ -1,65 +1,72 @@
 """Draws the chart of docs/performance.md: `python -m bench._chart OUT.png RESULTS.json...`."""
 
 import json
+import re
+import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-# A label, the figure's name, and how its peer's name begins.
+# A label, a suite, a pattern for its figures' names, and how their peer's name begins. A bar is
+# the geometric mean of the figures that match.
 ROWS = [
-    ("acquire and release / MemoryPool", "acquire and release, OpenCL", "MemoryPool"),
-    ("contended turn / queue.Queue", "a turn, with 8 threads on 2 pools", "queue"),
-    ("Pool, allocate and free / MemoryPool", "OpenCL, allocate and free 1 MiB", "MemoryPool"),
-    ("NumPy, 1 MiB temporaries / its own", "NumPy, temporaries of 1 MiB", "NumPy"),
-    ("NumPy, 2 KiB temporaries / its own", "NumPy, temporaries of 2 KiB", "NumPy"),
-    ("NumPy, 8 elements / its own", "NumPy, temporaries of 8 elements", "NumPy"),
-    ("16 MiB round trip, born shared / not", "born shared, to a device and back, 16 MiB", "NumPy"),
-    (
-        "256 MiB round trip, shared / copying",
-        "host to one kernel to host, 256 MiB, loaded.empty arrays in place",
-        "enqueue_copy",
-    ),
-    (
-        "256 MiB round trip, own arrays / copying",
-        "host to one kernel to host, 256 MiB, ordinary arrays",
-        "enqueue_copy",
-    ),
-    ("one tiny kernel / its bare launch", "GpuAcc, imported, main thread, one tiny kernel", "its"),
-    ("100 layers of 16 KiB / fresh Buffers", "a pass of 100 layers of 16 KiB", "fresh"),
-    ("100 layers of 1 MiB / fresh Buffers", "a pass of 100 layers of 1 MiB", "fresh"),
-    ("demo at 4K / MemoryPool", "the demo at 4K, a frame", "MemoryPool"),
+    ("map_tiles / the whole call", "tiles", ".*geometric mean", "the whole call"),
+    ("map_tiles / Dask", "tiles", ".*geometric mean", "Dask"),
+    ("three formulas / numexpr", "formulas", ".*", "numexpr"),
+    ("SSIM / pyvips", "formulas", ".*", "pyvips"),
+    ("eight stencil kernels in tiles / whole", "stages", ".*(device|ordinary arrays)", "the whole"),
+    ("the demo at 4K / MemoryPool", "device", "the demo at 4K.*", "MemoryPool"),
+    ("256 MiB to a kernel and back / copies", "device", ".*empty arrays in place", "enqueue_copy"),
+    ("NumPy pool / NumPy", "dropin_programs", ".*(peak resident|geometric mean)", "plain"),
+    ("NumPy pool / tuned glibc", "dropin_programs", ".*geometric mean", "tuned"),
+    ("OpenCL pool, seven traces / MemoryPool", "dropin_loops", ".*, a pass", "MemoryPool"),
+    ("the same, with a launch on each buffer", "dropin_loops", ".*, launching.*", "MemoryPool"),
+    ("one tiny kernel / its bare launch", "runtime", ".*imported, main thread.*add_kernel", "its"),
 ]
+PANELS = {"s": "time", "B": "bytes"}
+TICKS = [0.02, 0.05, 0.1, 0.2, 0.5, 1, 2]
+
+
+def ratios(figures: list[dict[str, Any]], unit: str) -> dict[int, float]:
+    """The ratio of each row that was measured, by its place."""
+    found = {}
+    for place, (_, suite, name, peer) in enumerate(ROWS):
+        scores = [
+            each["score"]
+            for each in figures
+            if (each["suite"], each["unit"]) == (suite, unit)
+            if re.fullmatch(name, each["name"]) and each["peer"].startswith(peer)
+        ]
+        if scores:
+            found[place] = statistics.geometric_mean(scores)
+    return found
 
 
 def draw(output: str, *result_files: str) -> None:
-    figure = Figure(figsize=(9, 6.6), layout="constrained")
-    ax, height = figure.subplots(), 0.8 / len(result_files)
-    for number, path in enumerate(result_files):
+    machines = defaultdict(list)
+    for path in result_files:
         results = json.loads(Path(path).read_text())
-        ratios = [
-            next(
-                row["score"]
-                for row in results["figures"]
-                if row["name"] == name and row["peer"].startswith(peer)
-            )
-            for _, name, peer in ROWS
-        ]
-        places = [row - 0.4 + (number + 0.5) * height for row in range(len(ROWS))]
-        device = results["hardware"]["device"]
-        bars = ax.barh(places, [ratio - 1 for ratio in ratios], height, left=1, label=device)
-        ax.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3, fontsize=8)
-    ax.set_xscale("log")
-    ticks = [0.05, 0.1, 0.2, 0.5, 1, 2]
-    ax.set(
-        xlim=(ticks[0], ticks[-1]), xlabel="armalloc's time over the peer's (left of 1 is faster)"
-    )
-    ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    ax.set_yticks(range(len(ROWS)), [label for label, _, _ in ROWS])
-    ax.axvline(1, color="black", linewidth=0.8)
-    ax.invert_yaxis()
-    ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+        hardware = results["hardware"]
+        machines[f"{hardware['cpu']}; {hardware['device']}"] += results["figures"]
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    axes, height = figure.subplots(1, len(PANELS), sharey=True), 0.8 / len(machines)
+    for ax, (unit, title) in zip(axes, PANELS.items(), strict=True):
+        for number, figures in enumerate(machines.values()):
+            found = ratios(figures, unit)
+            places = [place - 0.4 + (number + 0.5) * height for place in found]
+            widths = [ratio - 1 for ratio in found.values()]
+            bars = ax.barh(places, widths, height, left=1, color=f"C{number}")
+            ax.bar_label(bars, [f"{ratio:.2f}" for ratio in found.values()], padding=3, fontsize=8)
+        ax.set(xscale="log", xlim=(TICKS[0], TICKS[-1]), xlabel=f"{title}, over the peer's")
+        ax.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
+        ax.axvline(1, color="black", linewidth=0.8)
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0].set_yticks(range(len(ROWS)), [row[0] for row in ROWS])
+    axes[0].invert_yaxis()
+    figure.legend(axes[0].containers, machines, loc="outside upper center", frameon=False)
     figure.savefig(output, dpi=120)
 
 

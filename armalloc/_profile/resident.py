@@ -3,6 +3,8 @@
 import threading
 from contextlib import suppress
 
+from armalloc._threads import Thread
+
 _SECONDS_BETWEEN_SAMPLES = 0.01
 
 
@@ -20,7 +22,7 @@ class SectionPeak:
     def __init__(self) -> None:
         self._highest, self._earlier_peak = resident_bytes()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._sample, name="armalloc.profile", daemon=True)
+        self._thread = Thread(target=self._sample, name="armalloc.profile", daemon=True)
         self._thread.start()
 
     def _sample(self) -> None:

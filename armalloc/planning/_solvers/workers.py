@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from random import Random
 
+from armalloc._threads import Thread
 from armalloc.planning._solvers import strategy
 from armalloc.planning._solvers.problem import Problem
 from armalloc.planning._solvers.search import footprint
@@ -32,7 +33,7 @@ class Workers:
         try:
             for number in range(threads):
                 random = Random(seed << 32 | number)
-                worker = threading.Thread(
+                worker = Thread(
                     target=self._work, args=(random,), name="armalloc-search", daemon=True
                 )
                 worker.start()
