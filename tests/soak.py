@@ -140,6 +140,7 @@ def main():
     parser.add_argument("--operations", type=int, default=1_000_000)
     parser.add_argument("--backends", nargs="+", default=["CpuAcc", "GpuAcc"])
     args = parser.parse_args()
+    faulthandler.enable()
     faulthandler.dump_traceback_later(1200, exit=True)  # a hang
     logging.getLogger("armalloc").setLevel(logging.ERROR)
     footprints = soak(args.operations, args.backends)

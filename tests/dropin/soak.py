@@ -143,6 +143,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.dropin.soak", description=__doc__)
     parser.add_argument("--operations", type=int, default=1_000_000, help="on each pool")
     operations = parser.parse_args().operations
+    faulthandler.enable()
 
     def report(name, blocks):
         faulthandler.dump_traceback_later(HANG_SECONDS * max(operations / 1e6, 1), exit=True)

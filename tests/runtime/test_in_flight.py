@@ -159,10 +159,10 @@ def test_map_copies_from_a_ring_only_if_it_is_too_short(load, size, num_pools):
     with load(chain(slow_copy), num_pools=num_pools) as loaded:
         ring = [loaded.empty("x") for _ in range(size)]
         loaded.run({"x": ring[0]})
-        by_the_run = loaded.bytes_copied
+        transfer = loaded.bytes_copied  # on a card, of the output and of each copy that map makes
         assert [out["y"][1] for out in loaded.map(camera(ring))] == list(range(9))
         copies = num_pools if size > num_pools else 9
-        assert loaded.bytes_copied == 10 * by_the_run + copies * INFO.nbytes
+        assert loaded.bytes_copied == 10 * transfer + copies * (INFO.nbytes + transfer)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "windows", "rows", "too large"])
