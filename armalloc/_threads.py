@@ -1,13 +1,11 @@
-"""A thread and a future that Ctrl-C cannot leave locked.
+"""A thread and a condition that Ctrl-C cannot leave locked.
 
 `threading.Condition` takes and releases its lock in Python code. If Ctrl-C strikes there, the lock
 stays held, and the thread that starts or sets a result waits for ever.
 """
 
 import threading
-from concurrent.futures import Future
 from operator import attrgetter
-from typing import Any
 
 
 class _Condition(threading.Condition):
@@ -21,7 +19,7 @@ class _Condition(threading.Condition):
     __exit__ = property(attrgetter("lock.__exit__"))
 
 
-def _replace_condition(owner: object, name: str) -> None:
+def replace_condition(owner: object, name: str) -> None:
     """Where another Python has no such attribute, `owner` stays as it is."""
     if type(getattr(owner, name, None)) is threading.Condition:
         setattr(owner, name, _Condition())
@@ -29,24 +27,10 @@ def _replace_condition(owner: object, name: str) -> None:
 
 class Thread(threading.Thread):
     def start(self) -> None:
-        _replace_condition(getattr(self, "_started", None), "_cond")
+        replace_condition(getattr(self, "_started", None), "_cond")
         try:
             super().start()
         except RuntimeError as error:  # a wait that is cut short may release its lock twice
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
             raise
-
-
-class RunFuture(Future[dict[str, Any]]):
-    def __init__(self) -> None:
-        super().__init__()
-        _replace_condition(self, "_condition")
-        self._ended = ended = threading.Lock()
-        ended.acquire()
-        self.add_done_callback(lambda _: ended.release())
-
-    def wait(self, seconds: float) -> None:
-        """Until it is done, or for `seconds`. `concurrent.futures.wait` takes locks in Python."""
-        if self._ended.acquire(timeout=seconds):
-            self._ended.release()

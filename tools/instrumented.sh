@@ -5,7 +5,7 @@ set -eu
 kind=$1 python=$2
 shift 2
 copy=$PWD/build/$kind
-sources="armalloc bench docs examples tests tools Makefile README.md LICENSE pyproject.toml setup.py"
+sources="armalloc bench docs examples tests tools Makefile *.md LICENSE pyproject.toml setup.py"
 mkdir -p "$copy"
 (cd "$copy" && rm -rf $sources)
 # tar keeps the files' times, so a second run builds only what changed.
@@ -23,7 +23,7 @@ if [ "$kind" = sanitize ]; then
     export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0
     export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc
     LD_PRELOAD="$(cc -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
-        "$python" -m pytest --capture=sys "$@"
+        "$python" -m pytest --capture=sys -n auto --maxprocesses 4 "$@"
 else
     ARMALLOC_COVERAGE=1 CFLAGS=-O0 CXXFLAGS=-O0 "$python" setup.py -q build_ext --inplace
     # The tracer runs Python code under the drop-in pools' locks, where threads could deadlock.

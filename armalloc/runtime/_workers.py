@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from armalloc._threads import RunFuture, Thread
+from armalloc._threads import Thread
 from armalloc.errors import StateError
 from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
+from armalloc.runtime._future import RunFuture
 from armalloc.runtime._refills import Overwritten, RefillGuard
 
 Results = dict[str, Any]
