@@ -33,7 +33,7 @@ def mixer(context):
 
 
 @in_modes()
-def test_random_networks(mode, queue, mixer):
+def test_random_networks(mode, queue, mixer, ordinary_arrays):
     first = 100 * list(MODES).index(mode)
     for seed in range(first, first + (12 if mode in ("card", "nvidia", "mali", "adreno") else 3)):
         check_random_network(seed, queue, mixer)
@@ -43,7 +43,7 @@ def test_random_networks(mode, queue, mixer):
     ("mode", "source"),
     [("card", "MALLOC"), ("arm_1_0", "MALLOC"), ("mali", "DMA_BUF"), ("khr", "DMA_BUF")],
 )
-def test_random_networks_in_a_custom_allocators_memory(source, queue, mixer):
+def test_random_networks_in_a_custom_allocators_memory(source, queue, mixer, ordinary_arrays):
     custom = Custom(am.MemorySource[source])
     for seed in range(4):
         check_random_network(seed, queue, mixer, {"GpuAcc": custom})

@@ -15,7 +15,7 @@ def built(context):
 
 
 @in_modes()
-def test_random_networks(mode, queue):
+def test_random_networks(mode, queue, ordinary_arrays):
     first = 100 * list(MODES).index(mode)
     for seed in range(first, first + (6 if mode in ("card", "nvidia", "mali") else 2)):
         tiled_networks.check_random_network(seed, queue)

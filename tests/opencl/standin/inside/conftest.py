@@ -40,5 +40,12 @@ def driver(mode, queue, kernels, monkeypatch):
 
 
 @pytest.fixture
+def ordinary_arrays(driver):
+    """Two may share a page by chance. Arm's driver then refuses the second, which is copied."""
+    yield
+    assert set(driver.take_broken_rules()) <= {"imports share a page"}
+
+
+@pytest.fixture
 def other_queue(context):
     return cl.CommandQueue(context)
