@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,6 +34,9 @@ settings.load_profile("quick")
 def complete_user_events():
     """NVIDIA's driver hangs when it destroys a context with a user event that was never set."""
     yield
+    for thread in threading.enumerate() if USER_EVENTS else ():
+        if isinstance(thread, threading.Timer):  # it may be about to set one
+            thread.join(1)
     while USER_EVENTS:
         if (event := USER_EVENTS.pop()).command_execution_status > 0:
             event.set_status(0)

@@ -396,7 +396,9 @@ def test_reuse_after_a_failed_command(context, old, before, new):
     user_event(context)
     said = run_python(AFTER_A_FAILURE.format(old=old, before=before, new=new), timeout=60)
     is_pocl = context.devices[0].platform.name == "Portable Computing Language"
-    assert said == "{2}\n" or (not is_pocl and "EXEC_STATUS_ERROR" in said)
+    # Rusticl 26 passes on the user event's own status, and -1 is named DEVICE_NOT_FOUND.
+    has_failed = "EXEC_STATUS_ERROR" in said or "DEVICE_NOT_FOUND" in said
+    assert said == "{2}\n" or (has_failed and not is_pocl)
 
 
 def test_without_interception_a_pool_says_once_how_to_get_its_speed_back(own, unseen, caplog):

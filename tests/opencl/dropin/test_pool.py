@@ -8,7 +8,7 @@ import pytest
 
 import armalloc as am
 from tests.dropin.blocks import KIB, MIB, DeviceBlocks, assert_disjoint
-from tests.support import run_python
+from tests.support import eventually, run_python
 
 cl = pytest.importorskip("pyopencl")
 import pyopencl.array as cl_array  # noqa: E402
@@ -186,7 +186,7 @@ def test_a_released_buffer_keeps_no_region(pool):
     parent = buffer.associated_memobject
     buffer.release()
     pool.trim()
-    assert parent.reference_count == 1
+    assert eventually(lambda: parent.reference_count == 1)  # PoCL 7 lets go on its own thread
 
 
 def test_a_buffer_released_behind_the_pool_s_back_is_not_reused(blocks, pool):
@@ -254,7 +254,7 @@ def test_kept_sub_buffers_are_bounded(pool, monkeypatch):
     for size in range(10, 500):
         kept[: size % 8 + 1]
         pool(size)
-    assert parent.reference_count - before <= 20 + 10
+    assert eventually(lambda: parent.reference_count - before <= 20 + 10)
 
 
 def test_a_device_failure_trims_retries_and_then_raises(queue, monkeypatch):

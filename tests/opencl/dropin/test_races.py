@@ -227,7 +227,7 @@ def test_a_map_that_is_still_queued_keeps_its_block(other, gate):
     del buffer
     assert blocks.span(pool(MIB)) != span
     gate.open()
-    other.finish()
+    cl.enqueue_marker(other).wait()  # Rusticl 22's finish does not wait after a flush
     assert view[0] == OLD
 
 
