@@ -31,6 +31,11 @@ def tracks_overlaps(context: cl.Context) -> bool:
     return context.devices[0].vendor_id == _NVIDIA
 
 
+def races_across_queues(device: cl.Device) -> bool:
+    """Whether two queues at work on separate sub-buffers of one buffer give wrong bytes."""
+    return device.platform.name == "rusticl" and device.name.startswith("zink")
+
+
 def mishandles_rect_copies(device: cl.Device) -> bool:
     """Whether rectangular and image copies of a sub-buffer go wrong.
 

@@ -24,6 +24,7 @@ cdef extern from "intercept/intercept.h" nogil:
         IMAGES_BY_ADDRESS
         MISREADS_IMAGES
         RACES_WITH_CREATION
+        RACES_ACROSS_QUEUES
     bint intercept_driver(void* handle, int version)
     int mark_buffer(void* mem, int quirks)
     Buffer* start_tracking(void* mem, int quirks)
@@ -85,6 +86,7 @@ def quirks_of(context):
         | IMAGES_BY_ADDRESS * all([quirks.refuses_images_of_parts(each) for each in devices])
         | MISREADS_IMAGES * any([quirks.misreads_images_of_parts(each) for each in devices])
         | RUNS_AT_ONCE * all([quirks.runs_commands_at_once(each) for each in devices])
+        | RACES_ACROSS_QUEUES * any([quirks.races_across_queues(each) for each in devices])
         | RACES_WITH_CREATION * bool(quirks.tracks_overlaps(context))
     )
 

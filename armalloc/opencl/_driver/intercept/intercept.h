@@ -20,6 +20,7 @@ enum Quirk {
     IMAGES_BY_ADDRESS = 8, /* it makes no image over a sub-buffer, but has the host's addresses */
     MISREADS_IMAGES = 16,  /* an image over a sub-buffer shows the wrong bytes */
     RACES_WITH_CREATION = 32, /* making a sub-buffer may crash a command on its region */
+    RACES_ACROSS_QUEUES = 64, /* two queues at work on parts of one region corrupt them */
 };
 
 /* Replace entries in the table of the driver that made `handle`, once. `version` is 12 for

@@ -147,8 +147,10 @@ static cl_int learn(Region *region, cl_command_queue handle) {
     bool is_invalid = region->count && queue->context != region->queues[0]->context;
     if (region->trackers && !is_invalid && slot_of(region, handle) < 0) {
         if (region->count && !region->cooldown) region->cooldown = FIRST_COOLDOWN;
-        /* A driver moves whole regions between devices, so those must never work at once. */
-        if (region->count && !region->home && queue->device != region->queues[0]->device)
+        /* A driver moves whole regions between devices, so those must never work at once. On some
+         * drivers no two queues may. */
+        if (region->count && !region->home &&
+            (queue->device != region->queues[0]->device || region->quirks & RACES_ACROSS_QUEUES))
             region->home = share(region->queues[0]);
         if (region->count < MAX_QUEUES) region->queues[region->count++] = share(queue);
         else status = inherit_slot(region, queue);
@@ -282,7 +284,9 @@ static cl_int admit_handle(cl_mem mem, cl_command_queue queue, Waiter **waiters)
     Buffer *buffer = mem ? find(&buffers, mem) : NULL;
     if (!buffer) return 0;
     buffer->references++;
-    cl_int status = admit(buffer, queue, waiters);
+    /* First, so that the call includes its ordering, and no other thread's comes in between. */
+    cl_int status = buffer->region->quirks & RACES_ACROSS_QUEUES ? begin_call(buffer, waiters) : 0;
+    if (!status) status = admit(buffer, queue, waiters);
     if (!status && buffer->region->quirks & RACES_WITH_CREATION)
         status = begin_call(buffer, waiters);
     drop_buffer(buffer);

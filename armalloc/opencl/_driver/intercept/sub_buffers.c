@@ -24,6 +24,9 @@ cl_int begin_call(Buffer *buffer, Waiter **waiters) {
     Waiter *waiter = malloc(sizeof *waiter);
     if (!waiter) return OUT_OF_HOST_MEMORY;
     while (region->creators) pause_without_lock();
+    /* Where queues race, calls take turns. A call that outlasts this wait is a blocking one. */
+    int pauses = region->quirks & RACES_ACROSS_QUEUES ? MOST_PAUSES : 0;
+    while (region->calls && pauses--) pause_without_lock();
     region->calls++, buffer->references++;
     *waiter = (Waiter){.buffer = buffer, .next = *waiters};
     *waiters = waiter;
