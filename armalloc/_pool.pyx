@@ -10,6 +10,7 @@ from armalloc.memory._view cimport View
 
 from threading import Lock
 
+from armalloc import _threads
 from armalloc._checks import checked_timeout
 from armalloc.errors import PoolTimeoutError, StateError, TraceError
 
@@ -18,7 +19,7 @@ cdef extern from "<pthread.h>":
     int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
 
 # A signal that comes just before a wait begins, or to another thread, does not end that wait.
-cdef double SIGNAL_SECONDS = 0.05
+cdef double SIGNAL_SECONDS = _threads.SIGNAL_SECONDS
 # Handing a pool to a sleeping thread costs a thread switch. So running threads may take a free pool
 # ahead of the first waiter, until it has been first for this long.
 cdef double OVERTAKE_SECONDS = 0.001

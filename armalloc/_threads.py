@@ -7,6 +7,9 @@ stays held, and the thread that starts or sets a result waits for ever.
 import threading
 from operator import attrgetter
 
+# A signal that comes just before a wait begins does not end that wait, so waits are this short.
+SIGNAL_SECONDS = 0.05
+
 
 class _Condition(threading.Condition):
     """`with` gets the lock's own methods, which are C."""

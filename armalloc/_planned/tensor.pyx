@@ -88,8 +88,6 @@ cdef class Tensor:
 
     def __array__(self, dtype=None, copy=None):
         """`np.asarray(tensor)` is `tensor.array`."""
-        if copy is None:  # which NumPy 1 does not take
-            return np.asarray(self.array, dtype)
         return np.array(self.array, dtype, copy=copy)
 
     @property

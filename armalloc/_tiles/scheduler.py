@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from armalloc._threads import Thread
+from armalloc._threads import SIGNAL_SECONDS, Thread
 
 Worker = Callable[[int], Any]
 Combine = Callable[[Any, Any], Any]
@@ -14,8 +14,6 @@ Progress = Callable[[int, int], object]
 
 # For each thread, so many results may wait for an earlier tile's before they can be combined.
 RESULTS_AHEAD = 2
-# A signal that comes just before a wait begins does not end that wait, so waits are this short.
-_SIGNAL_SECONDS = 0.05
 
 
 def run_tiles(
@@ -96,7 +94,7 @@ class _Run:
         done = 0
         while threads:
             try:
-                is_tile = self._news.get(timeout=_SIGNAL_SECONDS)
+                is_tile = self._news.get(timeout=SIGNAL_SECONDS)
             except Empty:
                 continue
             if not is_tile:

@@ -14,11 +14,11 @@ from armalloc._pool cimport fork_count
 from sys import _current_frames
 from threading import Lock
 
+from armalloc import _threads
 from armalloc._checks import checked_timeout
 from armalloc.errors import PoolTimeoutError, StateError
 
-# A signal that comes just before a wait begins does not end that wait, so waits are this short.
-cdef double SIGNAL_SECONDS = 0.05
+cdef double SIGNAL_SECONDS = _threads.SIGNAL_SECONDS
 
 
 cdef double deadline_after(timeout) except -1:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from armalloc._threads import Thread
+from armalloc._threads import SIGNAL_SECONDS, Thread
 from armalloc.errors import StateError
 from armalloc.runtime._arguments import Request
 from armalloc.runtime._context import Runner
@@ -18,8 +18,6 @@ from armalloc.runtime._future import RunFuture
 from armalloc.runtime._refills import Overwritten, RefillGuard
 
 Results = dict[str, Any]
-# A signal that comes just before a wait begins does not end that wait, so waits are this short.
-_SIGNAL_SECONDS = 0.05
 
 
 class _Job(NamedTuple):
@@ -83,9 +81,9 @@ class Workers:
                 return
             # Futures first, since Ctrl-C in `Thread.join` can mark a live thread as ended.
             if busy := self._unfinished():
-                self._runner.without_layer_lock(busy[0].wait, _SIGNAL_SECONDS)
+                self._runner.without_layer_lock(busy[0].wait, SIGNAL_SECONDS)
             else:
-                self._runner.without_layer_lock(threads[0].join, _SIGNAL_SECONDS)
+                self._runner.without_layer_lock(threads[0].join, SIGNAL_SECONDS)
 
     def join_if_idle(self, futures: list[RunFuture]) -> None:
         """Wait for `futures`, and for the threads too unless they have other work."""
@@ -99,7 +97,7 @@ class Workers:
         while not future.done():
             if future in self._lost:
                 raise StateError("this run was lost in a fork; call map() again in this process")
-            self._runner.without_layer_lock(future.wait, _SIGNAL_SECONDS)
+            self._runner.without_layer_lock(future.wait, SIGNAL_SECONDS)
 
     def _unfinished(self) -> list[RunFuture]:
         with self._lock:

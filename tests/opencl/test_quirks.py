@@ -146,13 +146,20 @@ def test_an_image_over_a_buffer_shows_and_keeps_its_bytes(queue, placement):
     assert pool.stats().waiting_bytes == 0
 
 
-def test_a_buffer_at_a_dead_image_s_address_is_not_taken_for_it(queue):
+@pytest.fixture
+def image_over(queue):
+    """Makes an image over a pooled buffer of 4,096 bytes."""
     if not queue.device.image_support or misreads_images_of_parts(queue.device):
         pytest.skip("the device has no images over sub-buffers")
-    pool, pixel = Pool(queue), cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+    pixel = cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+    return lambda block: cl.create_image(queue.context, READ_WRITE, pixel, (1024,), buffer=block)
+
+
+def test_a_buffer_at_a_dead_image_s_address_is_not_taken_for_it(queue, image_over):
+    pool = Pool(queue)
     for _ in range(20):
         block = pool(4096)
-        cl.create_image(queue.context, READ_WRITE, pixel, (1024,), buffer=block).release()
+        image_over(block).release()
         for plain in [cl.Buffer(queue.context, READ_WRITE, 64) for _ in range(4)]:
             cl.Buffer.from_int_ptr(plain.int_ptr).release()
         handle = cl.Buffer.from_int_ptr(block.int_ptr)
@@ -162,12 +169,10 @@ def test_a_buffer_at_a_dead_image_s_address_is_not_taken_for_it(queue):
         assert pool.stats().waiting_bytes == 0
 
 
-def test_the_buffer_that_an_image_gives_keeps_the_block(queue):
-    if not queue.device.image_support or misreads_images_of_parts(queue.device):
-        pytest.skip("the device has no images over sub-buffers")
-    pool, pixel = Pool(queue), cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+def test_the_buffer_that_an_image_gives_keeps_the_block(queue, image_over):
+    pool = Pool(queue)
     block = pool(4096)
-    image = cl.create_image(queue.context, READ_WRITE, pixel, (1024,), buffer=block)
+    image = image_over(block)
     held = image.get_image_info(cl.image_info.BUFFER)
     is_substitute = held != block
     del block, image
