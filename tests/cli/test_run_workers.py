@@ -49,15 +49,12 @@ def test_children_are_pooled_and_reported(python, folder, needs, start):
             kept = np.ones({2 * MIB}, np.uint8)
             {start}
     """
-    (folder / "tmp").mkdir()
-    line = "--children", "--json=r.json", "script.py"
-    status, _, report = python(*RUN, *line, source=source, TMPDIR=str(folder / "tmp"))
+    status, _, report = python(*RUN, "--children", "--json=r.json", "script.py", source=source)
     assert (status, peak_in(report)) == (0, [("script.py:12", 2), ("script.py:4", 7)]), report
     saved = json.loads((folder / "r.json").read_text())
     assert max(child["host"]["peak_bytes"] for child in saved["children"]) // MIB == 7
     assert saved["children_unreported"] == 0
     assert len(re.findall(r"^(main|child) \d+ ", report, re.M)) == 1 + len(saved["children"])
-    assert not list(folder.glob("tmp/armalloc-*"))
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
@@ -106,10 +103,12 @@ def test_a_child_that_is_killed_after_a_refusal_is_reported(python):
     assert re.search(r"child \d+: refused 1 array; .* at script.py:5", report)
 
 
-def test_a_killed_program_leaves_no_file(python, folder):
+@pytest.mark.parametrize(("end", "status"), [("pass", 0), ("os.kill(os.getpid(), 9)", -9)])
+def test_a_program_leaves_no_file_however_it_ends(python, folder, end, status):
+    """It forks plainly: a fork server's socket in this folder could have too long a path."""
     (folder / "tmp").mkdir()
-    line = "--children", "-c", "import os, numpy; os.kill(os.getpid(), 9)"
-    assert python(*RUN, *line, TMPDIR=str(folder / "tmp"))[0] == -9
+    code = f"import os, numpy\nif not os.fork(): os._exit(0)\nos.wait(); {end}"
+    assert python(*RUN, "--children", "-c", code, TMPDIR=str(folder / "tmp"))[0] == status
     assert not list(folder.glob("tmp/*"))
 
 
