@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from armalloc._checks import checked_bytes, checked_integer
-from armalloc._tiles import budget, corners, reductions
+from armalloc._tiles import budget, corners, reductions, solids
 from armalloc._tiles.calls import WHOLE, Call, packed_like
-from armalloc._tiles.geometry import checked_reaches
+from armalloc._tiles.geometry import Grid, checked_reaches
 from armalloc._tiles.scheduler import Combine, Progress, run_tiles
 from armalloc._tiles.sizing import choose_tiles
 from armalloc._tiles.storage import Storage
@@ -90,8 +90,11 @@ def map_tiles(
         if survey is None:
             return _plain_call(call, given, limit, report or (lambda done, count: None))
         targets = [] if combine else fitted(call.name, given, survey.results)
-        total = _run(call, survey, targets, combine, threads, limit, report, check and not combine)
+        seams = check and not combine
+        total, grid = _run(call, survey, targets, combine, threads, limit, report, seams)
         corners.check_sprinkled(call, survey, combine, limit)
+        if seams and survey.lookout and grid.count > 1:
+            solids.require_local(call, survey.results, grid, not survey.lookout.ranges, limit)
         return total if combine else packed_like(survey.kind, [each.given for each in targets])
 
 
@@ -132,7 +135,8 @@ def _run(
     limit: int | None,
     report: Progress | None,
     seams: bool,
-) -> Any:
+) -> tuple[Any, Grid]:
+    """Return a reduction's total, and the tiles that were used."""
     axes, cost = budget.axes_of(call, survey, targets), budget.cost_of(call, survey, targets)
     most = REDUCING_THREADS if combine else threads
     while True:
@@ -144,7 +148,8 @@ def _run(
         work = tiling.compute if combine else tiling.run
         workers = [partial(work, Pool(bound)) for _ in range(min(choice.threads, threads))]
         try:
-            return run_tiles(choice.grid.count, workers, combine=combine, progress=report)
+            total = run_tiles(choice.grid.count, workers, combine=combine, progress=report)
+            return total, choice.grid
         except MemoryError:
             if bound is None:
                 raise

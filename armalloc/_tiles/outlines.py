@@ -78,13 +78,18 @@ def _near_parts(
     ]
 
 
-def _draw(erased: Index | None, is_negative: bool, part: Array) -> None:
-    """Replace an input's part by an outline in two values that a threshold is likely between."""
-    if part.dtype.kind not in "biuf":
-        return
+def ground_and_wall(part: Array, is_negative: bool) -> tuple[float, float]:
+    """Two values that a threshold for this input is likely between."""
     top = 127 if part.dtype == np.int8 else 255
     low, high = np.fmin.reduce(part, None, initial=0), np.fmax.reduce(part, None, initial=top)
-    ground, wall = (high, low) if is_negative else (low, high)
+    return (high, low) if is_negative else (low, high)
+
+
+def _draw(erased: Index | None, is_negative: bool, part: Array) -> None:
+    """Replace an input's part by an outline."""
+    if part.dtype.kind not in "biuf":
+        return
+    ground, wall = ground_and_wall(part, is_negative)
     part[...] = ground
     part[tuple(slice(1, -1) if n >= SHORTEST else WHOLE for n in part.shape)] = wall
     part[tuple(slice(2, -2) if n >= SHORTEST else WHOLE for n in part.shape)] = ground

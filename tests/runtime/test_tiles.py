@@ -11,6 +11,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.tiled_networks import check_random_network, kernels, least_limit
+from tests.tiles.functions import block, erode
 
 SHAPE = (256, 64)
 INFO = am.TensorInfo(SHAPE, np.float32)
@@ -327,6 +328,18 @@ def test_scaling_by_the_maximum_shows_though_the_input_is_nearly_empty():
     loaded = tiled(chain((np.abs, None), scale, info=am.TensorInfo(x.shape, x.dtype)), 1, 1 << 19)
     with pytest.raises(am.LayerError, match="reaches further"):
         loaded.run({"x": x})
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+def test_an_erosion_shows_though_both_tiles_erase_their_seam(axes):
+    x = block(2000, 1000)
+    wrong, right = (
+        tiled(chain((erode, options), info=am.TensorInfo(x.shape, x.dtype)), 1, 1 << 20)
+        for options in ({"halo": (halo,) * axes, "returns": True} for halo in (1, 4))
+    )
+    with pytest.raises(am.LayerError, match="'erode#0' reaches further"):
+        wrong.run({"x": x})
+    assert np.array_equal(right.run({"x": x})["y"], erode(x))
 
 
 @pytest.mark.parametrize("reduced", [False, True])

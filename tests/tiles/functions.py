@@ -21,6 +21,21 @@ def blur(x):
     return box(x, (2, 2))
 
 
+def erode(mask, depth=4):
+    """As SciPy's erosions, it takes what lies beyond the edge for background."""
+    for axis in list(range(mask.ndim)) * depth:
+        padded = np.pad(np.moveaxis(mask, axis, 0), [(1, 1)] + [(0, 0)] * (mask.ndim - 1))
+        mask = np.moveaxis(padded[:-2] & padded[1:-1] & padded[2:], 0, axis)
+    return mask
+
+
+def block(*shape):
+    """A solid object that lies far from the corners, and off the middle."""
+    mask = np.zeros(shape, bool)
+    mask[tuple(slice(n // 8, 3 * n // 7) for n in shape)] = True
+    return mask
+
+
 class Watched:
     """Calls `fn`, and notes the shape of each tile."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import armalloc as am
-from tests.tiles.functions import assert_same, blur, noise
+from tests.tiles.functions import assert_same, block, blur, erode, noise
 
 IMAGE = noise(1200, 400)
 
@@ -65,6 +65,22 @@ def specks(ground=0.0, dtype=np.float32):
 def test_scaling_by_the_maximum_shows_though_corners_and_seams_are_empty(fn, halo, x, limit):
     with pytest.raises(am.LayerError, match="reaches further"):
         am.map_tiles(fn, x, halo=halo, memory_limit=limit)
+
+
+@pytest.mark.parametrize(
+    ("fn", "axes", "x"),
+    [
+        (erode, 1, block(2000, 1000)),
+        (erode, 2, block(2000, 1000)),
+        (erode, 1, block(96, 300, 300)),  # its tiles are so thin that nothing is left of it
+        (lambda x: erode(x < 5), 2, 9 * ~block(1000, 500)),
+        (lambda x: (x, x * erode(x > 0.5) / 3), 1, block(1000, 500).astype(np.float32)),
+    ],
+)
+def test_an_erosion_shows_though_both_tiles_erase_their_seam(fn, axes, x):
+    with pytest.raises(am.LayerError, match="reaches further"):
+        am.map_tiles(fn, x, halo=(1,) * axes, threads=2)
+    assert_same(am.map_tiles(fn, x, halo=(4,) * axes, threads=2), fn(x))
 
 
 def joined(one, other):

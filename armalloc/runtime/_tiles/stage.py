@@ -134,7 +134,21 @@ class _Run:
             corners = list(trials.corners(layout))
             for corner in corners + self._beyond_background(corners):
                 self._try_corner(corner)
+            if layout.grid.seams:
+                windows = trials.fullest_tile(layout, self._cut_inputs())
+                where = "its results for a tile, and for the middle of that tile alone,"
+                trials.compare(partial(self._trial, context), layout, *windows, where)
             self._op.passed_corners = True
+
+    def _cut_inputs(self) -> dict[Part, Array]:
+        """Those that are on the host, and hold real numbers."""
+        layout, op = self._layout, self._op
+        return {
+            part: array
+            for part, array in self._wholes.items()
+            if part.cuts and part not in layout.broadcast and not op.wholes[part].writable
+            if isinstance(array, np.ndarray) and array.size and array.dtype.kind in "biuf"
+        }
 
     def _beyond_background(self, corners: list[Ranges]) -> list[Ranges]:
         """A further corner for each input on the host that is flat in all of these."""
@@ -143,9 +157,7 @@ class _Run:
             return []
         found = [
             trials.around_peak(layout, part, array, corners[0])
-            for part, array in self._wholes.items()
-            if part.cuts and part not in layout.broadcast and not op.wholes[part].writable
-            if isinstance(array, np.ndarray) and array.size and array.dtype.kind in "biuf"
+            for part, array in self._cut_inputs().items()
             if not any(range_of(array[layout.extents[part].index(each)]) for each in corners)
         ]
         return [corner for corner in found if corner]

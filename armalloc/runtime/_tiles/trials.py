@@ -105,6 +105,36 @@ def around_peak(layout: Layout, part: Part, array: Array, corner: Ranges) -> Ran
     return moved
 
 
+def fullest_tile(layout: Layout, inputs: dict[Part, Array]) -> tuple[Ranges, Ranges]:
+    """The window whose middle is least like the first tile's, and a small window in that middle.
+
+    An erosion may erase its seams and small corners alike, but leaves the middle of a solid tile.
+    Among equals, as where there are no `inputs` on the host to look at, it is the middle one.
+    """
+    grid = layout.grid
+
+    def middle(number: int, least: bool) -> Ranges:
+        ranges = layout.ranges(number)[0]
+        for n, axis in enumerate(grid.axes):
+            if axis.reach and grid.counts[n] > 1:
+                (start, stop), step = ranges[n], axis.reach.step
+                size = round_up(axis.least, step) if least else step
+                start += max(stop - start - size, 0) // 2 // step * step
+                ranges[n] = start, min(start + size, stop)
+        return ranges
+
+    def levels(number: int) -> list[float]:
+        ranges = middle(number, least=False)
+        return [a[layout.extents[part].index(ranges)].mean() for part, a in inputs.items()]
+
+    with np.errstate(all="ignore"):
+        found = np.nan_to_num([levels(number) for number in range(grid.count)])
+        contrast = abs(found - found[0]).sum(1)
+    fullest = np.flatnonzero(contrast == contrast.max())
+    number = int(fullest[len(fullest) // 2])
+    return layout.ranges(number)[0], middle(number, least=True)
+
+
 def halves(grid: Grid, corner: Ranges, overlapping: bool) -> Iterator[tuple[Ranges, Ranges]]:
     """The corner's two halves, along each axis that is cut."""
     for number, (axis, count) in enumerate(zip(grid.axes, grid.counts, strict=True)):
