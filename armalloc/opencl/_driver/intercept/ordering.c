@@ -280,15 +280,36 @@ static cl_int admit(Buffer *buffer, cl_command_queue queue, Waiter **waiters) {
     return status;
 }
 
+/* Where queues race, calls take turns, since a command is ordered only as its call returns. One
+ * that outlasts the wait is blocking. Its command is on its queue by then, so this one follows. */
+static cl_int take_turn(Buffer *buffer, cl_command_queue handle, Waiter **waiters) {
+    Region *region = buffer->region;
+    if (is_in_call(region, *waiters)) return 0;
+    unlock();
+    Queue *queue = hold_queue(handle), *earlier = NULL;
+    lock();
+    if (!queue) return OUT_OF_HOST_MEMORY;
+    await_calls(region);
+    int quirks = region->quirks;
+    cl_int status = begin_call(buffer, waiters);
+    if (!status && !queue->is_ignored) earlier = region->caller, region->caller = share(queue);
+    unlock();
+    if (earlier && earlier != queue) status = order(queue_handle(earlier), handle, quirks);
+    drop_queue(earlier);
+    drop_queue(queue);
+    lock();
+    return status;
+}
+
 static cl_int admit_handle(cl_mem mem, cl_command_queue queue, Waiter **waiters) {
     Buffer *buffer = mem ? find(&buffers, mem) : NULL;
     if (!buffer) return 0;
     buffer->references++;
     /* First, so that the call includes its ordering, and no other thread's comes in between. */
-    cl_int status = buffer->region->quirks & RACES_ACROSS_QUEUES ? begin_call(buffer, waiters) : 0;
+    int quirks = buffer->region->quirks;
+    cl_int status = quirks & RACES_ACROSS_QUEUES ? take_turn(buffer, queue, waiters) : 0;
     if (!status) status = admit(buffer, queue, waiters);
-    if (!status && buffer->region->quirks & RACES_WITH_CREATION)
-        status = begin_call(buffer, waiters);
+    if (!status && quirks & RACES_WITH_CREATION) status = begin_call(buffer, waiters);
     drop_buffer(buffer);
     return status;
 }
@@ -358,7 +379,8 @@ void stop_tracking(Buffer *buffer) {
         memcpy(known, region->queues, sizeof region->queues);
         count = region->count;
         known[count++] = region->home;
-        *region = (Region){region->quirks, .calls = region->calls, .creators = region->creators};
+        *region = (Region){region->quirks, .calls = region->calls, .creators = region->creators,
+                           .caller = region->caller};
     }
     drop_buffer(buffer);
     unlock();

@@ -43,6 +43,7 @@ typedef struct {
     unsigned failures;    /* of user events, as of the last time that all its queues were empty */
     int calls, creators;  /* threads that are enqueueing on it, and making a sub-buffer of it */
     bool is_blocked;      /* the last of those gave up waiting for its commands */
+    Queue *caller;        /* where queues race, that of the latest call, while any is under way */
     bool is_pooled;
 } Region;
 
@@ -102,7 +103,9 @@ cl_int after(cl_command_queue queue, Waiter *waiters, cl_int status);
     cl_int status = admission; \
     return after(queue, waiters, status ? status : call)
 
-/* sub_buffers.c. Call the first with the lock, which it may let go of meanwhile. */
+/* sub_buffers.c. Call all but the last with the lock, which they may let go of meanwhile. */
+bool is_in_call(const Region *region, const Waiter *waiters);
+void await_calls(const Region *region); /* for about 0.1 s at most */
 cl_int begin_call(Buffer *buffer, Waiter **waiters);
 void end_call(Buffer *buffer);
 

@@ -17,16 +17,21 @@ static void pause_without_lock(void) {
     lock();
 }
 
+bool is_in_call(const Region *region, const Waiter *waiter) {
+    while (waiter && !(waiter->buffer && waiter->buffer->region == region)) waiter = waiter->next;
+    return waiter;
+}
+
+void await_calls(const Region *region) {
+    for (int pauses = MOST_PAUSES; region->calls && pauses; pauses--) pause_without_lock();
+}
+
 cl_int begin_call(Buffer *buffer, Waiter **waiters) {
     Region *region = buffer->region;
-    for (Waiter *waiter = *waiters; waiter; waiter = waiter->next)
-        if (waiter->buffer && waiter->buffer->region == region) return 0;
+    if (is_in_call(region, *waiters)) return 0;
     Waiter *waiter = malloc(sizeof *waiter);
     if (!waiter) return OUT_OF_HOST_MEMORY;
     while (region->creators) pause_without_lock();
-    /* Where queues race, calls take turns. A call that outlasts this wait is a blocking one. */
-    int pauses = region->quirks & RACES_ACROSS_QUEUES ? MOST_PAUSES : 0;
-    while (region->calls && pauses--) pause_without_lock();
     region->calls++, buffer->references++;
     *waiter = (Waiter){.buffer = buffer, .next = *waiters};
     *waiters = waiter;
@@ -35,9 +40,12 @@ cl_int begin_call(Buffer *buffer, Waiter **waiters) {
 
 void end_call(Buffer *buffer) {
     lock();
-    buffer->region->calls--;
+    Region *region = buffer->region;
+    Queue *caller = --region->calls ? NULL : region->caller;
+    if (caller) region->caller = NULL;
     drop_buffer(buffer);
     unlock();
+    drop_queue(caller);
 }
 
 /* Wait until the driver has submitted all that is on a queue. Returns the pauses that are left. */
