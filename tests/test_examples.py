@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import skip_where_threads_deadlock
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -35,8 +33,7 @@ def test_with_a_device(context):
     assert "ClAllocator: 3 in 8,192 bytes" in output_of("planned_pools")
 
 
-def test_the_denoiser_holds_and_copies_less_than_the_plain_way(context, queue):
-    skip_where_threads_deadlock(queue)
+def test_the_denoiser_holds_and_copies_less_than_the_plain_way(context):
     rows = [line.replace(",", "").split() for line in output_of("denoiser").splitlines()[-2:]]
     (held, copied), (plain_held, plain_copied) = (map(int, row[1:3]) for row in rows)
     assert held == 4 * 4 * 720 * 1280 < plain_held

@@ -69,7 +69,8 @@ class LoadedNetwork(Uncopyable):
         )
         self._reader = RequestReader(cache, list(network._parameters))
         self._runner = Runner(self._reader, self._memory, program.starts_with_state)
-        self._workers = Workers(self._runner, self.memory_manager.num_pools)
+        threads = self.memory_manager.num_pools if self._backend.allows_threads else 0
+        self._workers = Workers(self._runner, threads)
         self._closes_when_idle = False
         try:
             self._memory.place_constants()

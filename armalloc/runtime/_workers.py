@@ -28,7 +28,10 @@ class _Job(NamedTuple):
 
 
 class Workers:
-    """At most `count` threads take jobs in order. A thread ends as soon as it finds none."""
+    """At most `count` threads take jobs in order. A thread ends as soon as it finds none.
+
+    With a `count` of 0, `submit` does the job itself.
+    """
 
     def __init__(self, runner: Runner, count: int) -> None:
         self._runner, self.count = runner, count
@@ -50,6 +53,8 @@ class Workers:
         self._start_empty()
 
     def submit(self, request: Request, timeout: float) -> RunFuture:
+        if not self.count:
+            return self._run_now(request, timeout)
         job = _Job(RunFuture(), request, time.monotonic() + timeout, contextvars.copy_context())
         try:
             with self._lock:  # so that jobs queue for a state in their own order
@@ -98,6 +103,17 @@ class Workers:
             if future in self._lost:
                 raise StateError("this run was lost in a fork; call map() again in this process")
             self._runner.without_layer_lock(future.wait, SIGNAL_SECONDS)
+
+    def _run_now(self, request: Request, timeout: float) -> RunFuture:
+        future = RunFuture()
+        try:
+            future.set_result(self._runner.execute(request, timeout))
+        except Exception as error:
+            future.set_exception(error)
+        try:
+            return future
+        finally:
+            del future, request  # a traceback has this frame, which would close a cycle
 
     def _unfinished(self) -> list[RunFuture]:
         with self._lock:

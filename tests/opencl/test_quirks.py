@@ -1,6 +1,7 @@
 """What real drivers get wrong, or do in their own way. `make drivers` runs these on each."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,12 +10,12 @@ import pytest
 
 import armalloc as am
 from tests.planned.helpers import new_manager
-from tests.support import run_python, user_event
+from tests.support import eventually, run_python, user_event
 
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
-from armalloc.opencl._driver import device  # noqa: E402
-from armalloc.opencl._driver.fence import finish  # noqa: E402
+from armalloc.opencl._driver import device, quirks  # noqa: E402
+from armalloc.opencl._driver.fence import Fence, finish  # noqa: E402
 from armalloc.opencl._driver.quirks import corrupts_sub_buffers, misreads_images_of_parts  # noqa: E402
 from armalloc.opencl._dropin import core  # noqa: E402
 
@@ -247,6 +248,52 @@ def test_a_pool_on_pocl_s_single_threaded_device(queue):
         print(x.get().sum())
     """
     assert run_python(source, env={"POCL_DEVICES": "basic"}, timeout=60) == "8.0\n"
+
+
+def test_a_network_keeps_to_the_callers_thread_where_threads_deadlock(queue, monkeypatch):
+    monkeypatch.setattr("armalloc.runtime._backends.opencl.runs_commands_at_once", lambda _: True)
+    threads = set()
+
+    def scale(queue, x, factor, out):
+        threads.add(threading.current_thread())
+        time.sleep(0.001)  # for another thread to take a tile
+        out[:] = x * (1 / factor)
+
+    net, ones = am.Network(), np.ones(1 << 16, np.float32)
+    x = net.add_input("x", am.TensorInfo(ones.shape, ones.dtype))
+    factor = net.add_parameter("factor")
+    for _ in range(2):
+        x = net.add_layer(scale, [x, factor], halo=0)
+    net.add_output("y", x)
+    with am.Runtime(queue=queue).load(net, "GpuAcc", 3, memory_limit="200KiB") as loaded:
+        assert "tiles" in repr(loaded)
+        results = loaded.map({"x": ones, "factor": factor} for factor in (1, 2, 4))
+        assert [set(result["y"]) for result in results] == [{1}, {1 / 4}, {1 / 16}]
+        assert isinstance(loaded.submit({"x": ones, "factor": 0}).exception(), am.LayerError)
+    assert threads == {threading.current_thread()}
+
+
+def test_no_command_overtakes_a_blocking_one_where_queues_race(context, monkeypatch):
+    monkeypatch.setattr(quirks, "races_across_queues", lambda _: True)
+    context = cl.Context(context.devices)  # since a context remembers its quirks
+    home, first, second = (cl.CommandQueue(context) for _ in range(3))
+    pool, gate = Pool(home), user_event(context)
+    pool(8192).release()
+    blocks = pool(1024), pool(1024)
+    cl.enqueue_fill_buffer(home, blocks[0], b"0", 0, 1024).wait()
+    with ThreadPoolExecutor() as thread:
+        thread.submit(cl.enqueue_copy, first, blocks[0], bytes(1024), wait_for=[gate])
+        try:
+            assert eventually(lambda: is_held_back(first))
+            cl.enqueue_fill_buffer(second, blocks[1], b"1", 0, 1024)
+            assert is_held_back(second)
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+    second.finish()
+
+
+def is_held_back(queue):
+    return not Fence([queue]).wait(0.1)
 
 
 def test_a_driver_that_corrupts_sub_buffers_is_refused(context, monkeypatch):

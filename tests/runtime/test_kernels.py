@@ -112,6 +112,8 @@ def test_local_memory_and_a_parameter_by_default(queue, kernels):
     with runtime.load(one_kernel(kernels["scale"], ["factor"]), "GpuAcc") as loaded:
         with pytest.raises(am.LayerError, match=r"argument 1 is a Python int.* np\."):
             loaded.run({"x": DATA, "factor": 3})
+        with pytest.raises(am.LayerError, match="argument 1 is declared as another type"):
+            loaded.run({"x": DATA, "factor": np.int64(3)})
         assert (loaded.run({"x": DATA, "factor": np.int32(3)})["y"] == 3 * DATA).all()
 
 

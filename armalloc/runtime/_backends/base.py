@@ -85,6 +85,7 @@ class Backend(ABC):
     protected = False
     sub_buffer_alignment = 1  # of the offsets at which layers can be given a view
     cuts_buffers = False  # whether tiles may be sub-buffers, which overlap and come and go
+    allows_threads = True  # whether threads of armalloc's own may work beside the caller's
     device_bytes = 0
     layer_lock: Mutex | None = None  # lets one thread at a time into a runtime's device layers
 

@@ -15,6 +15,11 @@ import numpy as np
 import pyopencl
 from pyopencl.array import Array
 
+
+cdef enum:
+    INVALID_ARG_VALUE = -50
+    INVALID_ARG_SIZE = -51
+
 # While a parameter of these types is the same object, it has the same value.
 cdef tuple IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
 
@@ -67,7 +72,10 @@ cdef class OwnKernel:
 
     cdef int set_buffer(self, uint32_t index, buffer) except -1:
         cdef void* mem = NULL if buffer is None else <void*><uintptr_t>buffer.int_ptr
-        return check(cl.clSetKernelArg(self.handle, index, sizeof(mem), &mem), "clSetKernelArg")
+        status = cl.clSetKernelArg(self.handle, index, sizeof(mem), &mem)
+        if status in (INVALID_ARG_VALUE, INVALID_ARG_SIZE):
+            raise unfit_argument(index, "a tensor")
+        return check(status, "clSetKernelArg")
 
 
 @cython.final
@@ -189,9 +197,16 @@ cdef class KernelLaunch(Bound):
                     f"no fixed size; give it the kernel's type, as in np.float32({each!r})"
                 )
             else:
-                self.own.kernel.set_arg(index, each.data if isinstance(each, Array) else each)
+                try:
+                    self.own.kernel.set_arg(index, each.data if isinstance(each, Array) else each)
+                except pyopencl.LogicError as error:
+                    raise unfit_argument(index, f"a {type(each).__name__}") from error
         self.own.owner = self.token
         return 0
+
+
+cdef object unfit_argument(index, what):
+    return TypeError(f"the kernel's argument {index} is declared as another type than {what}")
 
 
 cdef int read_size(size, str kind, size_t* lengths) except -1:

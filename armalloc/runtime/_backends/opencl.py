@@ -15,7 +15,7 @@ from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import finish
-from armalloc.opencl._driver.quirks import tracks_overlaps
+from armalloc.opencl._driver.quirks import runs_commands_at_once, tracks_overlaps
 from armalloc.opencl._driver.status import device_allocation
 from armalloc.opencl._memory.imports import import_storage, place_of
 from armalloc.opencl._memory.shared_host import new_result_array, new_shared_array
@@ -80,6 +80,7 @@ class ClBackend(Backend):
         self._device = Device.of(queue)
         self.boxes = Boxes(self._device)
         self.cuts_buffers = not tracks_overlaps(queue.context)
+        self.allows_threads = not runs_commands_at_once(queue.device)
         self.device_bytes = queue.device.global_mem_size
         more = self.memory_manager.num_pools - 1
         self.queues = [queue, *(in_order_queue_like(queue) for _ in range(more))]

@@ -78,7 +78,8 @@ class RunStage(Op):
                     bound.clear()
                 stage = _Run(self, layout, context, views, bound)
                 stage.try_layers(check)
-                helpers = min(tiling.threads, layout.grid.count) - 1
+                allows_threads = all(each.allows_threads for each in context.backends.values())
+                helpers = min(tiling.threads, layout.grid.count) - 1 if allows_threads else 0
                 context.with_idle_contexts(helpers, stage.run_tiles)
             except Exception as error:
                 stage = None
