@@ -62,7 +62,7 @@ class Workers:
                 self._runner.enqueue(request, self._idents)
                 if self._count_running() < self.count:
                     thread = Thread(target=self._work, name="armalloc-run")
-                    self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                    self._threads = [*self._threads, thread]
                     thread.start()
         except BaseException:
             if job.future.cancel():
@@ -125,6 +125,9 @@ class Workers:
 
     def _work(self) -> None:
         self._idents.add(threading.get_ident())
+        # Not in `submit`: a Thread's death runs Python code, in which a Ctrl-C would be dropped.
+        with self._lock:
+            self._threads = [*filter(threading.Thread.is_alive, self._threads)]
         try:
             while self._run_next():
                 pass

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -375,3 +376,18 @@ def test_no_lock_is_taken_in_python_code_where_ctrl_c_would_leave_it_held():
         finally:
             sys.setprofile(None)
     assert [out["y"][0] for out in results] == [0, 1, 2, 0] and not callers
+
+
+def test_no_thread_object_dies_in_submit_where_ctrl_c_would_be_dropped():
+    """Its death calls back into Python code, from which no exception comes out."""
+    died_in = []
+
+    def watch_thread(x, out):
+        weakref.finalize(threading.current_thread(), lambda: died_in.append(threading.get_ident()))
+        copy(x, out)
+
+    with am.Runtime().load(chain(watch_thread)) as loaded:
+        for frame in frames(3):
+            loaded.submit(frame).result()
+            assert eventually(lambda: not workers())
+        assert died_in and threading.get_ident() not in died_in
