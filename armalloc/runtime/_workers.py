@@ -105,9 +105,9 @@ class Workers:
             self._runner.without_layer_lock(future.wait, SIGNAL_SECONDS)
 
     def _run_now(self, request: Request, timeout: float) -> RunFuture:
-        future = RunFuture()
+        future, runner = RunFuture(), self._runner
         try:
-            future.set_result(self._runner.execute(request, timeout))
+            future.set_result(runner.without_layer_lock(runner.execute, request, timeout))
         except Exception as error:
             future.set_exception(error)
         try:

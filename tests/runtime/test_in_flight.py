@@ -162,7 +162,8 @@ def test_map_copies_from_a_ring_only_if_it_is_too_short(load, size, num_pools):
         loaded.run({"x": ring[0]})
         transfer = loaded.bytes_copied  # on a card, of the output and of each copy that map makes
         assert [out["y"][1] for out in loaded.map(camera(ring))] == list(range(9))
-        copies = num_pools if size > num_pools else 9
+        in_flight = loaded._workers.count  # none, on a driver that threads deadlock
+        copies = in_flight if size > in_flight else 9
         assert loaded.bytes_copied == 10 * transfer + copies * (INFO.nbytes + transfer)
 
 
