@@ -51,7 +51,9 @@ def _augmented(operator: Operator) -> Operator:
                 f"{self.name!r} is {self.dtype} of shape {self.shape}, and cannot take a result "
                 f"that is {result.dtype} of shape {result.shape}; write x = x + y, not x += y"
             )
-        return result.astype(self.dtype)
+        result = result.astype(self.dtype)
+        self._network()._outdate(self)
+        return result
 
     return method
 

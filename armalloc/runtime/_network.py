@@ -103,6 +103,7 @@ class Network:
         self._outputs: dict[str, Value] = {}
         self._values: set[Value] = set()  # all but views
         self._state_names: set[str] = set()
+        self._outdated: dict[Value, list[Value]] = {}  # what `+=` and its like took, by root
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         Network.__init__(self)  # for the fields that an earlier release did not have
@@ -172,7 +173,7 @@ class Network:
             raise TraceError(f"{state.name!r} is no state; pass what add_state() returned")
         if state in self._next_values:
             raise TraceError(f"state {state.name!r} is already set; set each state once")
-        self._require_own(checked_instance(value, Value, f"the next value of {state.name!r}"))
+        self._require_readable(checked_instance(value, Value, f"the next value of {state.name!r}"))
         require_state_info(state, value.info)
         self._next_values[state] = value
 
@@ -342,7 +343,9 @@ class Network:
 
     def _operand(self, given: Any, layer: str) -> Any:
         """An array becomes a constant. None is a missing bound of `clip`."""
-        if isinstance(given, Value | Parameter):
+        if isinstance(given, Value):
+            self._require_readable(given)
+        elif isinstance(given, Parameter):
             self._require_own(given)
         elif (follows := next(values_in(given), None)) is not None:
             raise TraceError(
@@ -425,7 +428,7 @@ class Network:
         """Make `run` return `value` under `name`."""
         if checked_instance(name, str, "an output's name") in self._outputs:
             raise TraceError(f"there is already an output named {name!r}; pick another name")
-        self._require_own(checked_instance(value, Value, f"output {name!r}"))
+        self._require_readable(checked_instance(value, Value, f"output {name!r}"))
         self._outputs[name] = value
 
     def _require_new_input(self, name: str) -> None:
@@ -441,6 +444,21 @@ class Network:
             is_own = self._parameters.get(value.name) is value
         if not is_own:
             raise TraceError(f"{value.name!r} belongs to another network; add it to this one")
+
+    def _outdate(self, value: Value) -> None:
+        self._outdated.setdefault(value._root, []).append(value)
+
+    def _require_readable(self, value: Value) -> None:
+        """After `x += y`, NumPy would show the sum under every other name for those bytes."""
+        self._require_own(value)
+        start, stop = value._offset, value._offset + value.info.nbytes
+        for old in self._outdated.get(value._root, ()):
+            if max(start, old._offset) < min(stop, old._offset + old.info.nbytes):
+                raise TraceError(
+                    f"{value.name!r} is used after += or its like was applied to {old.name!r}. "
+                    "That makes a new value, and other names keep the old one, unlike in NumPy. "
+                    "Write x = x + y, and use or return the new x"
+                )
 
 
 def _result_types(name: str, trial: Callable[..., Any], operands: list[Any]) -> list[np.dtype[Any]]:

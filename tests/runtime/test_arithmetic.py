@@ -138,13 +138,25 @@ def test_a_chain_takes_one_buffer_whichever_side_its_results_are_on():
 
 def test_augmented_assignment_names_a_new_value_of_the_same_type():
     def function(x):
-        before = x
-        x += np.float64(1)
-        return x * before
+        top, bottom = x[:3], x[3:]
+        top += np.float64(1)
+        bottom *= top
+        return bottom
 
-    assert_same(run(function, DATA), (DATA + 1) * DATA)
+    assert_same(run(function, DATA), function(DATA.copy()))
     with pytest.raises(am.TraceError, match=r"write x = x \+ y"):
         run(lambda x: operator.itruediv(x, 2), np.arange(3))
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(2, 4), 3])
+def test_a_value_that_numpy_would_have_changed_is_refused(part):
+    net = am.Network()
+    state = net.add_state("total", DATA)
+    changed = operator.iadd(state[part], 1)
+    for use in (np.sqrt, lambda x: net.add_output("y", x[3:]), lambda x: net.set_state(x, x)):
+        with pytest.raises(am.TraceError, match=r"is used after \+="):
+            use(state)
+    net.set_state(state, DATA + changed[:1])
 
 
 def test_arithmetic_runs_on_the_host_in_a_load_on_the_device(context):
