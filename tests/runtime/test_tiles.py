@@ -66,6 +66,14 @@ def test_a_small_network_is_not_cut():
     assert "tiles" not in repr(am.Runtime().load(chain((smooth, 1), (np.sqrt, None))))
 
 
+@pytest.mark.parametrize("limit", [1 << 20, 1 << 22])
+def test_a_host_layer_beside_a_device_gets_tiles_that_use_the_limit(queue, limit):
+    layers = [(smooth, {"halo": 1, "backend": "CpuAcc"})] * 3
+    net = chain(*layers, info=am.TensorInfo((2000, 1000), np.float32))
+    with am.Runtime(queue=queue).load(net, "GpuAcc", memory_limit=limit) as loaded:
+        assert limit / 8 < loaded.pool_bytes < limit
+
+
 @pytest.mark.parametrize("shape", [(1024, 1024), (1 << 20,), (3, 512, 1024), (1, 1 << 20)])
 def test_large_arithmetic_is_cut_and_copies_nothing(shape):
     info = am.TensorInfo(shape, np.float32)

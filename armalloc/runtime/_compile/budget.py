@@ -95,7 +95,10 @@ def compile_network(network: Network, target: Target, budget: Budget) -> Program
             return program
         if not larger:
             raise _too_little(program, schedule, budget, size)
-        for_stage = math.floor(max(larger) - max(size - room, abs(max(larger)) / 10))
+        most, excess = max(larger), float(size - room)
+        if most > 0:  # the guessed temporaries shrink with the tile, and take their part
+            excess *= most / (most + size - pool)
+        for_stage = math.floor(most - max(excess, abs(most) / 10))
 
 
 def _temporaries(body: Body) -> int:
