@@ -74,6 +74,13 @@ cdef inline PyDataMemAllocator* original_for(void* context) noexcept nogil:
     return &originals[context != NULL]
 
 
+cdef inline void expect(size_t size) noexcept nogil:
+    """The C library keeps what a driver frees, so the array must come afterwards to reuse it."""
+    if size >= LARGE and is_counted[HOST]:
+        with gil:
+            make_room(size, HOST)
+
+
 cdef inline void note(void* address, size_t size) noexcept nogil:
     if running[HOST]:
         with gil:
@@ -90,12 +97,14 @@ cdef inline void note(void* address, size_t size) noexcept nogil:
 
 
 cdef void* observed_malloc(void* context, size_t size) noexcept nogil:
+    expect(size)
     cdef void* address = original_for(context).malloc(context, size)
     note(address, size)
     return address
 
 
 cdef void* observed_calloc(void* context, size_t count, size_t item_size) noexcept nogil:
+    expect(count * item_size)
     cdef void* address = original_for(context).calloc(context, count, item_size)
     note(address, count * item_size)
     return address

@@ -147,6 +147,23 @@ def test_a_trim_inside_numpys_allocator_runs_no_python(context):
     assert run_python(PRELUDE + textwrap.dedent(source)) == "[] 0\n"
 
 
+def test_an_array_reuses_the_memory_that_its_trim_gives_to_the_c_library(context):
+    if context.devices[0].platform.name != "Portable Computing Language":
+        pytest.skip("other drivers take their memory in other ways")
+    source = f"""
+        import armalloc.opencl
+        armalloc.opencl.install()
+        cl.enqueue_fill_buffer(queue, cla.empty(queue, {24 * MIB}, "u1").data, b"1", 0, {24 * MIB})
+        queue.finish()
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+        before = resident()
+        array = np.ones({23 * MIB}, "u1")
+        print(resident() - before < {12 * MIB})
+    """
+    keeps_all = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    assert run_python(PRELUDE + textwrap.dedent(source), env=keeps_all) == "True\n"
+
+
 def test_a_forked_child_trims_no_pool():
     source = f"""
         import os, warnings, armalloc.opencl
