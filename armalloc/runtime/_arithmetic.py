@@ -51,7 +51,7 @@ def _augmented(operator: Operator) -> Operator:
                 f"{self.name!r} is {self.dtype} of shape {self.shape}, and cannot take a result "
                 f"that is {result.dtype} of shape {result.shape}; write x = x + y, not x += y"
             )
-        result = result.astype(self.dtype)
+        result = result.astype(self.dtype, copy=False)
         self._network()._outdate(self)
         return result
 
@@ -106,9 +106,9 @@ class Arithmetic:
     __hash__ = object.__hash__
 
     def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> "Value":
-        """Converted as by an array's `astype`. A value never changes, so `copy` has no effect."""
+        """Converted as by an array's `astype`. Without `copy`, the same type adds no layer."""
         trial = partial(np.ndarray.astype, dtype=dtype, casting=casting)
-        if dtype is not None and self.info.dtype == dtype:
+        if not copy and dtype is not None and self.info.dtype == dtype:
             return self  # type: ignore[return-value]
         result: Value = self._apply("astype", trial, _elementwise.astype, [self], {})
         return result

@@ -148,6 +148,15 @@ def test_augmented_assignment_names_a_new_value_of_the_same_type():
         run(lambda x: operator.itruediv(x, 2), np.arange(3))
 
 
+def test_astype_gives_a_value_that_can_change_apart_from_its_source():
+    def function(x):
+        y = x.astype(x.dtype)
+        y += 1
+        return x * y
+
+    assert_same(run(function, DATA), function(DATA))
+
+
 @pytest.mark.parametrize("part", [slice(None), slice(2, 4), 3])
 def test_a_value_that_numpy_would_have_changed_is_refused(part):
     net = am.Network()
