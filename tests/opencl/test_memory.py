@@ -345,6 +345,21 @@ def test_chained_sub_buffers_wait_for_their_queue_and_go_youngest_first(cl, cont
     assert eventually(lambda: len(destroyed) == 4)
 
 
+def test_threads_that_come_at_once_get_one_private_queue(context, monkeypatch):
+    """With two, a thread could enqueue on one and wait for the other."""
+    from armalloc.opencl._driver import device as module
+
+    device, make, seen = module.Device(context, context.devices[0]), module.new_private_queue, []
+
+    def let_another_thread_in(*arguments):
+        monkeypatch.setattr(module, "new_private_queue", make)
+        seen.append(device.queue)
+        return make(*arguments)
+
+    monkeypatch.setattr(module, "new_private_queue", let_another_thread_in)
+    assert device.queue is seen[0]
+
+
 def test_a_full_device_is_tried_again_after_a_collection(queue, monkeypatch):
     from armalloc.opencl import ClAllocator
 

@@ -148,7 +148,9 @@ class Device:
     @cached_property
     def queue(self) -> cl.CommandQueue:
         """For set-up work, which must not wait behind the user's kernels."""
-        return new_private_queue(self.context, self._device)
+        # Several threads may be here at once. Each must wait on the queue that it enqueued on.
+        made = new_private_queue(self.context, self._device)
+        return cast(cl.CommandQueue, vars(self).setdefault("queue", made))
 
     @property
     def is_host_cpu(self) -> bool:
