@@ -1,6 +1,7 @@
 """NVIDIA's rules: sub-buffers are made apart from commands, and are destroyed youngest first."""
 
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,6 +50,32 @@ def test_a_later_import_goes_before_those_that_still_wait(context, own, earlier)
     assert destroyed == []
     del last
     assert eventually(lambda: len(destroyed) == len(earlier) + 1)
+
+
+@pytest.mark.parametrize("moment", ["call", "return"])
+def test_an_import_may_come_while_the_last_one_goes(context, own, moment):
+    whole, destroyed, later = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), [], []
+
+    def as_another_thread(frame, event, _):
+        in_finalizer = frame.f_code.co_name == "__del__" and frame.f_globals is vars(sub_buffers)
+        if event == moment and in_finalizer and not later:
+            later.append(watched_import(own, whole, 2, destroyed))
+
+    with blocked(own):
+        earlier = watched_import(own, whole, 1, destroyed)
+        sys.setprofile(as_another_thread)
+        try:
+            del earlier
+        finally:
+            sys.setprofile(None)
+    own.finish()
+    assert later
+    later.append(watched_import(own, whole, 3, destroyed))
+    with blocked(own):
+        later.clear()
+        time.sleep(0.05)
+        assert destroyed == []
+    assert eventually(lambda: len(destroyed) == 3)
 
 
 def test_the_parts_of_a_region_go_only_with_it(own):

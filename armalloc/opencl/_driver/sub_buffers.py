@@ -21,7 +21,7 @@ from armalloc.opencl._driver.deferred_release import (
     reap,
 )
 from armalloc.opencl._driver.extensions import wrap_buffer
-from armalloc.opencl._driver.interception import track
+from armalloc.opencl._driver.interception import Tracker, track
 from armalloc.opencl._driver.quirks import tracks_overlaps
 
 # Both are by the parent's handle, and only for drivers that need chains.
@@ -38,6 +38,7 @@ class _Chain:
         self.links: set[int] = set()  # by handle
         self._youngest: cl.Buffer | None = None
         self.awaited: list[cl.CommandQueue] = []  # since its last factory died
+        self.may_die_busy = False
 
     def link(self, part: cl.Buffer) -> None:
         if self._youngest is not None:
@@ -54,21 +55,15 @@ def _let_go_if_idle(parent: cl.Buffer) -> None:
 
 
 class SubBufferFactory:
-    _chain: _Chain
     _chained = False
-    # Whether even a lone sub-buffer must wait for the queues, since a later one may overlap it.
-    may_die_busy = False
 
     @staticmethod
     def of(parent: cl.Buffer, queues: Iterable[cl.CommandQueue]) -> "SubBufferFactory":
-        factory = (ChainedFactory if tracks_overlaps(parent.context) else SubBufferFactory)(parent)
-        if factory._chained:
-            if shared := _shared.get(parent.int_ptr):
-                factory = shared
-            else:
-                _let_go_if_idle(parent)
-                factory._chain = _chains.setdefault(parent.int_ptr, factory._chain)
-                factory = _shared.setdefault(parent.int_ptr, factory)
+        if tracks_overlaps(parent.context):
+            key = parent.int_ptr
+            factory = _shared.get(key) or _shared.setdefault(key, ChainedFactory(parent))
+        else:
+            factory = SubBufferFactory(parent)
         for queue in queues:
             factory.tracker.add(queue)
         return factory
@@ -81,6 +76,10 @@ class SubBufferFactory:
     @property
     def chain_length(self) -> int:
         return len(self._chain.links)
+
+    def expect_busy_death(self) -> None:
+        """Make even a lone sub-buffer wait for the queues, since a later one may overlap it."""
+        self._chain.may_die_busy = True
 
     def create(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """A new sub-buffer. Drop it and never release it, and let it refer to nothing."""
@@ -115,16 +114,32 @@ class SubBufferFactory:
 
 
 class ChainedFactory(SubBufferFactory):
-    """Only this kind has a finalizer, so that a pool can drop the others inside an allocator."""
+    """Only this kind ends in a finalizer, so a pool can drop the others inside an allocator."""
 
     _chained = True
+
+    def __init__(self, parent: cl.Buffer) -> None:
+        super().__init__(parent)
+        _let_go_if_idle(parent)
+        self._chain = _chains.setdefault(parent.int_ptr, self._chain)
+        self._keeper = _ChainKeeper(parent, self.tracker, self._chain)
+
+
+class _ChainKeeper:
+    """Keeps a chain after its factory's death, until the queues have caught up.
+
+    This cannot be the factory's own finalizer: while that ran, `_shared` would still hand it out.
+    """
+
+    def __init__(self, parent: cl.Buffer, tracker: Tracker, chain: _Chain) -> None:
+        self._parent, self._tracker, self._chain = parent, tracker, chain
 
     @finalizer
     def __del__(self, retire: Callable[..., None] = keep_until_idle) -> None:  # globals go at exit
         if not hasattr(self, "_chain"):  # Ctrl-C cut `__init__` short, or this is a repeat
             return
-        if self.chain_length > (0 if self.may_die_busy else 1):
-            queues = self.tracker.queues()  # first: Ctrl-C can strike after any call
+        if len(self._chain.links) > (0 if self._chain.may_die_busy else 1):
+            queues = self._tracker.queues()  # first: Ctrl-C can strike after any call
             self._chain.awaited, last = queues, [self._chain]
             del self._chain
             retire(queues, last)

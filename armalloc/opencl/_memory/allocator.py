@@ -129,5 +129,5 @@ class ClAllocator(IAllocator):
     def _import(self, memory: Any, size: int, alignment: int, writable: bool = True) -> ClStorage:
         storage = import_storage(self._queue, memory, size, alignment, writable)
         storage.take_from_owner()
-        storage.factory.may_die_busy = True  # nothing waits for a tensor that is merely dropped
+        storage.factory.expect_busy_death()  # nothing waits for a tensor that is merely dropped
         return storage
