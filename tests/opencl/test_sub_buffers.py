@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from tests.support import eventually, skip_where_threads_deadlock
 cl = pytest.importorskip("pyopencl")
 from armalloc.memory._host_bytes import Lease  # noqa: E402
 from armalloc.opencl import ClAllocator  # noqa: E402
-from armalloc.opencl._driver import quirks, sub_buffers, tracking  # noqa: E402
+from armalloc.opencl._driver import deferred_release, quirks, sub_buffers, tracking  # noqa: E402
 from armalloc.opencl._driver.deferred_release import DeferredRelease  # noqa: E402
 
 QUEUED = cl.command_execution_status.QUEUED
@@ -76,6 +77,30 @@ def test_an_import_may_come_while_the_last_one_goes(context, own, moment):
         time.sleep(0.05)
         assert destroyed == []
     assert eventually(lambda: len(destroyed) == 3)
+
+
+def test_a_new_chain_waits_until_the_last_is_destroyed(context, own, monkeypatch):
+    whole, destroyed = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096), []
+    tensors = [watched_import(own, whole, size, destroyed) for size in (1, 2)]
+    handles = [cl.Buffer.from_int_ptr(tensors[1].buffer.int_ptr)]  # as in a wrapper that is dying
+    del tensors
+    monkeypatch.setattr(deferred_release, "DESTRUCTION_SECONDS", 20)
+    threading.Timer(0.2, handles.clear).start()
+    later = watched_import(own, whole, 3, destroyed)
+    assert not handles
+    assert eventually(lambda: sorted(destroyed) == [1, 2])
+    del later
+
+
+def test_a_new_chain_does_not_wait_for_the_caller_s_sub_buffers(context, own, monkeypatch):
+    whole, destroyed = cl.Buffer(context, cl.mem_flags.READ_WRITE, 8192), []
+    parts = [whole.get_sub_region(origin, 2048) for origin in (0, 4096)]
+    monkeypatch.setattr(deferred_release, "DESTRUCTION_SECONDS", 20)
+    start = time.monotonic()
+    for _ in range(2):
+        tensors = [watched_import(own, part, 100, destroyed) for part in parts]
+        del tensors
+    assert time.monotonic() - start < 10
 
 
 def test_the_parts_of_a_region_go_only_with_it(own):

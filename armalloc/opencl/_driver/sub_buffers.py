@@ -3,7 +3,8 @@
 NVIDIA's driver (seen in 580) crashes when overlapping sub-buffers that have been used are destroyed
 in any order but youngest first, or while a command on one of them is pending. So there, none goes
 before its factory has and the queues have caught up. Each then keeps the one before it, until the
-driver reports it destroyed. A new factory carries on a chain that is still waiting to go.
+driver reports it destroyed. A new factory carries on a chain that is still waiting to go, and waits
+for one that has begun to go.
 """
 
 import threading
@@ -24,23 +25,44 @@ from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.interception import Tracker, track
 from armalloc.opencl._driver.quirks import tracks_overlaps
 
-# Both are by the parent's handle, and only for drivers that need chains.
+# These are by the parent's handle, and only for drivers that need chains.
 _shared: "WeakValues[int, SubBufferFactory]" = WeakValues()
 _chains: "WeakValues[int, _Chain]" = WeakValues()
+_remains: "WeakValues[int, _Remains]" = WeakValues()
+
+
+class _Remains:
+    """Outlives a chain until the driver has destroyed its sub-buffers."""
+
+    # The release of the last to go. A caller's sub-buffer may stay for long and keeps those before
+    # it, so only later ones count.
+    last: DeferredRelease | None = None
 
 
 class _Chain:
     """The sub-buffers of one parent that are kept. A link keeps the one before it."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # guards the three fields below
+        self.lock = threading.RLock()  # guards the four fields below
         self.windows: dict[tuple[int, ...], cl.Buffer] = {}
         self.links: set[int] = set()  # by handle
         self._youngest: cl.Buffer | None = None
+        self._remains: _Remains | None = None
         self.awaited: list[cl.CommandQueue] = []  # since its last factory died
         self.may_die_busy = False
 
-    def link(self, part: cl.Buffer) -> None:
+    def follow(self, remains: _Remains) -> None:
+        """Wait for what is left of the parent's previous chain, since its sub-buffers are older."""
+        with self.lock:
+            if self._remains is None:
+                if remains.last is not None:
+                    remains.last.wait()
+                remains.last, self._remains = None, remains
+
+    def link(self, part: cl.Buffer, is_callers: bool = False) -> None:
+        remains = self._remains
+        assert remains is not None
+        remains.last = None if is_callers else remains.last or DeferredRelease(part, remains)
         if self._youngest is not None:
             DeferredRelease(part, self._youngest)
         self._youngest = part
@@ -95,7 +117,7 @@ class SubBufferFactory:
         with chain.lock:
             is_new = part.int_ptr not in chain.links and (origin, size, 0) not in chain.windows
             if self._chained and is_new:
-                chain.link(wrap_buffer(part.int_ptr))
+                chain.link(wrap_buffer(part.int_ptr), is_callers=True)
 
     def create_or_share(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """As `create`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
@@ -122,6 +144,7 @@ class ChainedFactory(SubBufferFactory):
         super().__init__(parent)
         _let_go_if_idle(parent)
         self._chain = _chains.setdefault(parent.int_ptr, self._chain)
+        self._chain.follow(_remains.setdefault(parent.int_ptr, _Remains()))
         self._keeper = _ChainKeeper(parent, self.tracker, self._chain)
 
 
