@@ -14,6 +14,7 @@ cdef class Ticket:
 cdef class Mutex:
     cdef str what
     cdef list tickets  # oldest first, and the first holds the mutex. The critical section guards it
+    cdef object __weakref__
 
     cdef Ticket enqueue(self, bint for_this_thread, bint is_ready)
     cdef int wait(self, Ticket ticket, double deadline, bint only_until_ready) except -1

@@ -12,7 +12,6 @@ from armalloc.memory._custom import CustomAllocatorWrapper, ICustomAllocator
 from armalloc.runtime._backends.base import Backend
 from armalloc.runtime._backends.host import HostBackend
 from armalloc.runtime._managers import MemoryAffinity, NeonMemoryManager
-from armalloc.runtime._mutex import Mutex
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 class RegisteredBackend(ABC):
     """A backend as the registry has it. Only `use_custom_memory_allocator` is public."""
 
-    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: Mutex) -> None:
+    def __init__(self, queue: "cl.CommandQueue | None") -> None:
         self._custom_allocator: ICustomAllocator | None = None
 
     def use_custom_memory_allocator(self, allocator: ICustomAllocator) -> None:
@@ -58,9 +57,8 @@ class CpuAcc(RegisteredBackend):
 class GpuAcc(RegisteredBackend):
     """Layers enqueue OpenCL work. It loads pyopencl only once it is given a queue, or used."""
 
-    def __init__(self, queue: "cl.CommandQueue | None", layer_lock: Mutex) -> None:
-        super().__init__(queue, layer_lock)
-        self._layer_lock = layer_lock
+    def __init__(self, queue: "cl.CommandQueue | None") -> None:
+        super().__init__(queue)
         self._queue_lock = threading.Lock()  # so that two first loads share one context
         self._own_queue = None
         if queue is not None:
@@ -90,10 +88,10 @@ class GpuAcc(RegisteredBackend):
 
         custom = self._custom_allocator
         allocator = ClAllocator(self._queue) if custom is None else self._wrap(custom)
-        return ClBackend(allocator, self._layer_lock, affinity, num_pools, time_limit)
+        return ClBackend(allocator, affinity, num_pools, time_limit)
 
 
-Factory = Callable[["cl.CommandQueue | None", Mutex], RegisteredBackend]
+Factory = Callable[["cl.CommandQueue | None"], RegisteredBackend]
 
 
 class BackendRegistry(Uncopyable):
@@ -101,7 +99,6 @@ class BackendRegistry(Uncopyable):
 
     def __init__(self, queue: "cl.CommandQueue | None" = None) -> None:
         self._queue = queue
-        self._layer_lock = Mutex("the layer lock")  # one for all, as their layers may share Kernels
         self._entries: dict[str, tuple[Factory, RegisteredBackend]] = {}
         self.register("CpuAcc", CpuAcc)
         self.register("GpuAcc", GpuAcc)
@@ -117,7 +114,7 @@ class BackendRegistry(Uncopyable):
             raise StateError(f"backend {backend_id!r} is already registered; deregister it first")
         if factory not in (CpuAcc, GpuAcc):
             raise TraceError(f"{factory!r} is no backend factory; take one from get_factory()")
-        self._entries[backend_id] = (factory, factory(self._queue, self._layer_lock))
+        self._entries[backend_id] = (factory, factory(self._queue))
 
     def deregister(self, backend_id: str) -> None:
         """Remove a backend, if it is there, and its allocator with it."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Runtime(Uncopyable):
-    """Backends and their allocators. Runtimes share no state.
+    """Backends and their allocators. Runtimes share neither.
 
     GpuAcc runs on `queue`, or else on the device that PYOPENCL_CTX picks. With `protected_mode`,
     only backends that have a DMA_BUF_PROTECTED allocator load networks.

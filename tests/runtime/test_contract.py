@@ -10,7 +10,7 @@ import pytest
 import armalloc as am
 from armalloc.runtime._backends.host_copy import copy_array
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
-from tests.support import interruptions, user_event
+from tests.support import interruptions, skip_where_threads_deadlock, user_event
 
 
 def test_two_runtimes_keep_their_own_memory(load, no_collector):
@@ -26,7 +26,13 @@ def test_two_runtimes_keep_their_own_memory(load, no_collector):
     assert (mine.live, theirs.live, theirs.calls) == (set(), held, calls)
 
 
-def test_two_runtimes_are_inside_their_layers_at_once(load):
+@pytest.mark.parametrize("backend", ["CpuAcc", "GpuAcc"])
+def test_two_runtimes_are_inside_their_layers_at_once(backend, request):
+    def load(net):
+        return am.Runtime().load(net, backend)  # each makes a context of its own
+
+    if backend == "GpuAcc":
+        skip_where_threads_deadlock(request.getfixturevalue("queue"))
     meeting = threading.Barrier(2, timeout=20)
     net = chain(copy, lambda *arguments: (meeting.wait(), copy(*arguments)))
     with load(net) as first, load(net) as second, ThreadPoolExecutor(1) as threads:

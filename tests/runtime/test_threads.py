@@ -9,7 +9,7 @@ import pytest
 
 import armalloc as am
 from tests.runtime.conftest import DATA, Counting, chain, copy
-from tests.support import eventually, user_event
+from tests.support import eventually, skip_where_threads_deadlock, user_event
 
 
 def test_as_many_runs_as_pools_proceed_at_once():
@@ -49,6 +49,28 @@ def test_opencl_runs_have_their_own_queues_and_take_turns_in_layers(queue):
     with loaded, ThreadPoolExecutor(3) as threads:
         for out in threads.map(loaded.run, [{"x": x}] * 3):
             assert (out["y"] == DATA).all()
+
+
+def test_runtimes_of_one_context_take_turns_in_layers(context, queue):
+    """pyopencl gives them the same kernel objects for arithmetic on Arrays."""
+    import pyopencl as cl
+
+    skip_where_threads_deadlock(queue)
+    inside, meeting = threading.Lock(), threading.Barrier(2, timeout=20)
+
+    def layer(queue, x, out):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.05)
+        copy(queue, x, out)
+        inside.release()
+
+    def run(_):
+        with am.Runtime(queue=cl.CommandQueue(context)).load(chain(layer), "GpuAcc") as loaded:
+            meeting.wait()
+            return loaded.run({"x": DATA})["y"]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all((y == DATA).all() for y in threads.map(run, range(2)))
 
 
 @pytest.mark.parametrize("num_pools", [1, 2])

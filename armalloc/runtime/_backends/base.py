@@ -87,7 +87,7 @@ class Backend(ABC):
     cuts_buffers = False  # whether tiles may be sub-buffers, which overlap and come and go
     allows_threads = True  # whether threads of armalloc's own may work beside the caller's
     device_bytes = 0
-    layer_lock: Mutex | None = None  # lets one thread at a time into a runtime's device layers
+    layer_lock: Mutex | None = None  # lets one thread at a time into an OpenCL context's layers
 
     def __init__(self, memory_manager: BaseMemoryManager) -> None:
         self.memory_manager = memory_manager

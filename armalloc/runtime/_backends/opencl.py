@@ -11,6 +11,7 @@ from pyopencl.array import Array
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, StateError, TraceError
 from armalloc.memory._storage import MappableView
+from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl import ClAllocator, ClCustomAllocatorWrapper
 from armalloc.opencl._driver.device import Device, in_order_queue_like
 from armalloc.opencl._driver.extensions import wrap_buffer
@@ -36,6 +37,9 @@ from armalloc.runtime._mutex import Mutex
 
 _MOST_SUB_BUFFERS = 256  # of one buffer, on a driver whose sub-buffers must all die together
 
+# By context. pyopencl gives all its users the same kernel objects, which are not thread-safe.
+_layer_locks: "WeakValues[int, Mutex]" = WeakValues()
+
 
 class _ArrayImport(Import):
     """Keeps a pyopencl Array alive. Runs use one directly, as it needs no set-up."""
@@ -57,7 +61,6 @@ class ClBackend(Backend):
     def __init__(
         self,
         allocator: ClAllocator,
-        layer_lock: Mutex,
         affinity: MemoryAffinity | None,
         num_pools: int,
         time_limit: float | None,
@@ -73,10 +76,10 @@ class ClBackend(Backend):
             affinity = MemoryAffinity.BUFFER
         affinity = MemoryAffinity.OFFSET if affinity is None else affinity
         super().__init__(ClMemoryManager(allocator, affinity, num_pools, time_limit))
-        self.layer_lock = layer_lock
         self.sub_buffer_alignment = allocator.alignment
         self._queue = queue = allocator.queue
         self._context = queue.context.int_ptr
+        self.layer_lock = _layer_locks.setdefault(self._context, Mutex("the layer lock"))
         self._device = Device.of(queue)
         self.boxes = Boxes(self._device)
         self.cuts_buffers = not tracks_overlaps(queue.context)
