@@ -112,6 +112,22 @@ def test_the_parts_of_a_region_go_only_with_it(own):
     assert eventually(lambda: destroyed == [1])
 
 
+def test_the_caller_s_sub_buffers_keep_no_more_windows_with_each_import(context, own):
+    whole, destroyed = cl.Buffer(context, cl.mem_flags.READ_WRITE, 8192), []
+    parts = [whole.get_sub_region(origin, 2048) for origin in (0, 4096)]
+    for _ in range(10):
+        tensors = [watched_import(own, part, 100, destroyed) for part in parts]
+        del tensors
+        assert eventually(lambda: not sub_buffers._chains.get(whole.int_ptr))
+    assert eventually(lambda: len(destroyed) >= 19, 5)
+    for index, part in enumerate(parts):
+        DeferredRelease(part, Lease(destroyed.append, index))
+    tensors = [watched_import(own, part, 50, destroyed) for part in parts]
+    del parts, part, tensors
+    assert eventually(lambda: len(destroyed) == 24)
+    assert destroyed[19:21] == [50, 50]
+
+
 def test_a_caller_s_sub_buffer_outlives_the_window_within_it(own):
     region, destroyed = ClAllocator(own, "device").make_region(4096), []
     part = region.buffer.get_sub_region(0, 2048)

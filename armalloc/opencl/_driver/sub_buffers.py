@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 import pyopencl as cl
 
 from armalloc._native.finalizer import finalizer
+from armalloc.memory._host_bytes import Lease
 from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.deferred_release import (
     DeferredRelease,
@@ -29,6 +30,7 @@ from armalloc.opencl._driver.quirks import tracks_overlaps
 _shared: "WeakValues[int, SubBufferFactory]" = WeakValues()
 _chains: "WeakValues[int, _Chain]" = WeakValues()
 _remains: "WeakValues[int, _Remains]" = WeakValues()
+_linked_before: set[int] = set()  # the handles of callers' sub-buffers, until they are destroyed
 
 
 class _Remains:
@@ -43,10 +45,11 @@ class _Chain:
     """The sub-buffers of one parent that are kept. A link keeps the one before it."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # guards the four fields below
+        self.lock = threading.RLock()  # guards the five fields below
         self.windows: dict[tuple[int, ...], cl.Buffer] = {}
         self.links: set[int] = set()  # by handle
-        self._youngest: cl.Buffer | None = None
+        self._older: list[cl.Buffer] = []  # a caller's, from before it. The first link keeps them.
+        self._youngest: object = self._older
         self._remains: _Remains | None = None
         self.awaited: list[cl.CommandQueue] = []  # since its last factory died
         self.may_die_busy = False
@@ -63,10 +66,20 @@ class _Chain:
         remains = self._remains
         assert remains is not None
         remains.last = None if is_callers else remains.last or DeferredRelease(part, remains)
-        if self._youngest is not None:
-            DeferredRelease(part, self._youngest)
+        DeferredRelease(part, self._youngest)
         self._youngest = part
         self.links.add(part.int_ptr)
+
+    def adopt(self, part: cl.Buffer) -> None:
+        """A caller's sub-buffer is linked once, or it would keep the links of every chain."""
+        reap()  # the handle may be one that was just destroyed
+        if part.int_ptr in _linked_before:
+            self._older.append(part)
+            self.links.add(part.int_ptr)
+        else:
+            DeferredRelease(part, Lease(_linked_before.discard, part.int_ptr))
+            _linked_before.add(part.int_ptr)
+            self.link(part, is_callers=True)
 
 
 def _let_go_if_idle(parent: cl.Buffer) -> None:
@@ -117,7 +130,7 @@ class SubBufferFactory:
         with chain.lock:
             is_new = part.int_ptr not in chain.links and (origin, size, 0) not in chain.windows
             if self._chained and is_new:
-                chain.link(wrap_buffer(part.int_ptr), is_callers=True)
+                chain.adopt(wrap_buffer(part.int_ptr))
 
     def create_or_share(self, origin: int, size: int, flags: int = 0) -> cl.Buffer:
         """As `create`, but equal requests may share a sub-buffer, rather than lengthen a chain."""
