@@ -15,7 +15,7 @@ from tests.support import eventually, run_python, user_event
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
 from armalloc.opencl._driver import device, quirks  # noqa: E402
-from armalloc.opencl._driver.fence import Fence, finish  # noqa: E402
+from armalloc.opencl._driver.fence import finish  # noqa: E402
 from armalloc.opencl._driver.quirks import corrupts_sub_buffers, misreads_images_of_parts  # noqa: E402
 from armalloc.opencl._dropin import core  # noqa: E402
 
@@ -281,19 +281,14 @@ def test_no_command_overtakes_a_blocking_one_where_queues_race(context, monkeypa
     pool(8192).release()
     blocks = pool(1024), pool(1024)
     cl.enqueue_fill_buffer(home, blocks[0], b"0", 0, 1024).wait()
+    references = first.reference_count
     with ThreadPoolExecutor() as thread:
         thread.submit(cl.enqueue_copy, first, blocks[0], bytes(1024), wait_for=[gate])
-        try:
-            assert eventually(lambda: is_held_back(first))
-            cl.enqueue_fill_buffer(second, blocks[1], b"1", 0, 1024)
-            assert is_held_back(second)
-        finally:
-            gate.set_status(cl.command_execution_status.COMPLETE)
-    second.finish()
-
-
-def is_held_back(queue):
-    return not Fence([queue]).wait(0.1)
+        eventually(lambda: first.reference_count > references)  # the call has begun
+        time.sleep(0.1)
+        threading.Timer(0.5, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+        cl.enqueue_copy(second, blocks[1], bytes(1024))
+        assert gate.command_execution_status == cl.command_execution_status.COMPLETE
 
 
 def test_a_driver_that_corrupts_sub_buffers_is_refused(context, monkeypatch):
