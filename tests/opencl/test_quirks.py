@@ -1,5 +1,6 @@
 """What real drivers get wrong, or do in their own way. `make drivers` runs these on each."""
 
+import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 
 import armalloc as am
 from tests.planned.helpers import new_manager
-from tests.support import eventually, run_python, user_event
+from tests.support import eventually, run_python, skip_where_threads_deadlock, user_event
 
 cl = pytest.importorskip("pyopencl")
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
@@ -289,6 +290,39 @@ def test_no_command_overtakes_a_blocking_one_where_queues_race(context, monkeypa
         threading.Timer(0.5, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
         cl.enqueue_copy(second, blocks[1], bytes(1024))
         assert gate.command_execution_status == cl.command_execution_status.COMPLETE
+
+
+def test_launches_on_two_regions_run_in_one_order_where_queues_race(context, queue, monkeypatch):
+    """Threads name the regions in opposite orders, and call the driver without the GIL."""
+    skip_where_threads_deadlock(queue)
+    monkeypatch.setattr(quirks, "races_across_queues", lambda _: True)
+    context = cl.Context(context.devices)
+    home = cl.CommandQueue(context)
+    source = """__kernel void count(volatile __global float *a, volatile __global float *b) {
+        float x = a[0], y = b[0];
+        for (int i = 0; i < 20000; i++) a[1] += i;
+        a[0] = x + 1, b[0] = y + 1;
+    }"""
+    program = cl.Program(context, source).build()
+    blocks = [Pool(home)(PICTURE.nbytes) for _ in range(2)]
+    kernels = [cl.Kernel(program, "count") for _ in range(4)]
+    for index, kernel in enumerate(kernels):
+        kernel.set_args(blocks[index % 2], blocks[1 - index % 2])
+    for block in blocks:
+        cl.enqueue_copy(home, block, PICTURE)
+    enqueue, meeting = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel, threading.Barrier(4)
+
+    def launch(kernel):
+        own, one = cl.CommandQueue(context), ctypes.byref(ctypes.c_size_t(1))
+        handles = ctypes.c_void_p(own.int_ptr), ctypes.c_void_p(kernel.int_ptr)
+        meeting.wait(20)
+        for _ in range(100):
+            assert not enqueue(*handles, 1, None, one, None, 0, None, None)
+        finish(own)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(launch, kernels))
+    assert [read(home, block)[0, 0] for block in blocks] == [400, 400]
 
 
 def test_a_driver_that_corrupts_sub_buffers_is_refused(context, monkeypatch):

@@ -289,9 +289,13 @@ static cl_int take_turn(Buffer *buffer, cl_command_queue handle, Waiter **waiter
     Queue *queue = hold_queue(handle), *earlier = NULL;
     lock();
     if (!queue) return OUT_OF_HOST_MEMORY;
-    await_calls(region);
+    const Waiter *holder = *waiters;
+    while (holder && !holder->turn) holder = holder->next;
+    uint64_t turn = holder ? 0 : await_turn();
     int quirks = region->quirks;
     cl_int status = begin_call(buffer, waiters);
+    if (status) end_turn(turn);
+    else (*waiters)->turn = turn; /* later waiters end before it, so the turn covers them all */
     if (!status && !queue->is_ignored) earlier = region->caller, region->caller = share(queue);
     unlock();
     if (earlier && earlier != queue) status = order(queue_handle(earlier), handle, quirks);
@@ -337,7 +341,7 @@ cl_int before_launch(cl_command_queue queue, cl_kernel handle, Waiter **waiters)
 
 cl_int after(cl_command_queue queue, Waiter *waiter, cl_int status) {
     for (Waiter *next; waiter; waiter = next) {
-        if (waiter->buffer) end_call(waiter->buffer);
+        if (waiter->buffer) end_call(waiter);
         /* The command cannot be taken back, so if it cannot be ordered, it must end first. */
         else if (!status && order(queue, queue_handle(waiter->queue), waiter->quirks))
             real(queue)->clFinish(queue);

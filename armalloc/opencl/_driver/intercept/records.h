@@ -71,6 +71,7 @@ typedef struct Waiter {
     Queue *queue;
     int quirks;
     Buffer *buffer;
+    uint64_t turn; /* not 0 if the call's turn ends with this one */
     struct Waiter *next;
 } Waiter;
 
@@ -105,9 +106,10 @@ cl_int after(cl_command_queue queue, Waiter *waiters, cl_int status);
 
 /* sub_buffers.c. Call all but the last with the lock, which they may let go of meanwhile. */
 bool is_in_call(const Region *region, const Waiter *waiters);
-void await_calls(const Region *region); /* for about 0.1 s at most */
+uint64_t await_turn(void);
+void end_turn(uint64_t turn);
 cl_int begin_call(Buffer *buffer, Waiter **waiters);
-void end_call(Buffer *buffer);
+void end_call(const Waiter *waiter);
 
 /* allocations.c. The second returns `mem`, which may be NULL. */
 void expect_image(size_t width, size_t height, size_t depth);

@@ -22,8 +22,18 @@ bool is_in_call(const Region *region, const Waiter *waiter) {
     return waiter;
 }
 
-void await_calls(const Region *region) {
-    for (int pauses = MOST_PAUSES; region->calls && pauses; pauses--) pause_without_lock();
+/* Turns come in order. One line serves all regions, or two calls that each name two regions could
+ * wait for each other. A turn that outlasts the wait is ended, and the next gets its own time. */
+static uint64_t last_turn, current_turn = 1;
+
+void end_turn(uint64_t turn) { current_turn += current_turn == turn; }
+
+uint64_t await_turn(void) {
+    uint64_t mine = ++last_turn;
+    for (uint64_t turn; (turn = current_turn) < mine; end_turn(turn))
+        for (int pauses = MOST_PAUSES; current_turn == turn && pauses; pauses--)
+            pause_without_lock();
+    return mine;
 }
 
 cl_int begin_call(Buffer *buffer, Waiter **waiters) {
@@ -38,12 +48,13 @@ cl_int begin_call(Buffer *buffer, Waiter **waiters) {
     return 0;
 }
 
-void end_call(Buffer *buffer) {
+void end_call(const Waiter *waiter) {
     lock();
-    Region *region = buffer->region;
+    end_turn(waiter->turn);
+    Region *region = waiter->buffer->region;
     Queue *caller = --region->calls ? NULL : region->caller;
     if (caller) region->caller = NULL;
-    drop_buffer(buffer);
+    drop_buffer(waiter->buffer);
     unlock();
     drop_queue(caller);
 }
