@@ -32,6 +32,7 @@ from armalloc.opencl._driver.tracking cimport await_recovery, failure_count
 import gc
 import itertools
 from collections import deque
+from sys import is_finalizing
 
 import pyopencl
 
@@ -58,6 +59,8 @@ cdef extern from "Python.h":
 SHORT_WAIT_SECONDS = 0.1  # how long to wait for a queue, rather than grow
 LONG_WAIT_SECONDS = 30.0  # how long to wait for the queues, rather than raise
 MAX_CACHED = 4096  # some drivers slow down with many sub-buffers
+
+cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 cdef enum:
     # NVIDIA frees sub-buffers only with their region, and launches slow down as they pile up. So a
@@ -360,7 +363,8 @@ cdef class DeviceCore(RegionCore):
         """Fence or recycle a freed block, unless it is shared. An error leaves it waiting."""
         cdef FencedBlock waiter
         try:
-            if not sub.end_use(not self.needs_fences):
+            # A dying interpreter enqueues no fence, so there the block waits for ever.
+            if interpreter_is_exiting() or not sub.end_use(not self.needs_fences):
                 self.shared.append(sub)
                 return False
             if sub.is_busy or self.needs_fences:

@@ -321,6 +321,20 @@ def test_exit_with_live_buffers_and_running_commands(context):
     run_python(EXIT)
 
 
+def test_exit_with_a_block_of_two_queues_that_outlives_the_modules(context):
+    run_python("""
+        import sys
+        import pyopencl as cl
+        from armalloc.opencl import Pool
+
+        context = cl.create_some_context(interactive=False)
+        queues = cl.CommandQueue(context), cl.CommandQueue(context)
+        sys.block = Pool(queues[0])(1024)
+        for queue in queues:
+            cl.enqueue_copy(queue, sys.block, bytes(1024))
+    """)
+
+
 @pytest.mark.parametrize("planned", [False, True])
 @QUICK_ONLY
 def test_regions_are_retired_before_their_sub_buffers_pile_up(queue, monkeypatch, planned):
