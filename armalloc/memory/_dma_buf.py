@@ -50,6 +50,11 @@ class DmaBuf(Uncopyable):
         self._row_stride = (
             None if row_stride is None else checked_count(row_stride, "a DmaBuf's row_stride")
         )
+        if protected not in (False, True):
+            raise TraceError(
+                f"a DmaBuf's third argument is `protected`, which is True or False, not "
+                f"{protected!r}; pass offset= and row_stride= by name"
+            )
         self._protected = bool(protected)
         try:
             self._fd = os.dup(fd)

@@ -87,7 +87,11 @@ def test_bad_dma_bufs_are_refused_and_keep_no_descriptor(tmp_path):
     with (tmp_path / "frame").open("w+b") as file, am.Runtime().load(identity()[0]) as loaded:
         file.truncate(16)
         before = len(os.listdir("/proc/self/fd"))
-        for arguments, reason in (((-1, 16), "not an open"), ((file.fileno(), 17), "16 bytes")):
+        for arguments, reason in (
+            ((-1, 16), "not an open"),
+            ((file.fileno(), 17), "16 bytes"),
+            ((file.fileno(), 8, 8), "pass offset="),
+        ):
             with pytest.raises(am.TraceError, match=reason):
                 am.DmaBuf(*arguments)
         assert len(os.listdir("/proc/self/fd")) == before
