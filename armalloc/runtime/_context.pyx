@@ -326,7 +326,7 @@ cdef class Runner:
     cdef RequestReader reader
     cdef object memory, lend
     cdef dict contexts  # the memory's, by pool
-    cdef Mutex layer_lock
+    cdef readonly Mutex layer_lock
     cdef bint starts_with_state
 
     def __cinit__(self, RequestReader reader not None, memory, bint starts_with_state):

@@ -55,7 +55,8 @@ class Workers:
     def submit(self, request: Request, timeout: float) -> RunFuture:
         if not self.count:
             return self._run_now(request, timeout)
-        job = _Job(RunFuture(), request, time.monotonic() + timeout, contextvars.copy_context())
+        future = RunFuture(self._runner.layer_lock)
+        job = _Job(future, request, time.monotonic() + timeout, contextvars.copy_context())
         try:
             with self._lock:  # so that jobs queue for a state in their own order
                 self._jobs.append(job)
@@ -65,10 +66,10 @@ class Workers:
                     self._threads = [*self._threads, thread]
                     thread.start()
         except BaseException:
-            if job.future.cancel():
+            if future.cancel():
                 self._runner.withdraw(request)
             raise
-        return job.future
+        return future
 
     def cancel_waiting(self) -> None:
         with self._lock:
@@ -105,7 +106,7 @@ class Workers:
             self._runner.without_layer_lock(future.wait, SIGNAL_SECONDS)
 
     def _run_now(self, request: Request, timeout: float) -> RunFuture:
-        future, runner = RunFuture(), self._runner
+        future, runner = RunFuture(None), self._runner
         try:
             future.set_result(runner.without_layer_lock(runner.execute, request, timeout))
         except Exception as error:

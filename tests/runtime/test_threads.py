@@ -73,6 +73,20 @@ def test_runtimes_of_one_context_take_turns_in_layers(context, queue):
         assert all((y == DATA).all() for y in threads.map(run, range(2)))
 
 
+@pytest.mark.parametrize("wait", ["result", "exception"])
+def test_a_layer_may_wait_for_a_run_that_it_submits(queue, wait):
+    def layer(queue, x, out):
+        getattr(inner.submit({"x": DATA}), wait)(20)
+        copy(queue, x, out)
+
+    with (
+        am.Runtime(queue=queue).load(chain(copy), "GpuAcc") as inner,
+        am.Runtime(queue=queue).load(chain(layer), "GpuAcc") as outer,
+    ):
+        for _ in range(2):  # a first run calls layers in its own way
+            assert (outer.run({"x": DATA})["y"] == DATA).all()
+
+
 @pytest.mark.parametrize("num_pools", [1, 2])
 def test_waits_for_a_pool_and_for_the_layer_lock_end(load, num_pools):
     entered, leave = threading.Event(), threading.Event()
