@@ -20,6 +20,7 @@ from armalloc.memory._allocators import (
     region_from,
 )
 from armalloc.memory._dma_buf import DmaBuf
+from armalloc.memory._foreign import require_dtype_or_bytes
 
 
 cdef class Tensor:
@@ -149,12 +150,7 @@ cdef class Tensor:
         if view is not None:
             view.prepare_reimport(memory)
         try:
-            holds_numbers = isinstance(memory, np.ndarray) and not memory.dtype.hasobject
-            if holds_numbers and memory.dtype not in (info.dtype, np.uint8):
-                raise MemoryImportError(
-                    f"the array is of {memory.dtype}; convert it with astype, or pass "
-                    "array.view(np.uint8) to use its bytes as they are"
-                )
+            require_dtype_or_bytes(memory, info.dtype)
             if isinstance(memory, DmaBuf):
                 memory._admit_import(info)
             if isinstance(memory, Region):

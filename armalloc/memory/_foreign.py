@@ -45,6 +45,23 @@ def host_array(memory: Any, writable: bool) -> NDArray[Any]:
         ) from None
 
 
+def require_dtype_or_bytes(memory: Any, dtype: np.dtype[Any]) -> None:
+    """Elements of another type would be misread. What has no elements is left to the import."""
+    found = getattr(memory, "dtype", None)
+    if not isinstance(found, np.dtype):
+        try:
+            found = host_array(memory, writable=True).dtype
+        except MemoryImportError:
+            return
+        if found.itemsize == 1 and not hasattr(memory, "__dlpack__"):  # such as C's chars
+            return
+    if found not in (dtype, np.uint8) and not found.hasobject:
+        raise MemoryImportError(
+            f"the array is of {found}; convert it with astype, or pass "
+            "array.view(np.uint8) to use its bytes as they are"
+        )
+
+
 def borrow(memory: Any, size: int | None, alignment: int, writable: bool = True) -> HostBytes:
     """Return a block over the first `size` bytes of `memory`, or say why there can be none."""
     array = host_array(memory, writable)

@@ -1,5 +1,6 @@
 """Inputs and outputs from other libraries: DLPack objects, and pyopencl Arrays in SVM."""
 
+import ctypes
 import gc
 import weakref
 
@@ -91,6 +92,30 @@ def test_a_handle_writes_to_a_dlpack_object_and_keeps_it_alive(producer):
     assert alive() is not None
     handle.array[:] = DATA
     assert (alive() == DATA).all()
+
+
+@pytest.mark.parametrize("producer", [*SHARING, memoryview, np.ctypeslib.as_ctypes])
+def test_a_handle_refuses_elements_of_another_type(producer):
+    handle = am.HostImportTensorHandle(INFO)
+    with pytest.raises(am.MemoryImportError, match="is of float64"):
+        handle.import_memory(producer(DATA.astype(np.float64)))
+    for fit in DATA.copy(), DATA.copy().view(np.uint8):
+        handle.import_memory(producer(fit))
+        assert (handle.array == DATA).all()
+
+
+@pytest.mark.parametrize("char", [ctypes.c_char, ctypes.c_byte])
+def test_a_handle_takes_chars_as_bytes(char):
+    handle = am.HostImportTensorHandle(INFO)
+    handle.import_memory((char * INFO.nbytes).from_buffer(DATA.copy()))
+    assert (handle.array == DATA).all()
+
+
+def test_a_handle_refuses_a_device_array_of_another_type(queue):
+    from pyopencl.array import to_device
+
+    with pytest.raises(am.MemoryImportError, match="is of float32"):
+        am.ClImportTensorHandle(INFO, queue).import_memory(to_device(queue, DATA.astype("f4")))
 
 
 @pytest.mark.parametrize(
