@@ -296,6 +296,8 @@ cpdef object owner_of(cnp.ndarray array):
             base = cnp.get_array_base(<cnp.ndarray>owner)
         elif type(owner) is memoryview:
             base = owner.obj
+        elif cnp.PyArray_Check(inner := getattr(owner, "base", None)):
+            base = inner  # `as_strided` puts a plain object between a view and its array
     return owner
 
 

@@ -4,19 +4,24 @@ Only a later frame can show that the source uses a buffer again, and by then it 
 So the first frames are protected, and after them each input whose memory has come twice.
 """
 
+import mmap
 from collections import deque
 from collections.abc import Callable, Hashable
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from armalloc._tensor_info import TensorInfo
+from armalloc.memory._host_bytes import HostBytes
 from armalloc.runtime._arguments import Argument, Request, owner_of
 from armalloc.runtime._backends.host_copy import copy_array
 
 # A copy of more could exhaust memory, as when tiles read a mapped file.
 _LARGEST_COPY = 128 << 20
+# These own a whole buffer. Any other owner, such as a DLPack capsule, may stand for a part of one.
+_WHOLE_BUFFERS = np.ndarray, mmap.mmap, bytes, bytearray, HostBytes
 
 
 class Overwritten(Exception):
@@ -30,12 +35,15 @@ class _Input(NamedTuple):
     high: int
     owner: object  # of its bytes. It is kept, so that no new array gets their address
     is_part: bool  # whether the source may refill it along with the rest of its owner
+    hides_buffer: bool  # whether `owner` may be new for each part of one buffer
 
     def overlaps(self, other: "_Input") -> bool:
         return max(self.low, other.low) < min(self.high, other.high) and self.space == other.space
 
     def shares_buffer(self, other: "_Input") -> bool:
-        return (self.is_part and self.owner is other.owner) or self.overlaps(other)
+        is_neighbour = self.low == other.high or self.high == other.low
+        is_same = self.owner is other.owner or (self.hides_buffer and is_neighbour)
+        return (self.is_part and is_same) or self.overlaps(other)
 
 
 class RefillGuard:
@@ -101,4 +109,7 @@ def _describe(argument: Argument) -> _Input:
     else:  # a pyopencl Array has a buffer, and a dma-buf is its own
         owner = getattr(getattr(adapter, "array", None), "base_data", adapter)
     is_part = argument.key not in port.imports  # an import is a buffer of its own
-    return _Input(port.name, argument.space, argument.low, argument.high, owner, is_part)
+    hides_buffer = argument.array is not None and not isinstance(owner, _WHOLE_BUFFERS)
+    return _Input(
+        port.name, argument.space, argument.low, argument.high, owner, is_part, hides_buffer
+    )

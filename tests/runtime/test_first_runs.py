@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, chain, copy
@@ -203,7 +204,7 @@ def test_a_mask_is_never_dropped(load):
         assert (loaded.run({"x": np.ma.array(DATA)})["y"] == DATA).all()
 
 
-@pytest.mark.parametrize("source", ["memmap", "mmap", "dma-buf"])
+@pytest.mark.parametrize("source", ["memmap", "as_strided", "mmap", "dma-buf"])
 @pytest.mark.parametrize(("start", "copied"), [(0, True), (128, True), (2048, False)])
 def test_two_mappings_of_one_file_are_known_to_overlap(source, start, copied, tmp_path):
     def mirror(x, out):
@@ -215,6 +216,7 @@ def test_two_mappings_of_one_file_are_known_to_overlap(source, start, copied, tm
     with path.open("r+b") as file, am.Runtime().load(chain(mirror)) as loaded:
         x = {
             "memmap": lambda: np.memmap(path, np.int32, "r", shape=256),
+            "as_strided": lambda: as_strided(np.memmap(path, np.int32, "r", shape=256)),
             "mmap": lambda: mmap.mmap(file.fileno(), INFO.nbytes),
             "dma-buf": lambda: am.DmaBuf(file.fileno(), INFO.nbytes),
         }[source]()

@@ -14,6 +14,7 @@ import weakref
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
@@ -186,6 +187,18 @@ def test_map_is_right_for_any_views_of_a_refilled_buffer(kind, monkeypatch):
     with am.Runtime().load(chain(slow_copy), num_pools=2) as loaded:
         assert [out["y"][1] for out in loaded.map(source())] == list(range(18))
         assert (loaded.bytes_copied == 0) == (kind == "too large")
+
+
+@pytest.mark.parametrize("wrap", [as_strided, np.from_dlpack, np.ctypeslib.as_ctypes])
+def test_map_is_right_for_refilled_rows_that_hide_their_array(wrap):
+    def rows():
+        for start in range(0, 18, 6):
+            block[:, 1] = range(start, start + 6)
+            yield from ({"x": wrap(row)} for row in block)
+
+    block = np.zeros((6, 256), np.int32)
+    with am.Runtime().load(chain(slow_copy), num_pools=2) as loaded:
+        assert [out["y"][1] for out in loaded.map(rows())] == list(range(18))
 
 
 def test_map_is_right_for_a_refilled_array_on_the_device(queue):
