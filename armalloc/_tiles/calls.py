@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from armalloc._tiles.geometry import Index, Reach, Span
+from armalloc._tiles.geometry import Index, Reach, Span, halo_of
 from armalloc._tiles.seams import Alter, Array, difference
 from armalloc._tiles.storage import Storage, require_plain, storage_of
 from armalloc.errors import LayerError, TraceError
@@ -42,8 +42,7 @@ class Call:
         if not self.inputs:
             raise TraceError("map_tiles needs an input with a shape, a dtype and slicing")
         self.nbytes = sum(each.nbytes for each in self.inputs.values())
-        halos = tuple(reach and reach.halo for reach in reaches)
-        self.halo = halos if len(halos) > 1 else halos[0]  # as the user wrote it
+        self.halo = halo_of(reaches)
         self.reaches = list(reaches)
         while self.reaches[-1] is None:
             self.reaches.pop()
@@ -117,7 +116,7 @@ class Call:
                 return self.on(self.read(index, pool, views=True), pool)
             except (ValueError, TypeError, BufferError) as error:
                 # A function may write only where it finds something to mend.
-                if not re.search("read.?only|writ[ea]", str(error), re.IGNORECASE):
+                if not refuses_read_only(error):
                     raise
                 self._takes_views = False
         return self.on(self.read(index, pool), pool)
@@ -197,6 +196,11 @@ class Result:
             core.append(slice(start - first, stop - first))
             place.append(slice(start, stop))
         return (*shape, *self.shape[len(spans) :]), tuple(core), tuple(place)
+
+
+def refuses_read_only(error: Exception) -> bool:
+    """Whether a function seems to have raised `error` because an input is read-only."""
+    return bool(re.search("read.?only|writ[ea]", str(error), re.IGNORECASE))
 
 
 def packed_like(kind: type, results: Sequence[Any]) -> Any:

@@ -43,22 +43,6 @@ class Reach:
         """Where in the result a multiple of `step` in the input lies."""
         return position * self.up // self.down
 
-    def needs(self, start: int, stop: int, length: int) -> tuple[int, int]:
-        """The part of an input of `length` that gives the result from `start` to `stop`."""
-        first = start * self.down // self.up // self.step * self.step
-        last = round_up(-(-stop * self.down // self.up), self.step)
-        return max(first - self.margin, 0), min(last + self.margin, length)
-
-    def then(self, later: "Reach") -> "Reach":
-        """The reach of this function followed by `later`."""
-        # The fewest input elements that give a whole number of the later function's steps.
-        span = later.step * self.down
-        step = math.lcm(self.step, span // math.gcd(span, self.up))
-        halo = self.margin + round_up(-(-later.margin * self.down // self.up), self.step)
-        up, down = self.up * later.up, self.down * later.down
-        common = math.gcd(up, down)
-        return Reach(halo, step, up // common, down // common)
-
 
 def checked_reaches(halo: object, multiple: object = 1) -> list[Reach | None]:
     """A reach for each leading axis, from a user's arguments. None is an axis that stays whole."""
@@ -78,6 +62,12 @@ def checked_reaches(halo: object, multiple: object = 1) -> list[Reach | None]:
     ]
 
 
+def halo_of(reaches: Sequence[Reach | None]) -> object:
+    """The halo as a user writes it, for messages."""
+    halos = tuple(reach and reach.halo for reach in reaches)
+    return halos if len(halos) > 1 else halos[0]
+
+
 @dataclass(frozen=True)
 class Axis:
     """An axis of the inputs. Only the halo and the step of its reach matter to the cutting."""
@@ -91,23 +81,19 @@ class Axis:
 
 
 class Span(NamedTuple):
-    """One axis of a tile, in positions of the input.
-
-    window_start <= start < stop <= shared_stop <= window_stop. The next tile computes the part
-    from `stop` to `shared_stop` too: that is the seam.
-    """
+    """One axis of a tile, in positions of the input. Its core runs from `start` to `stop`."""
 
     window_start: int
     start: int
     stop: int
-    shared_stop: int
     window_stop: int
 
 
 class Grid:
     """The tiles of an array, numbered from 0. `core` has a multiple of each axis's step.
 
-    With `seams`, each tile also computes the first step of the next, to compare the two.
+    With `seams`, each tile also computes the first step of the next, so that the two can be
+    compared there. That step is their *seam*.
     """
 
     def __init__(self, axes: Sequence[Axis], core: Sequence[int], seams: bool = True) -> None:
@@ -136,7 +122,7 @@ class Grid:
         return [
             self._span(axis, size, index // stride % count, count)
             if stride
-            else Span(0, 0, axis.length, axis.length, axis.length)
+            else Span(0, 0, axis.length, axis.length)
             for axis, size, stride, count in zip(
                 self.axes, self.core, self._strides, self.counts, strict=True
             )
@@ -146,16 +132,12 @@ class Grid:
         assert axis.reach is not None
         step, margin = axis.reach.step, axis.reach.margin
         start = place * size
-        if place == count - 1:
-            stop = shared_stop = axis.length
-        else:
-            stop = start + size
-            shared_stop = stop + step * self.seams
+        stop = axis.length if place == count - 1 else start + size
         window_stop = min(
             max(stop + self._after(axis.reach), round_up(axis.least, step)), axis.length
         )
         window_start = max(min(start - margin, (window_stop - axis.least) // step * step), 0)
-        return Span(window_start, start, stop, shared_stop, window_stop)
+        return Span(window_start, start, stop, window_stop)
 
     def _after(self, reach: Reach) -> int:
         """How far a window goes on after its core."""

@@ -74,9 +74,7 @@ def map_tiles(
     threads = checked_integer(threads, "threads", 1)
     if not (callable(progress) or progress in (True, False, None)):
         raise TraceError(f"progress must be True or a function of two counts, not {progress!r}")
-    combine = None if reduce is None else reductions.combiner(reduce)
-    if combine and any(reach and reach.halo for reach in reaches):
-        raise TraceError("reduce needs a halo of 0, or the halos would be counted twice")
+    combine = None if reduce is None else reductions.checked_combiner(reduce, reaches)
     if combine and out is not None:
         raise TraceError("reduce returns its result, so it takes no out")
     call = Call(fn, inputs, reaches, limited=limit is not None)

@@ -8,11 +8,19 @@ import numpy as np
 
 from armalloc._tiles import seams
 from armalloc._tiles.calls import packed_like
+from armalloc._tiles.geometry import Reach
 from armalloc._tiles.scheduler import Combine
 from armalloc.errors import LayerError, TraceError
 
 # A sum in another order rounds differently, and a Python float may have been summed in 32 bits.
 TOLERANCE, TOLERANCE_OF_HALVES = 3e-4, 3e-2
+
+
+def checked_combiner(reduce: Any, reaches: Iterable[Reach | None]) -> Combine:
+    combine = combiner(reduce)
+    if any(reach and reach.halo for reach in reaches):
+        raise TraceError("reduce needs a halo of 0, or the halos would be counted twice")
+    return combine
 
 
 def combiner(reduce: Any) -> Combine:

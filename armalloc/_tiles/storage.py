@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 from armalloc._tiles.geometry import Index
 from armalloc._tiles.seams import Array
 from armalloc.errors import TraceError
+from armalloc.memory._proc_maps import memory_map_at
 from armalloc.numpy import Pool
 
 # Under a limit, files are read and written in blocks of about this size, or of one chunk.
@@ -124,9 +124,12 @@ class Mapped(Storage):
         super().__init__(array, what)
         self._mapping, self._limited = mapping, limited
         self._address = byte_bounds(np.frombuffer(mapping, np.uint8))[0]
-        shared, self._file, self._offset = _mapping_at(self._address)
+        if (found := memory_map_at(self._address)) is None:
+            raise TraceError("the array's file is no longer mapped")
+        self._file = found.device, found.inode
+        self._offset = found.offset + self._address - found.start
         # Discarding a private mapping's pages would undo the changes made to them.
-        self._advice = mmap.MADV_DONTNEED if shared else MADV_PAGEOUT
+        self._advice = mmap.MADV_DONTNEED if found.is_shared else MADV_PAGEOUT
         self._block = [
             max(BLOCK // abs(stride), 1) if stride else max(length, 1)
             for stride, length in zip(array.strides, self.shape, strict=True)
@@ -168,16 +171,6 @@ class Mapped(Storage):
     def _file_range(self) -> tuple[int, int]:
         low, high = byte_bounds(self.array)
         return low - self._address + self._offset, high - self._address + self._offset
-
-
-def _mapping_at(address: int) -> tuple[bool, list[bytes], int]:
-    """Whether the mapping is shared, its file's device and inode, and the offset in that file."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, mode, offset, *file = line.split()[:5]
-        start, stop = (int(each, 16) for each in addresses.split(b"-"))
-        if start <= address < stop:
-            return mode.endswith(b"s"), file, int(offset, 16) + address - start
-    raise TraceError("the array's file is no longer mapped")
 
 
 class Sliceable(Storage):

@@ -14,13 +14,12 @@ from armalloc._tensor_info import TensorInfo
 from armalloc.errors import MemoryImportError, TraceError
 from armalloc.memory._dma_buf import DmaBuf
 from armalloc.memory._foreign import host_array
+from armalloc.memory._proc_maps import MemoryMap, memory_map_at
 from armalloc.runtime._ports import Port
 
 _NUMBERS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}  # and the kinds that hold them
-# For each mmap that was an argument: its first address and its last, its inode and its offset.
-_mappings: "weakref.WeakKeyDictionary[mmap.mmap, list[tuple[int, ...]]]" = (
-    weakref.WeakKeyDictionary()
-)
+# The maps of each mmap that was an argument, since asking the kernel in every run would be slow.
+_known_maps: "weakref.WeakKeyDictionary[mmap.mmap, list[MemoryMap]]" = weakref.WeakKeyDictionary()
 
 
 class Adapter(Protocol):
@@ -87,23 +86,14 @@ def file_extent(argument: Any, mapping: mmap.mmap | None) -> tuple[Hashable, int
     low, high = argument.low, argument.high
     if mapping is None:
         return argument.adapter.dma_buf._inode, low, high
-    known = _mappings.setdefault(mapping, [])
-    if not any(start <= low < end for start, end, *_ in known):
-        known += _mapping_around(low)
-    for start, end, inode, offset in reversed(known):
-        if start <= low < end and inode:
-            return inode, offset + low - start, offset + high - start
+    known = _known_maps.setdefault(mapping, [])
+    found = next((each for each in reversed(known) if each.start <= low < each.end), None)
+    if found is None and (found := memory_map_at(low)) is not None:
+        known.append(found)
+    if found is not None and found.inode:
+        shift = found.offset - found.start
+        return found.inode, low + shift, high + shift
     return None, low, high
-
-
-def _mapping_around(address: int) -> list[tuple[int, ...]]:
-    with open("/proc/self/maps", "rb") as lines:
-        for line in lines:
-            addresses, _, offset, _, inode, *_ = line.split()
-            start, end = (int(each, 16) for each in addresses.split(b"-"))
-            if start <= address < end:
-                return [(start, end, int(inode), int(offset, 16))]
-    return []
 
 
 def _is_untyped(memory: Any, array: NDArray[Any]) -> bool:

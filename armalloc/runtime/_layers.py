@@ -9,7 +9,7 @@ import numpy as np
 from armalloc._checks import checked_instance
 from armalloc._tensor_info import TensorInfo
 from armalloc._tiles.geometry import Reach, checked_reaches
-from armalloc._tiles.reductions import combiner
+from armalloc._tiles.reductions import checked_combiner
 from armalloc.errors import TraceError
 from armalloc.runtime._elementwise import Elementwise
 from armalloc.runtime._values import Parameter, Value
@@ -24,7 +24,7 @@ Number = int | float | complex | np.generic
 
 
 class Kernel(NamedTuple):
-    """Stands in a layer's place for its function, as `add_kernel` was given it."""
+    """The `function` of a layer that `add_kernel` added."""
 
     kernel: "cl.Kernel"
     launch: Callable[..., Sequence[Any]]
@@ -34,7 +34,8 @@ class Layer(NamedTuple):
     """Released pickles name this class in `_network`, and give its first five fields."""
 
     name: str
-    function: Any  # a callable, or a Kernel
+    # A callable or a Kernel. The compiler adds None for a copy, and what `_compile/tiled.py` has.
+    function: Any
     inputs: Sequence[Value | Parameter]
     outputs: list[Value]
     scratch: list[Value]
@@ -47,9 +48,11 @@ class Layer(NamedTuple):
     whole: tuple[Value, ...] = ()  # those of its inputs that are never cut
 
     @property
-    def elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         """Whether it surely works on each element alone, and broadcasts as NumPy does."""
         function = self.function
+        if function is None:
+            return True
         fits = isinstance(function, Elementwise) or _is_ufunc_for(function, self, len(self.inputs))
         return fits and self.reduce is None
 
@@ -81,9 +84,7 @@ def with_halo(
         halo = 0
     reaches = tuple(checked_reaches(halo, multiple))
     if reduce is not None:
-        combiner(reduce)
-        if any(reach and reach.halo for reach in reaches):
-            raise TraceError("reduce needs a halo of 0, or the halos would be counted twice")
+        checked_combiner(reduce, reaches)
     ids = set(map(id, kept))
     if not ids <= inputs.keys():
         raise TraceError("whole must list only what is among its inputs")

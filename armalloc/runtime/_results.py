@@ -9,7 +9,7 @@ import numpy as np
 
 from armalloc.memory._storage import address_of
 from armalloc.runtime._network import Layer
-from armalloc.runtime._wrappers import WithNumbers
+from armalloc.runtime._wrappers import NUMPY_ON_DEVICE_ADVICE, WithNumbers
 
 
 class Mistake(Exception):
@@ -53,7 +53,7 @@ def _is_same_view(item: Any, output: Any) -> bool:
 
 def advice_for(layer: Layer, on_device: bool, error: Exception) -> str:
     """What to add to a layer's error, if it seems to be written to be called in another way."""
-    is_ufunc = isinstance(layer.function, np.ufunc) or layer.elementwise
+    is_ufunc = isinstance(layer.function, np.ufunc) or layer.is_elementwise
     if not (on_device or is_ufunc) and _needs_no_outputs(layer):
         return "; it was passed its outputs too. If it returns its result, give returns=True"
     if not (isinstance(error, TypeError) or is_ufunc) or not callable(layer.function):
@@ -61,10 +61,7 @@ def advice_for(layer: Layer, on_device: bool, error: Exception) -> str:
     count = len(layer.inputs) + len(layer.outputs) + len(layer.scratch)
     without_queue, with_queue = (_takes(layer.function, n) for n in (count, count + 1))
     if on_device and (is_ufunc or (without_queue and not with_queue)):
-        return (
-            "; on GpuAcc a layer gets the queue first, and pyopencl Arrays. "
-            'For a NumPy function, use add_layer(..., backend="CpuAcc")'
-        )
+        return NUMPY_ON_DEVICE_ADVICE
     if not on_device and with_queue and not without_queue:
         return (
             f"; it was called with its inputs, outputs and scratch, {count} in all. "

@@ -1,6 +1,5 @@
 """Fit a user's function to the one way in which the runtime calls a layer."""
 
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,8 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from armalloc._tiles.calls import refuses_read_only
 from armalloc.errors import MemoryImportError
 from armalloc.memory._foreign import require_unmasked
+
+NUMPY_ON_DEVICE_ADVICE = (
+    "; on GpuAcc a layer gets the queue first, and pyopencl Arrays. "
+    'For a NumPy function, use add_layer(..., backend="CpuAcc")'
+)
 
 
 class WithNumbers:
@@ -55,22 +60,20 @@ class Returning:
             try:
                 return self.function(*inputs)
             except (ValueError, TypeError, BufferError) as error:
-                if not re.search("read.?only|writ[ea]", str(error), re.IGNORECASE):
+                if not refuses_read_only(error):
                     raise
                 self._takes_views = False
-        is_locked = [isinstance(x, np.ndarray) and not x.flags.writeable for x in inputs]
-        return self.function(
-            *(x.copy() if no else x for x, no in zip(inputs, is_locked, strict=True))
-        )
+        return self.function(*map(_writable, inputs))
 
     def _on_device(self, inputs: Sequence[Any]) -> Any:
         try:
             return self.function(*inputs)
         except (TypeError, AttributeError) as error:
-            raise type(error)(
-                f"{error}; on GpuAcc a layer gets the queue first, and pyopencl Arrays. "
-                'For a NumPy function, use add_layer(..., backend="CpuAcc")'
-            ) from error
+            raise type(error)(f"{error}{NUMPY_ON_DEVICE_ADVICE}") from error
+
+
+def _writable(given: Any) -> Any:
+    return given.copy() if isinstance(given, np.ndarray) and not given.flags.writeable else given
 
 
 def _copy_on_host(result: Any, output: NDArray[Any]) -> None:

@@ -107,25 +107,6 @@ reaches = st.builds(
 
 
 @MORE
-@given(st.lists(reaches, min_size=1, max_size=3), st.integers(0, 99), st.integers(1, 30))
-def test_a_chain_s_reach_covers_what_each_layer_needs(chain, start, size):
-    lengths = [(24**3) * 4]
-    for reach in chain:
-        lengths.append(reach.scaled(lengths[-1]))
-    part = start, start + size
-    for reach, length in zip(chain[::-1], lengths[-2::-1], strict=True):
-        part = reach.needs(*part, length)
-    both = reduce(Reach.then, chain)
-    first, last = both.needs(start, start + size, lengths[0])
-    assert first <= part[0] and part[1] <= last
-    assert both.scaled(lengths[0]) == lengths[-1]
-    position = both.step
-    for reach in chain:
-        assert position % reach.step == 0
-        position = reach.scaled(position)
-
-
-@MORE
 @given(
     st.lists(
         st.tuples(st.integers(1, 60), st.none() | reaches, st.integers(1, 9), st.integers(1, 20)),
@@ -146,7 +127,8 @@ def test_cores_cover_the_array_once_and_seams_pair_up(entries, seams):
             if axis.reach:
                 assert span.window_start % axis.reach.step == 0
                 assert span.window_start <= max(span.start - axis.reach.halo, 0)
-                assert span.window_stop >= min(span.shared_stop + axis.reach.halo, axis.length)
+                seam_stop = span.stop + axis.reach.step * seams
+                assert span.window_stop >= min(seam_stop + axis.reach.halo, axis.length)
         for axis, other, position in grid.seams_of(index):
             assert (axis, index, position) in grid.seams_of(other)
             assert position == (spans[axis].stop if other > index else spans[axis].start)

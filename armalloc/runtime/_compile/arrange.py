@@ -76,7 +76,7 @@ def _best_order(layers: Sequence[Layer], pooled: set[Value], results: list[Value
     steps = []
     for layer in layers:
         inputs, shared = layer.tensor_inputs, []
-        if not layer.elementwise:
+        if not layer.is_elementwise:
             shared = [f"parameter {x.name}" for x in layer.inputs if isinstance(x, Parameter)]
             shared += ["effects"] * used.isdisjoint(layer.outputs)
         step = Step(

@@ -9,7 +9,6 @@ from armalloc._tensor_info import TensorInfo
 from armalloc._tiles.geometry import Grid
 from armalloc.errors import TraceError
 from armalloc.runtime._compile.copies import PlacedLayer, Target
-from armalloc.runtime._compile.cuts import is_elementwise
 from armalloc.runtime._compile.stages import Stage, needs_watching
 from armalloc.runtime._network import Layer, apply_rule, checked_infos, like_first
 from armalloc.runtime._tiles import steps
@@ -50,7 +49,7 @@ class Body:
         self.parameters: dict[Parameter, tuple[Parameter, Part | None]] = {}  # by the tile's
         self.reductions: list[Reduction] = []
         self.has_temporaries = any(
-            not side and not is_elementwise(layer) for layer, side in stage.layers
+            not side and not layer.is_elementwise for layer, side in stage.layers
         )
         self._stage, self._grid, self._around = stage, grid, around
         self._has_device = max(around.target.sides)
@@ -88,7 +87,7 @@ class Body:
         for each in layer.inputs:
             if isinstance(each, Parameter):
                 inputs.append(own := Parameter(each.name))
-                self.parameters[own] = each, outputs[0] if is_elementwise(layer) else None
+                self.parameters[own] = each, outputs[0] if layer.is_elementwise else None
                 continue
             cuts = self._cuts(number, each)
             if not cuts and each._root in self._around.constants and not each._varies:

@@ -12,7 +12,6 @@ from armalloc.errors import OutOfMemoryError
 from armalloc.planning import Trace
 from armalloc.runtime._compile.bodies import Body, Surroundings
 from armalloc.runtime._compile.copies import Schedule, Target, add_copies
-from armalloc.runtime._compile.cuts import is_elementwise
 from armalloc.runtime._compile.lifetimes import pool_buffers
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._compile.stages import Stage, find_stages, last_reads_in
@@ -139,7 +138,7 @@ class _Sizer:
         self.stage, self.around, self._budget, self._axes = stage, around, budget, stage.axes()
         self._ports, self._external, self._last_reads = ports, external, last_reads
         self._layers = [layer for layer, _ in stage.layers]
-        self._is_arithmetic = all(map(is_elementwise, self._layers))
+        self._is_arithmetic = all(layer.is_elementwise for layer in self._layers)
         self._widest = stage.widest / math.prod(axis.length for axis in self._axes)
 
     def unlimited(self) -> _Option:
@@ -332,7 +331,7 @@ def _cause(program: Program, schedule: Schedule, budget: Budget, value: Value) -
         reads = [each for each in layer.tensor_inputs if each._root is value]
         if not reads and value not in {*layer.outputs, *layer.scratch}:
             continue
-        if not layer.reaches and not is_elementwise(layer):
+        if not layer.reaches and not layer.is_elementwise:
             return text + f"layer {layer.name!r} has no halo"
         if any(each is not value or each in set(layer.whole) for each in reads):
             return text + f"layer {layer.name!r} takes it whole, or a view of it"

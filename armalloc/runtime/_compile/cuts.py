@@ -20,10 +20,6 @@ class LayerAxis(NamedTuple):
     operands: dict[Value, tuple[int, Fraction]]  # their own axis, and its length over `length`
 
 
-def is_elementwise(layer: Layer) -> bool:
-    return layer.function is None or layer.elementwise
-
-
 def axes_of(
     layer: Layer, constants: Collection[Value], summaries: dict[Value, bool]
 ) -> dict[int, LayerAxis]:
@@ -35,7 +31,7 @@ def axes_of(
         return {}
     whole = set(layer.whole)
     inputs = [value for value in layer.tensor_inputs if value not in whole]
-    if is_elementwise(layer):
+    if layer.is_elementwise:
         return _broadcast_axes(layer, inputs)
     inputs = [value for value in inputs if not summaries.get(value._root)]
     inputs.sort(key=lambda value: value._root in summaries)

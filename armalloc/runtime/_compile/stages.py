@@ -7,7 +7,7 @@ from fractions import Fraction
 from armalloc._checks import round_up
 from armalloc._tiles.geometry import Axis, Reach
 from armalloc.runtime._compile.copies import PlacedLayer, Schedule
-from armalloc.runtime._compile.cuts import LayerAxis, axes_of, is_elementwise
+from armalloc.runtime._compile.cuts import LayerAxis, axes_of
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._tiles.layout import Cut
 from armalloc.runtime._values import Value
@@ -81,7 +81,7 @@ class Stage:
             for number, axis in self._axes.items()
             if number in axes and (scale := _scale_of(axis, axes[number], inner)) is not None
         }
-        if not scales or (is_elementwise(layer) and min(self._axes) not in scales):
+        if not scales or (layer.is_elementwise and min(self._axes) not in scales):
             return False
         self._axes = {number: self._axes[number] for number in scales}
         for number, scale in scales.items():
@@ -94,7 +94,7 @@ class Stage:
 
     def put_before(self, placed: PlacedLayer) -> bool:
         layer = placed.layer
-        if not is_elementwise(layer) or any(v._root in self.made for v in layer.tensor_inputs):
+        if not layer.is_elementwise or any(v._root in self.made for v in layer.tensor_inputs):
             return False
         if MUCH_SMALLER * max(value.info.nbytes for value in layer.outputs) > self.widest:
             return False
@@ -125,7 +125,7 @@ class Stage:
 
 
 def needs_watching(layer: Layer) -> bool:
-    return layer.reduce is None and not is_elementwise(layer)
+    return layer.reduce is None and not layer.is_elementwise
 
 
 def _scale_of(axis: StageAxis, of_layer: LayerAxis, inner: list[Value]) -> Fraction | None:

@@ -115,7 +115,8 @@ class Layout:
     def ranges(self, index: int) -> tuple[Ranges, Ranges]:
         """A tile's window and its core."""
         spans = self.grid.tile(index)
-        return [(s.window_start, s.window_stop) for s in spans], [s[1:3] for s in spans]
+        window = [(span.window_start, span.window_stop) for span in spans]
+        return window, [(span.start, span.stop) for span in spans]
 
     def sizes(self, window: Ranges, core: Ranges) -> Sizes:
         infos = {

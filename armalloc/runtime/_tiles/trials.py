@@ -14,7 +14,7 @@ import numpy as np
 from armalloc._checks import round_up
 from armalloc._tiles import seams
 from armalloc._tiles.backgrounds import range_of
-from armalloc._tiles.geometry import Grid, Index
+from armalloc._tiles.geometry import Grid, Index, halo_of
 from armalloc._tiles.seams import Alter, Array
 from armalloc.runtime._tiles.layout import Layout, Part, Ranges
 from armalloc.runtime._tiles.steps import Tile, Watch
@@ -48,8 +48,7 @@ def compare(trial: Trial, layout: Layout, first: Ranges, second: Ranges, where: 
     for watch, gap in gaps.items():
         results = (partial(_result, trial, window, watch) for window in (first, second))
         if all(gap > seams.allowance(gap, result) for result in results):
-            halos = tuple(reach and reach.halo for reach in watch.layer.reaches)
-            halo = halos if len(halos) > 1 else halos[0]
+            halo = halo_of(watch.layer.reaches)
             raise seams.reaches_further(f"layer {watch.layer.name!r}", halo, where, gap)
 
 
