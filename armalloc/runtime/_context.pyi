@@ -24,7 +24,7 @@ class Context:
     def __new__(
         cls,
         program: Any,
-        backends: dict[bool, Any],
+        backends: Any,
         queue: Any,
         fixed: dict[int, Any],
         imports: Any,
@@ -42,6 +42,8 @@ class Context:
     def run_queue(self) -> RunQueue: ...
     @property
     def backends(self) -> dict[bool, Any]: ...
+    @property
+    def device(self) -> Any: ...
     @property
     def kernels(self) -> dict[Any, Any]: ...
     @property

@@ -39,14 +39,14 @@ cdef class Context:
     """
 
     cdef readonly list memories  # by slot. Only pool and constant slots are filled between runs
-    cdef readonly object queue, device_arrays  # None without a device
+    cdef readonly object device, queue, device_arrays  # None without a device
     cdef readonly Mutex layer_lock  # likewise
     cdef readonly RunQueue run_queue
-    cdef readonly dict backends  # by whether it is the device's
+    cdef readonly dict backends  # by `on_device`; a plain dict, which is the quickest
     cdef readonly dict kernels  # by op: this pool's own kernel object
     cdef readonly list mapped  # the device memory that host layers have mapped
     cdef public int64_t bytes_copied  # in this run
-    cdef object program, checks, imports, backend
+    cdef object program, checks, imports, main_backend
     cdef public object tile  # of a stage, while its ops run
     cdef object runner  # of the run in progress
     cdef dict abandoned  # the backend's
@@ -58,11 +58,12 @@ cdef class Context:
     cdef Request request  # of the run in progress
     cdef list spares  # the state's buffers that this run writes
 
-    def __cinit__(self, program, dict backends not None, queue, dict fixed, imports, checks):
+    def __cinit__(self, program, backends, queue, dict fixed, imports, checks):
         """`fixed` has the memory of the pool's slots and the constants', by number."""
-        self.program, self.backends, self.queue = program, backends, queue
+        self.program, self.backends, self.queue = program, dict(backends), queue
         self.imports, self.checks = imports, checks
-        self.backend = backend = backends[max(backends)]
+        backend = backends.main
+        self.device, self.main_backend = backends.device, backend
         self.layer_lock, self.abandoned = backend.layer_lock, backend.abandoned
         self.uses_arguments_directly = imports.enabled and not backend.protected
         self.run_queue = RunQueue() if queue is None else backend.run_queue(queue)
@@ -199,7 +200,7 @@ cdef class Context:
     cdef int place_state(self, list slots, list memories) except -1:
         cdef Py_ssize_t index
         if self.abandoned:  # an interrupted run's kernels may still use these buffers
-            self.backend.drain()
+            self.main_backend.drain()
         for index in range(len(slots)):
             self.place(slots[index], memories[index])
         return 0
@@ -208,7 +209,7 @@ cdef class Context:
 
     cdef int prepare(self) except -1:
         """Make the fixed slots ready for this queue, whatever an earlier run left undone."""
-        self.backend.drain()
+        self.main_backend.drain()
         for slot, memory in enumerate(self.memories):
             if memory is not None:
                 self.place(slot, memory)

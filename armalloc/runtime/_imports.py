@@ -8,7 +8,7 @@ from armalloc.errors import MemoryImportError, StateError
 from armalloc.memory._weak_values import WeakValues
 from armalloc.runtime._adapters import DmaBufAdapter
 from armalloc.runtime._arguments import Argument, checked_names, fitted, named_ports
-from armalloc.runtime._backends.base import Backend, Import
+from armalloc.runtime._backends.base import Backends, Import
 from armalloc.runtime._ports import Port
 
 _logger = logging.getLogger("armalloc")
@@ -17,7 +17,7 @@ _logger = logging.getLogger("armalloc")
 class Imports:
     """The imports of one loaded network. Ports hold those that are kept, and runs the others."""
 
-    def __init__(self, backends: Mapping[bool, Backend], enabled: bool) -> None:
+    def __init__(self, backends: Backends, enabled: bool) -> None:
         self.enabled, self._backends = enabled, backends
         self._live: WeakValues[Hashable, Import] = WeakValues()  # one memory has one import
         self._reported: dict[str, object] = {}

@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     """Released pickles name this class in `_network`, and give its first five fields."""
 
     name: str
-    # A callable or a Kernel. The compiler adds None for a copy, and what `_compile/tiled.py` has.
+    # A callable or a Kernel. The compiler adds None for a copy, and the stand-ins of `bodies.py`.
     function: Any
     inputs: Sequence[Value | Parameter]
     outputs: list[Value]

@@ -14,12 +14,12 @@ from armalloc._checks import Uncopyable, checked_instance, checked_timeout
 from armalloc.errors import StateError, TraceError
 from armalloc.planning import BlobPlan, Plan, Trace, plan
 from armalloc.runtime._arguments import Request, RequestReader, named_ports
-from armalloc.runtime._backends.base import Backend
+from armalloc.runtime._backends.base import Backend, Backends
 from armalloc.runtime._checks import Checks
-from armalloc.runtime._compile.arrange import compile_arranged
+from armalloc.runtime._compile import compile_network
 from armalloc.runtime._compile.budget import Budget
-from armalloc.runtime._compile.copies import Target
 from armalloc.runtime._compile.program import Program
+from armalloc.runtime._compile.schedule import Target
 from armalloc.runtime._context import Runner, StateBuffers
 from armalloc.runtime._elementwise import Operation
 from armalloc.runtime._imports import Imports
@@ -56,11 +56,11 @@ class LoadedNetwork(Uncopyable):
         """`named` has the backends by their ids, and first the one for layers that name none."""
         self._backend_ids = list(named)
         backends = _by_side(named, debug)
-        self._backend = backends[max(backends)]
+        self._backend = backends.main
         target, budget = _target(named, backends, debug), _budget(self._backend, limit)
-        self._program = program = compile_arranged(network, target, budget, reorder)
+        self._program = program = compile_network(network, target, budget, reorder)
         cache = _shape_cache(program)
-        # Of an input's two ports, the device's comes last, and is the one to import ahead for.
+        # An input that both sides read has two ports. This keeps the last, which is the device's.
         self._inputs = {port.name: port for port in cache.largest.inputs}
         self._outputs = {port.name: port for port in cache.largest.outputs}
         self._imports = Imports(backends, import_memory)
@@ -201,7 +201,7 @@ class LoadedNetwork(Uncopyable):
         reads it, this raises `StateError`.
         """
         guard = None
-        if type(frames) not in (list, tuple):  # which run no code between two frames
+        if type(frames) not in (list, tuple):  # a list runs no code that could refill a frame
             guard = RefillGuard(self._workers.count, self._backend.new_output, self._imports.report)
         read = partial(self._read, outputs=None, state=state)
         return in_order(read, iter(frames), guard, self._workers)
@@ -227,11 +227,11 @@ class LoadedNetwork(Uncopyable):
         `clear_imported_inputs`, and is still passed to `run`. A name may have several imports, as a
         ring of frames does.
         """
-        return self._keep(self._inputs, "input", inputs)
+        return self._import_ahead(self._inputs, "input", inputs)
 
     def import_outputs(self, outputs: Mapping[str, object]) -> list[str]:
         """As `import_inputs`, for the memory that is passed as outputs."""
-        return self._keep(self._outputs, "output", outputs)
+        return self._import_ahead(self._outputs, "output", outputs)
 
     def clear_imported_inputs(self, names: Iterable[str] | None = None) -> None:
         """Let go of every import under these names, or under all names."""
@@ -313,7 +313,9 @@ class LoadedNetwork(Uncopyable):
             )
         return None if self._default_buffers is None else state._buffers
 
-    def _keep(self, ports: dict[str, Port], kind: str, given: Mapping[str, object]) -> list[str]:
+    def _import_ahead(
+        self, ports: dict[str, Port], kind: str, given: Mapping[str, object]
+    ) -> list[str]:
         self._memory.require_open()
         taken = self._imports.keep(ports, kind, given)
         if self._memory.closed:  # by another thread, which may have missed these
@@ -322,39 +324,52 @@ class LoadedNetwork(Uncopyable):
         return taken
 
 
-def _by_side(named: Mapping[str, Backend], debug: bool) -> dict[bool, Backend]:
-    """The host's backend under False, and the device's under True. The load's own comes first."""
-    backends: dict[bool, Backend] = {}
+def _by_side(named: Mapping[str, Backend], debug: bool) -> Backends:
+    backends = Backends()
     for name, backend in named.items():
         if backends.setdefault(backend.on_device, backend) is not backend:
             raise TraceError(
                 f"a network uses one backend on the host and one on a device, and {name!r} would "
                 f"be a second; its layers name {list(named)}"
             )
-    if backends[max(backends)].protected and (debug or False in backends):
+    if backends.main.protected and (debug or False in backends):
         reason = "debug=True" if debug else "a layer on the host"
         raise StateError(f"protected memory refuses host access, which {reason} needs")
     return backends
 
 
-def _target(named: Mapping[str, Backend], backends: dict[bool, Backend], debug: bool) -> Target:
-    sides, device = tuple(backends), backends[max(backends)]
+def _target(named: Mapping[str, Backend], backends: Backends, debug: bool) -> Target:
+    main, default = backends.main, next(iter(named.values()))
 
     def on_device(layer: Layer) -> bool:
         if isinstance(layer.function, Kernel):
-            device.require_kernel(layer.name, layer.function.kernel)
+            main.require_kernel(layer.name, layer.function.kernel)
             return True
         if layer.backend is None:
-            return sides[0] and not isinstance(layer.function, Operation)
+            return default.on_device and not isinstance(layer.function, Operation)
         return named[layer.backend].on_device
 
-    return Target(on_device, sides, device.sub_buffer_alignment, not debug, device.cuts_buffers)
+    return Target(
+        on_device,
+        has_host=False in backends,
+        has_device=True in backends,
+        defaults_to_device=default.on_device,
+        sub_buffer_alignment=main.sub_buffer_alignment,
+        allows_inplace=not debug,
+        allows_tile_sub_buffers=main.allows_tile_sub_buffers,
+    )
 
 
 def _budget(backend: Backend, limit: int | None) -> Budget:
     manager = backend.memory_manager
-    sizes = manager._planned_bytes, manager.allocator.max_region_size, backend.device_bytes
-    return Budget(limit, manager.num_pools, *sizes, may_cut=not backend.protected)
+    return Budget(
+        limit,
+        manager.num_pools,
+        pool_bytes=manager._planned_bytes,
+        largest_buffer=manager.allocator.max_region_size,
+        device_bytes=backend.device_bytes,
+        may_cut=not backend.protected,
+    )
 
 
 def _shape_cache(program: Program) -> ShapeCache:

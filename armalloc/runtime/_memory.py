@@ -9,7 +9,7 @@ from armalloc._planned.group import MemoryGroup
 from armalloc._pool import PlannedPool
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import StateError
-from armalloc.runtime._backends.base import Backend, Memory
+from armalloc.runtime._backends.base import Backends, Memory
 from armalloc.runtime._checks import Checks
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._context import Context
@@ -28,14 +28,14 @@ class NetworkMemory:
     def __init__(
         self,
         program: Program,
-        backends: dict[bool, Backend],
+        backends: Backends,
         cache: ShapeCache,
         imports: Imports,
         checks: Checks,
     ) -> None:
         self._program, self._backends, self._cache = program, backends, cache
         self._imports, self._checks = imports, checks
-        self.backend = backends[max(backends)]
+        self.backend = backends.main
         self.manager = manager = self.backend.memory_manager
         inter_layer = manager.inter_layer_manager
         manager.inter_layer_group = MemoryGroup.from_trace(inter_layer, program.slots.trace)

@@ -39,8 +39,8 @@ class Sizes(NamedTuple):
 class Operand(NamedTuple):
     value: Value | None  # None for a parameter
     slot: int
-    writable: bool
-    is_fixed: bool  # whether the slot has the same memory in every run
+    writable: bool = False
+    is_fixed: bool = False  # whether the slot has the same memory in every run
 
 
 class Op:
@@ -87,7 +87,7 @@ class Compute(Op):
 
 class LaunchKernel(Compute):
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
-        launch: BoundOp = context.backends[True].bind_kernel(self, context, sizes)
+        launch: BoundOp = context.device.bind_kernel(self, context, sizes)
         return launch
 
 
@@ -202,7 +202,7 @@ class Map(Op):
     def _run(self, context: Context, sizes: Sizes) -> None:
         # Even with nothing to map: a host layer may write bytes that a kernel has yet to read.
         context.wait()
-        memories, device = context.memories, context.backends[True]
+        memories, device = context.memories, context.device
         for slot, host_slot, downloads, _ in self.mappings:
             context.mapped.append(memories[slot])
             memories[host_slot] = memories[slot].map(context.queue)
@@ -222,7 +222,7 @@ class Unmap(Op):
         return functools.partial(self._run, context, sizes)
 
     def _run(self, context: Context, sizes: Sizes) -> None:
-        memories, device = context.memories, context.backends[True]
+        memories, device = context.memories, context.device
         for slot, host_slot, _, uploads in self.mappings:
             for value in () if memories[slot].zero_copy else uploads:
                 part = _part(memories[host_slot], value, sizes)

@@ -1,6 +1,6 @@
 """What a network remembers from one run to the next."""
 
-from collections.abc import Callable, Iterator, KeysView, Mapping
+from collections.abc import Callable, Iterator, KeysView
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from armalloc._checks import Uncopyable
 from armalloc.errors import StateError, TraceError
-from armalloc.runtime._backends.base import Backend, Memory
+from armalloc.runtime._backends.base import Backend, Backends, Memory
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._compile.slots import Slot
 from armalloc.runtime._context import StateBuffers
@@ -22,7 +22,7 @@ class State(Uncopyable):
     the names. Runs on one State advance it in the order of the calls; reads and writes join it.
     """
 
-    def __init__(self, program: Program, backends: Mapping[bool, Backend]) -> None:
+    def __init__(self, program: Program, backends: Backends) -> None:
         self._program, self._backends = program, backends
         self._values = list(program.initial_states)
         self._indices = {value.name: index for index, value in enumerate(self._values)}
@@ -75,7 +75,7 @@ class State(Uncopyable):
     def _locked(self, function: Callable[..., Any], *arguments: object) -> Any:
         call = partial(self._buffers.mutex.call, None, function, *arguments)
         # If a layer is the caller, the runs that this waits for may need the layer lock.
-        layer_lock = self._backends[max(self._backends)].layer_lock
+        layer_lock = self._backends.main.layer_lock
         return call() if layer_lock is None else layer_lock.call_released(call)
 
     def _idle(self, index: int) -> tuple[Backend, Memory]:
@@ -103,5 +103,5 @@ class State(Uncopyable):
         self._buffers.spares.clear()
 
 
-def _new_memories(slots: list[Slot], backends: Mapping[bool, Backend]) -> list[Memory]:
+def _new_memories(slots: list[Slot], backends: Backends) -> list[Memory]:
     return [backends[slot.on_device].new_memory(slot.info) for slot in slots]

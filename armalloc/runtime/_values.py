@@ -115,8 +115,8 @@ class Value(Arithmetic):
         return self
 
     @property
-    def _whole(self) -> "Value":
-        """The value that this is a mere reshape of, or itself."""
+    def _unreshaped(self) -> "Value":
+        """The value before any reshapes at its end. It is `_root` unless a part was selected."""
         return self
 
 
@@ -129,7 +129,7 @@ class ValueView(Value):
     selection: Selection
     _offset: int = field(kw_only=True)
     # These sum up the chain of sources, which may be thousands of views long.
-    _ends: tuple[Value, Value] = field(init=False)  # `_root` and `_whole`
+    _ends: tuple[Value, Value] = field(init=False)  # `_root` and `_unreshaped`
     _uses_lengths: bool = field(init=False)
     offset_follows_shape: bool = field(init=False)  # if it varies, its first byte may move
 
@@ -141,7 +141,7 @@ class ValueView(Value):
         )
         chain = [source] if isinstance(source, ValueView) else []
         vars(self).update(
-            _ends=(source._root, source._whole if isinstance(selection, tuple) else self),
+            _ends=(source._root, source._unreshaped if isinstance(selection, tuple) else self),
             _uses_lengths=bool(self.followed) or any(view._uses_lengths for view in chain),
             offset_follows_shape=moves or any(view.offset_follows_shape for view in chain),
         )
@@ -159,7 +159,7 @@ class ValueView(Value):
         return self._ends[0]
 
     @property
-    def _whole(self) -> Value:
+    def _unreshaped(self) -> Value:
         return self._ends[1]
 
     @property

@@ -84,7 +84,7 @@ class Backend(ABC):
     on_device = False
     protected = False
     sub_buffer_alignment = 1  # of the offsets at which layers can be given a view
-    cuts_buffers = False  # whether tiles may be sub-buffers, which overlap and come and go
+    allows_tile_sub_buffers = False  # which overlap one another, and come and go
     allows_threads = True  # whether threads of armalloc's own may work beside the caller's
     device_bytes = 0
     layer_lock: Mutex | None = None  # lets one thread at a time into an OpenCL context's layers
@@ -166,6 +166,19 @@ class Backend(ABC):
     @abstractmethod
     def traceable(self, array: Any) -> tuple[Any, object]:
         """An equal array, and an object that lives for as long as it, or a view of it, does."""
+
+
+class Backends(dict[bool, Backend]):
+    """A loaded network's backends, by `on_device`: the host's, a device's, or both."""
+
+    @property
+    def device(self) -> Backend | None:
+        return self.get(True)
+
+    @property
+    def main(self) -> Backend:
+        """The one that has the pools and the queues. It is the device's, if there is one."""
+        return self.device or self[False]
 
 
 def bytes_of(array: NDArray[Any]) -> Bytes:

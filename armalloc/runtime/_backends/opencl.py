@@ -82,7 +82,7 @@ class ClBackend(Backend):
         self.layer_lock = _layer_locks.setdefault(self._context, Mutex("the layer lock"))
         self._device = Device.of(queue)
         self.boxes = Boxes(self._device)
-        self.cuts_buffers = not tracks_overlaps(queue.context)
+        self.allows_tile_sub_buffers = not tracks_overlaps(queue.context)
         self.allows_threads = not runs_commands_at_once(queue.device)
         self.device_bytes = queue.device.global_mem_size
         more = self.memory_manager.num_pools - 1

@@ -1,4 +1,4 @@
-"""Rewrites a stage's layers for one tile, with the steps that load and store its tensors."""
+"""Rewrites a stage's layers for one tile, with the ops that load and store its tensors."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from armalloc._tensor_info import TensorInfo
 from armalloc._tiles.geometry import Grid
 from armalloc.errors import TraceError
-from armalloc.runtime._compile.copies import PlacedLayer, Target
-from armalloc.runtime._compile.stages import Stage, needs_watching
+from armalloc.runtime._compile.schedule import PlacedLayer, Target
+from armalloc.runtime._compile.stages import Stage, has_declared_halo
 from armalloc.runtime._network import Layer, apply_rule, checked_infos, like_first
-from armalloc.runtime._tiles import steps
+from armalloc.runtime._tiles import ops
 from armalloc.runtime._tiles.layout import Cut, Infos, Part, Tiling
 from armalloc.runtime._tiles.stage import Reduction
 from armalloc.runtime._values import Parameter, Value
@@ -26,50 +26,54 @@ class Surroundings(NamedTuple):
     only_returned: set[Value]  # outputs of the network that no layer reads
 
 
-class TileStep(NamedTuple):
-    """Stands in a layer's place for its function."""
+class PendingOp(NamedTuple):
+    """The `function` of a layer that becomes an op of `_tiles/ops.py`, once values have slots."""
 
-    make: Callable[..., steps.Step]
+    make: Callable[..., ops.TileOp]
     part: Part
 
 
 class Body:
-    """Stands for the function of the one layer that a stage becomes, once it is cut.
+    """The body of a stage's loop over its tiles: its layers, between loads and stores.
 
-    The values of its layers are a tile's, and lie in the pool like any other.
+    In the schedule the stage becomes one layer, with this as its `function`. The values of the
+    body's layers are a tile's, and lie in the pool like any other.
     """
 
-    def __init__(self, stage: Stage, grid: Grid, threads: int, around: Surroundings) -> None:
+    def __init__(self, stage: Stage, grid: Grid, threads: int, surroundings: Surroundings) -> None:
         self.tiling = Tiling(stage.name, grid, threads)
         self.layers: list[PlacedLayer] = []
-        self.reads: dict[Part, bool] = {}  # with the side that it uses the whole tensor from
+        # Each bool below is a side: whether the tensor is used on the device.
+        self.reads: dict[Part, bool] = {}
         self.writes: dict[Part, bool] = {}
-        self.views: dict[Value, bool] = {}  # tile values that lie in a whole tensor, by side
-        self.maybe_views: set[Value] = set()  # those on a device, which have room in the pool too
-        self.parameters: dict[Parameter, tuple[Parameter, Part | None]] = {}  # by the tile's
+        self.views: dict[Value, bool] = {}  # tile values that lie inside their whole tensor
+        # Those that do so only where a sub-buffer can start, and so have room in the pool too.
+        self.maybe_views: set[Value] = set()
+        # For each parameter of a tile: the network's, and the ufunc output that it broadcasts to.
+        self.parameters: dict[Parameter, tuple[Parameter, Part | None]] = {}
         self.reductions: list[Reduction] = []
         self.has_temporaries = any(
             not side and not layer.is_elementwise for layer, side in stage.layers
         )
-        self._stage, self._grid, self._around = stage, grid, around
-        self._has_device = max(around.target.sides)
+        self._stage, self._grid, self._surroundings = stage, grid, surroundings
+        self._has_device = surroundings.target.has_device
         self._all_on_host = not any(side for _, side in stage.layers)
         self._varies = any(v._varies for layer, _ in stage.layers for v in layer.tensor_inputs)
         self._parts: dict[Any, Part] = {}
         self._checked: set[Part] = set()
         for number, (layer, on_device) in enumerate(stage.layers):
-            self._add(number, layer, on_device)
+            self._add_layer(number, layer, on_device)
 
     def as_layer(self) -> PlacedLayer:
         reads, writes = ([part.whole for part in parts] for parts in (self.reads, self.writes))
         return PlacedLayer(Layer(self._stage.name, self, reads, writes, []), self._has_device)
 
     def planned_layers(self) -> list[Layer]:
-        """Without those that only open a view, which is no write."""
+        """The layers that set lifetimes. `OpenView` is left out: it writes nothing."""
         return [
             layer
             for layer, _ in self.layers
-            if not (isinstance(layer.function, TileStep) and layer.function.make is steps.OpenView)
+            if not (isinstance(layer.function, PendingOp) and layer.function.make is ops.OpenView)
         ]
 
     def with_wholes(self) -> list[Layer]:
@@ -79,7 +83,7 @@ class Body:
         last = whole._replace(inputs=[*whole.inputs, *whole.outputs], outputs=[])
         return [first, *self.planned_layers(), last]
 
-    def _add(self, number: int, layer: Layer, on_device: bool) -> None:
+    def _add_layer(self, number: int, layer: Layer, on_device: bool) -> None:
         outputs = [self._new_part(value, self._cuts(number, value)) for value in layer.outputs]
         self._parts.update(zip(layer.outputs, outputs, strict=True))
         inputs: list[Value | Parameter] = []
@@ -90,7 +94,7 @@ class Body:
                 self.parameters[own] = each, outputs[0] if layer.is_elementwise else None
                 continue
             cuts = self._cuts(number, each)
-            if not cuts and each._root in self._around.constants and not each._varies:
+            if not cuts and each._root in self._surroundings.constants and not each._varies:
                 inputs.append(each)  # every pool's context has the constants
                 continue
             part = self._parts.get(each) or self._load(each, cuts, on_device)
@@ -101,9 +105,9 @@ class Body:
         # Loads come first in the list, so that the stage's first input gives its length.
         self.tiling.parts += outputs
         for part in outputs:
-            if part.whole in self._stage.results and self._is_direct(part):
+            if part.whole in self._stage.results and self._is_written_in_place(part):
                 self.views[part.tile] = False
-                self._step(steps.OpenView, part, False, outputs=[part.tile])
+                self._add_op(ops.OpenView, part, False, outputs=[part.tile])
         tile = layer._replace(inputs=inputs, outputs=[part.tile for part in outputs])
         tile = tile._replace(
             scratch=self._scratch(tile, parts),
@@ -112,7 +116,7 @@ class Body:
         )
         self.layers.append(PlacedLayer(tile, on_device))
         for part in outputs:
-            self._finish(part, layer, on_device)
+            self._store(part, layer, on_device)
         if layer.reduce is not None:
             self.reductions.append(Reduction(layer, outputs))
 
@@ -129,27 +133,27 @@ class Body:
             if self._varies and axis.reach.step > 1:
                 most = (size + 2 * axis.reach.step) * scale
             else:
-                most = (size + is_core * axis.length % axis.reach.step) * scale
+                most = (size + (axis.length % axis.reach.step if is_core else 0)) * scale
                 most += max(shape[own_axis] - axis.length * scale, 0)
             shape[own_axis] = min(math.ceil(most), shape[own_axis])
         return Part(whole, _varying(whole.name, TensorInfo(shape, whole.dtype)), cuts, is_core)
 
     def _load(self, value: Value, cuts: tuple[Cut, ...], reader_side: bool) -> Part:
         """Any tensor but an input or a constant may be on the device, so it is loaded there."""
-        side = reader_side if value._root in self._around.read_only else self._has_device
+        side = reader_side if value._root in self._surroundings.read_only else self._has_device
         key = value, cuts, reader_side
         if key in self._parts:
             return self._parts[key]
         self._parts[key] = part = self._new_part(value, cuts)
         self.tiling.parts.append(part)
-        self.reads[part], make = side, steps.Load
+        self.reads[part], make = side, ops.Load
         if side == reader_side and _is_contiguous(part):
-            if not side or not cuts:
-                self.views[part.tile], make = side, steps.LoadView
-            elif self._around.target.cuts_buffers:
+            if not side or not cuts:  # the host can view any dense part, and a device the whole
+                self.views[part.tile], make = side, ops.LoadView
+            elif self._surroundings.target.allows_tile_sub_buffers:
                 self.maybe_views.add(part.tile)
-                make = steps.LoadView
-        self._step(make, part, side, outputs=[part.tile])
+                make = ops.LoadView
+        self._add_op(make, part, side, outputs=[part.tile])
         return part
 
     def _crop(self, part: Part, on_device: bool) -> Part:
@@ -157,33 +161,35 @@ class Body:
             self._check_seams(part, on_device)
         core = self._new_part(part.whole, part.cuts, is_core=True)
         self.tiling.parts.append(core)
-        self._step(steps.Crop, part, on_device, [part.tile], [core.tile])
+        self._add_op(ops.Crop, part, on_device, [part.tile], [core.tile])
         return core
 
-    def _finish(self, part: Part, layer: Layer, on_device: bool) -> None:
-        if needs_watching(layer):
-            self._step(partial(steps.Watch, layer=layer), part, on_device, [part.tile])
-        side = on_device if part.whole in self._around.only_returned else self._has_device
+    def _store(self, part: Part, layer: Layer, on_device: bool) -> None:
+        if has_declared_halo(layer):
+            self._add_op(partial(ops.Watch, layer=layer), part, on_device, [part.tile])
+        side = on_device if part.whole in self._surroundings.only_returned else self._has_device
         if layer.reduce is not None:
             self.writes[part] = side
-            self._step(steps.Collect, part, on_device, [part.tile])
+            self._add_op(ops.Collect, part, on_device, [part.tile])
         elif part.whole in self._stage.results:
             self.writes[part] = side
             self._checked.add(part)
-            self._step(steps.Store, part, side, [part.tile])
+            self._add_op(ops.Store, part, side, [part.tile])
 
     def _check_seams(self, part: Part, on_device: bool) -> None:
         if self._grid.seams and part not in self._checked:
             self._checked.add(part)
-            self._step(steps.CheckSeams, part, on_device, [part.tile])
+            self._add_op(ops.CheckSeams, part, on_device, [part.tile])
 
-    def _step(self, make: Any, part: Part, side: bool, inputs: Any = (), outputs: Any = ()) -> None:
-        layer = Layer(part.whole.name, TileStep(make, part), inputs, list(outputs), [])
+    def _add_op(
+        self, make: Any, part: Part, side: bool, inputs: Any = (), outputs: Any = ()
+    ) -> None:
+        layer = Layer(part.whole.name, PendingOp(make, part), inputs, list(outputs), [])
         self.layers.append(PlacedLayer(layer, side))
 
-    def _is_direct(self, part: Part) -> bool:
+    def _is_written_in_place(self, part: Part) -> bool:
         """Whether its tiles are disjoint, and can be written where they belong."""
-        on_host = not self._has_device or part.whole in self._around.only_returned
+        on_host = not self._has_device or part.whole in self._surroundings.only_returned
         is_dense = bool(part.cuts) and _is_contiguous(part)
         return on_host and self._all_on_host and not self._grid.seams and is_dense
 
@@ -191,7 +197,8 @@ class Body:
         first = next((part for part in parts if part.tile is layer.tensor_inputs[0]), None)
         if first is None or first.tile in self.maybe_views:
             return False
-        return [cut[:3] for cut in first.cuts] == [cut[:3] for cut in parts[0].cuts]
+        source, target = ([cut._replace(margin=0) for cut in p.cuts] for p in (first, parts[0]))
+        return source == target
 
     def _scratch(self, layer: Layer, parts: list[Part]) -> list[Value]:
         if not layer.scratch:
@@ -231,7 +238,9 @@ def _fixed_scratch(layer: Layer, parts: list[Part], infos: Infos) -> list[Tensor
         for part in parts:
             for axis, *_ in part.cuts:
                 reach: Any = layer.reaches[axis]
-                padding = (*value.info.shape[axis:], -1)[0] - part.whole.info.shape[axis]
+                if axis >= value.ndim:
+                    continue
+                padding = value.info.shape[axis] - part.whole.info.shape[axis]
                 if 0 <= padding <= 2 * reach.halo:
                     shape[axis] = infos[part.tile].shape[axis] + padding
         found.append(TensorInfo(shape, value.dtype))

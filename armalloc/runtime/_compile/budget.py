@@ -11,9 +11,9 @@ from armalloc._tiles.sizing import Cost, choose_tiles, shrinking_grids
 from armalloc.errors import OutOfMemoryError
 from armalloc.planning import Trace
 from armalloc.runtime._compile.bodies import Body, Surroundings
-from armalloc.runtime._compile.copies import Schedule, Target, add_copies
 from armalloc.runtime._compile.lifetimes import pool_buffers
 from armalloc.runtime._compile.program import Program
+from armalloc.runtime._compile.schedule import Schedule, Target
 from armalloc.runtime._compile.stages import Stage, find_stages, last_reads_in
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._tiles.temporaries import NEGLIGIBLE
@@ -27,9 +27,10 @@ TEMPORARIES = 3
 LONGEST_ROW = 1 << 16
 # A device's first upload and last download overlap nothing, so each pool gets so many tiles.
 TILES_FOR_OVERLAP = 4
-# Without a limit, a stage may take this share of a device, and the tiles of one that would not fit
-# take this many bytes.
-DEVICE_SHARE, DEVICE_TILE = 0.75, 64 << 20
+# Without a limit, a stage runs whole if it fits this share of a device's memory.
+DEVICE_SHARE = 0.75
+# If it does not, its tiles take at most this many bytes.
+DEVICE_TILE = 64 << 20
 
 
 class Budget(NamedTuple):
@@ -42,7 +43,11 @@ class Budget(NamedTuple):
 
 
 class _Option(NamedTuple):
-    memory: float  # in one pool, beside the whole tensors that the stage reads and writes
+    """One way to run a stage."""
+
+    # The bytes in one pool, beyond `_Sizer._boundary_bytes`, which tiles keep alive throughout.
+    # It is negative for a whole stage that reuses their memory.
+    memory: float
     grid: Grid | None = None  # None if it stays whole
     threads: int = 1
 
@@ -55,8 +60,7 @@ class _PoolCost(Cost):
         return math.ceil(self.fixed + self.working * math.prod(grid.window))
 
 
-def compile_network(network: Network, target: Target, budget: Budget) -> Program:
-    schedule = add_copies(network, target)
+def program_within(budget: Budget, network: Network, schedule: Schedule, target: Target) -> Program:
     layers = [layer for layer, _ in schedule.layers]
     is_large = budget.limit is not None or any(
         value.info.nbytes > SMALL
@@ -74,30 +78,31 @@ def compile_network(network: Network, target: Target, budget: Budget) -> Program
         staged = list(schedule.layers)
         for sizer, (_, grid, threads) in reversed(list(zip(sizers, options, strict=True))):
             if grid is not None:
-                stage, body = sizer.stage, Body(sizer.stage, grid, threads, sizer.around)
+                stage, body = sizer.stage, Body(sizer.stage, grid, threads, sizer.surroundings)
                 staged[stage.start : stage.stop] = [*stage.before, body.as_layer()]
         return Program(network, target, schedule, schedule._replace(layers=staged))
 
     if budget.limit is None:
         return program_for([sizer.unlimited() for sizer in sizers])
-    room = for_stage = budget.limit // budget.num_pools
+    # Only the plan shows what a stage leaves for the rest. So shrink its share until all fits.
+    room = stage_room = budget.limit // budget.num_pools
     while True:
-        options = [sizer.within(for_stage) for sizer in sizers]
+        options = [sizer.within(stage_room) for sizer in sizers]
         program = program_for(options)
         pool = budget.pool_bytes(program.slots.trace)
-        larger = [o.memory for o, s in zip(options, sizers, strict=True) if o is not s.least]
-        # A guess only makes tiles smaller. It is no reason to refuse the smallest.
-        size = pool + (max(map(_temporaries, program.bodies), default=0) if larger else 0)
+        shrinkable = [o.memory for o, s in zip(options, sizers, strict=True) if o is not s.least]
+        # Temporaries are only guessed, so they may make tiles smaller, but never fail the load.
+        size = pool + (max(map(_temporaries, program.bodies), default=0) if shrinkable else 0)
         if size <= room:
             for body in program.bodies:
                 body.tiling.room = room - pool if body.has_temporaries else None
             return program
-        if not larger:
+        if not shrinkable:
             raise _too_little(program, schedule, budget, size)
-        most, excess = max(larger), float(size - room)
+        most, excess = max(shrinkable), float(size - room)
         if most > 0:  # the guessed temporaries shrink with the tile, and take their part
             excess *= most / (most + size - pool)
-        for_stage = math.floor(most - max(excess, abs(most) / 10))
+        stage_room = math.floor(most - max(excess, abs(most) / 10))
 
 
 def _temporaries(body: Body) -> int:
@@ -115,27 +120,32 @@ def _sizers(
     read = {value._root for layer, _ in schedule.layers for value in layer.tensor_inputs}
     ports = {*network._inputs.values(), *outputs}
     constants = set(network._constants)
-    around = Surroundings(
+    surroundings = Surroundings(
         target, constants, {*network._inputs.values(), *constants}, outputs - read
     )
     next_values = (value._root for value in schedule.next_values.values())
     external = {*ports, *constants, *network._states, *next_values}
-    return [_Sizer(stage, around, budget, ports, external, last_reads) for stage in stages]
+    return [_Sizer(stage, surroundings, budget, ports, external, last_reads) for stage in stages]
 
 
 class _Sizer:
-    """The ways to run one stage."""
+    """Chooses between running one stage whole and in tiles, and the size of those."""
 
     def __init__(
         self,
         stage: Stage,
-        around: Surroundings,
+        surroundings: Surroundings,
         budget: Budget,
         ports: set[Value],
         external: set[Value],
         last_reads: dict[Value, int],
     ) -> None:
-        self.stage, self.around, self._budget, self._axes = stage, around, budget, stage.axes()
+        self.stage, self.surroundings, self._budget, self._axes = (
+            stage,
+            surroundings,
+            budget,
+            stage.axes(),
+        )
         self._ports, self._external, self._last_reads = ports, external, last_reads
         self._layers = [layer for layer, _ in stage.layers]
         self._is_arithmetic = all(layer.is_elementwise for layer in self._layers)
@@ -149,17 +159,18 @@ class _Sizer:
         if not budget.device_bytes:
             return self.within(math.inf)
         room = DEVICE_SHARE * budget.device_bytes / budget.num_pools
-        if self._whole.memory + self._held[0] <= room:
-            return self._whole
+        if self._untiled.memory + self._boundary_bytes <= room:
+            return self._untiled
         return self.within(min(room / 4, DEVICE_TILE))
 
     def within(self, room: float) -> _Option:
         """The fastest option that fits, or else the least."""
-        whole = self._whole
+        whole = self._untiled
         if self._budget.device_bytes:
             found = whole if whole.memory <= room else self._on_device(room)
         else:
-            # Between whole tensors, a layer in place needs one of them, and its tiles need both.
+            # Tiles keep both the input and the output alive, where a whole layer in place needs
+            # one. So a stage with a negative `memory` stays whole.
             gains = whole.memory > 0 or self._budget.num_pools > 1 or not self._is_arithmetic
             is_worth = self.stage.widest > SMALL and whole.memory >= 0 and gains
             found = self._on_host(room) if is_worth or whole.memory > room else whole
@@ -171,22 +182,22 @@ class _Sizer:
 
     @cached_property
     def least(self) -> _Option:
+        """The option that takes the least memory."""
         grid = self._grids[-1]
         if grid.count == 1:
-            return self._whole
+            return self._untiled
         tiled = _Option(self._tile_bytes(grid), grid, self._budget.num_pools)
-        return self._whole if self._whole.memory <= tiled.memory else tiled
+        return self._untiled if self._untiled.memory <= tiled.memory else tiled
 
     def _on_host(self, room: float) -> _Option | None:
         limit, pools = None if room == math.inf else int(room), self._budget.num_pools
-        if self._is_arithmetic:
-            axes, grid_of = self._as_rows()
-        else:
-            axes, grid_of = self._axes, lambda grid: grid
         cost = self._cost
         if self._is_arithmetic:
+            axes, grid_of = self._as_rows()
             row = math.prod(a.length for a in self._axes) / axes[0].length
             cost = _PoolCost(cost.widest * row, cost.working * row, cost.fixed)
+        else:
+            axes, grid_of = self._axes, lambda grid: grid
         reduces = any(layer.reduce is not None for layer in self._layers)
         frugal = not self._is_arithmetic  # which works in place, and so takes little anyway
         choice = choose_tiles(
@@ -200,7 +211,7 @@ class _Sizer:
         )
         if choice.memory > room and self._is_arithmetic:
             return self._first_within(room, 1)
-        # Only arithmetic is known to be too quick for all threads.
+        # Arithmetic may be too quick to gain from every thread. Other layers get them all.
         threads = choice.threads if self._is_arithmetic else pools
         return _Option(choice.memory, grid_of(choice.grid), threads)
 
@@ -232,6 +243,7 @@ class _Sizer:
         return self._first_within(room, TILES_FOR_OVERLAP * pools if is_large else 2)
 
     def _first_within(self, room: float, count: int) -> _Option | None:
+        """The largest tiles that fit, if they are at least `count`."""
         for grid in self._grids:
             memory = self._cost.memory(grid, 1)
             fits = self._widest * math.prod(grid.window) <= self._budget.largest_buffer / 2
@@ -245,8 +257,8 @@ class _Sizer:
 
     @cached_property
     def _cost(self) -> _PoolCost:
-        """A line through what the largest tiles take, and the smallest."""
-        large, small = self._grids[:2][-1], self._grids[-1]
+        """Memory as a linear function of tile size, fitted to the largest and smallest tiles."""
+        large, small = self._grids[:2][-1], self._grids[-1]  # the first grid is one whole tile
         many, few = math.prod(large.window), math.prod(small.window)
         most, least = self._tile_bytes(large), self._tile_bytes(small)
         working = max((most - least) / max(many - few, 1), 0)
@@ -257,34 +269,42 @@ class _Sizer:
         return _PoolCost(self._widest, working, fixed)
 
     def _tile_bytes(self, grid: Grid) -> int:
-        body = Body(self.stage, grid, 1, self.around)
-        external = {*body.views, *self.around.constants}
+        body = Body(self.stage, grid, 1, self.surroundings)
+        external = {*body.views, *self.surroundings.constants}
         return self._peak(body.planned_layers(), external)
 
     @cached_property
-    def _held(self) -> tuple[int, list[Value], list[Value]]:
-        """The pool's tensors that the stage is the last to read, and those that it leaves there."""
+    def _dying(self) -> list[Value]:
+        """The pool's tensors from before the stage that it is the last to read."""
         stage, external = self.stage, self._external
         roots = {value._root: None for layer in self._layers for value in layer.tensor_inputs}
-        dying = [
+        return [
             root
             for root in roots
             if root not in stage.made
             and root not in external
             and self._last_reads[root] < stage.stop
         ]
-        left = [value for value in stage.results if value not in external]
-        return sum(value.info.nbytes for value in dying + left), dying, left
 
     @cached_property
-    def _whole(self) -> _Option:
-        stage, (held, dying, left) = self.stage, self._held
+    def _surviving(self) -> list[Value]:
+        """The tensors that the stage leaves in the pool."""
+        return [value for value in self.stage.results if value not in self._external]
+
+    @cached_property
+    def _boundary_bytes(self) -> int:
+        return sum(value.info.nbytes for value in self._dying + self._surviving)
+
+    @cached_property
+    def _untiled(self) -> _Option:
+        stage, dying = self.stage, self._dying
         if stage.widest > self._budget.largest_buffer:
             return _Option(math.inf)
         roots = {v._root for layer in self._layers for v in layer.tensor_inputs + layer.outputs}
         external = (roots - stage.made - set(dying)) | (roots & self._external)
-        first, last = Layer("", None, [], dying, []), Layer("", None, left, [], [])
-        memory = self._peak([first, *self._layers, last], external) - held
+        # One layer makes what comes from before the stage, and one reads what outlives it.
+        first, last = Layer("", None, [], dying, []), Layer("", None, self._surviving, [], [])
+        memory = self._peak([first, *self._layers, last], external) - self._boundary_bytes
         # A device may need copies of the caller's arrays, which tiles spare it.
         on_device = {
             value._root
@@ -294,7 +314,9 @@ class _Sizer:
         return _Option(memory + sum(value.info.nbytes for value in on_device & self._ports))
 
     def _peak(self, layers: list[Layer], external: set[Value]) -> int:
-        return pool_buffers(layers, external, self.around.target.allows_inplace).trace.lower_bound
+        return pool_buffers(
+            layers, external, self.surroundings.target.allows_inplace
+        ).trace.lower_bound
 
 
 def _too_little(

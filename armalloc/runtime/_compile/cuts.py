@@ -21,11 +21,12 @@ class LayerAxis(NamedTuple):
 
 
 def axes_of(
-    layer: Layer, constants: Collection[Value], summaries: dict[Value, bool]
+    layer: Layer, constants: Collection[Value], reduced: set[Value], summaries: set[Value]
 ) -> dict[int, LayerAxis]:
     """Empty if the layer needs whole tensors.
 
-    `summaries` has the results of reductions, under True, and what is made from them alone.
+    The results of reductions, `reduced`, are never cut. `summaries` adds what is made from them
+    alone, such as a lookup table, which is cut only if it is as long as the first input.
     """
     if not layer.outputs:
         return {}
@@ -33,11 +34,11 @@ def axes_of(
     inputs = [value for value in layer.tensor_inputs if value not in whole]
     if layer.is_elementwise:
         return _broadcast_axes(layer, inputs)
-    inputs = [value for value in inputs if not summaries.get(value._root)]
+    inputs = [value for value in inputs if value._root not in reduced]
     inputs.sort(key=lambda value: value._root in summaries)
     found = {}
     for axis, reach in enumerate(layer.reaches):
-        cut = [value for value in inputs if value.info.shape[axis:][:1] not in ((), (1,))]
+        cut = [value for value in inputs if value.ndim > axis and value.info.shape[axis] != 1]
         if reach is None or not cut or not (length := cut[0].info.shape[axis]):
             continue
         operands = {}
@@ -76,9 +77,9 @@ def _broadcast_axes(layer: Layer, inputs: list[Value]) -> dict[int, LayerAxis]:
         return {}
     if not fits or any(value.info.shape != shape for value in layer.outputs):
         return {}
-    found = {}
+    found, reaches = {}, layer.reaches or (Reach(),) * len(shape)
     for axis, length in enumerate(shape):
-        reach = (*layer.reaches, *[None] * len(shape))[axis] if layer.reaches else Reach()
+        reach = reaches[axis] if axis < len(reaches) else None
         operands = {
             value: (own, Fraction(1))
             for value in (*inputs, *layer.outputs)

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from functools import partial
 
-from armalloc.runtime._compile.bodies import Body, TileStep
-from armalloc.runtime._compile.copies import PlacedLayer, Schedule, Target
+from armalloc.runtime._compile.bodies import Body, PendingOp
+from armalloc.runtime._compile.schedule import PlacedLayer, Schedule, Target
 from armalloc.runtime._compile.shapes import ShapeRules
 from armalloc.runtime._compile.slots import Kind, Slot, Slots, uses_of
 from armalloc.runtime._network import Kernel, Layer, Network, like_first
@@ -24,8 +24,8 @@ from armalloc.runtime._ops import (
     Sizes,
     Unmap,
 )
-from armalloc.runtime._tiles.stage import Argument, RunStage
-from armalloc.runtime._tiles.steps import LoadView
+from armalloc.runtime._tiles.ops import LoadView
+from armalloc.runtime._tiles.stage import RunStage, TileParameter
 from armalloc.runtime._values import Parameter, Value
 
 
@@ -33,11 +33,11 @@ class Program:
     """A network, compiled: `ops` over `slots`, whose sizes follow `shapes`."""
 
     def __init__(
-        self, network: Network, target: Target, whole: Schedule, schedule: Schedule
+        self, network: Network, target: Target, untiled: Schedule, schedule: Schedule
     ) -> None:
-        """`schedule` is `whole`, with one layer in the place of each stage that is cut."""
+        """`schedule` is `untiled`, with one layer in the place of each tiled stage."""
         self.slots = Slots(network, schedule, target)
-        self.shapes = ShapeRules(whole)
+        self.shapes = ShapeRules(untiled)
         self.bodies: list[Body] = [
             layer.function for layer, _ in schedule.layers if isinstance(layer.function, Body)
         ]
@@ -50,8 +50,9 @@ class Program:
             if layer.inplace and (reason := self.slots.why_not_inplace(layer, on_device))
         ]
         self.ops: list[Op] = []
-        self._has_device = max(target.sides)
-        self._separated: dict[Compute, list[Op]] = {}  # what replaces an in-place op, where needed
+        self._has_device = target.has_device
+        # What replaces an in-place op in a run where its input and its output differ in size.
+        self._out_of_place: dict[Compute, list[Op]] = {}
         self._host_slots: dict[Slot, Slot] = {}  # where host layers find a slot of the device
         self._made_on_host: dict[Value, HostMapping] = {}  # results in such slots
         self._transferred: set[Value] = set()
@@ -59,13 +60,15 @@ class Program:
         self.tiled_slots = self._tiled_slots(schedule)
 
     def ops_for(self, sizes: Sizes) -> list[Op]:
-        return _ops_for(self.ops, self._separated, sizes)
+        return _ops_for(self.ops, self._out_of_place, sizes)
 
     def _tiled_slots(self, schedule: Schedule) -> set[int]:
-        """The slots that only tiles are taken from or put into, so that any array can fill them."""
+        """The slots that are only used tile by tile, so that any host array can fill them."""
         if not self.bodies:
             return set()
-        tiled, others = set(), [(v._root, True) for v in self.outputs.values() if v._root is not v]
+        tiled = set()
+        # The uses that need a slot's usual memory, starting with outputs that are reshaped.
+        others = [(v._root, True) for v in self.outputs.values() if v._root is not v]
         for placed in schedule.layers:
             if not isinstance(body := placed.layer.function, Body):
                 others += uses_of(placed)
@@ -91,10 +94,13 @@ class Program:
 
         for _, group in itertools.groupby(range(len(layers)), segment_of):
             positions = list(group)
-            self.ops += [AwaitState()] * (positions[0] == reads_at)
-            self.ops += [ClaimSpares()] * (positions[0] == writes_at)
+            if positions[0] == reads_at:
+                self.ops.append(AwaitState())
+            if positions[0] == writes_at:
+                self.ops.append(ClaimSpares())
             self.ops += self._segment([layers[at] for at in positions])
-        self.ops += [AwaitState()] * (reads_at == len(layers))
+        if reads_at == len(layers):  # no layer reads the state, but the run still advances it
+            self.ops.append(AwaitState())
 
     def _segment(self, layers: list[PlacedLayer]) -> list[Op]:
         """The ops of neighbouring layers on one side."""
@@ -111,15 +117,15 @@ class Program:
         }
         segments = itertools.groupby(body.layers, lambda placed: placed.on_device)
         ops = [op for _, layers in segments for op in self._segment(list(layers))]
-        arguments = [
-            Argument(
+        parameters = [
+            TileParameter(
                 self.slots.parameters[given].number, self.slots.tile_parameters[own].number, like
             )
             for own, (given, like) in body.parameters.items()
         ]
-        ops_for = partial(_ops_for, ops, self._separated)
+        ops_for = partial(_ops_for, ops, self._out_of_place)
         return RunStage(
-            body.tiling, ops_for, wholes, arguments, body.reductions, body.has_temporaries
+            body.tiling, ops_for, wholes, parameters, body.reductions, body.has_temporaries
         )
 
     def _op(self, layer: Layer, on_device: bool, mappings: dict[Slot, HostMapping]) -> Op:
@@ -130,25 +136,25 @@ class Program:
             operands.append(self._operand(value, on_device, True, mappings))
         if layer.function is None:
             return Copy(operands[0], operands[1], on_device)
-        if isinstance(layer.function, TileStep):
-            step = layer.function.make(layer.function.part, operands, on_device)
-            if isinstance(step, LoadView) and step.part.tile in self.slots.fallbacks:
-                step.fallback = self.slots.fallbacks[step.part.tile].number
-            return step
+        if isinstance(layer.function, PendingOp):
+            tile_op = layer.function.make(layer.function.part, operands, on_device)
+            if isinstance(tile_op, LoadView) and tile_op.part.tile in self.slots.fallbacks:
+                tile_op.fallback = self.slots.fallbacks[tile_op.part.tile].number
+            return tile_op
         kind = LaunchKernel if isinstance(layer.function, Kernel) else CallLayer
         op = kind(layer, operands, on_device)
         if layer.inplace and self.slots.why_not_inplace(layer, on_device) is None:
             first = layer.tensor_inputs[0]
             if layer.output_rule is not like_first and (first._varies or layer.outputs[0]._varies):
-                self._separated[op] = self._with_copied_input(op, first)
+                self._out_of_place[op] = self._with_copied_input(op, first)
         return op
 
     def _with_copied_input(self, op: Compute, value: Value) -> list[Op]:
         position = next(at for at, each in enumerate(op.layer.inputs) if each is value)
         operands = op.operands.copy()
         slot = self.slots.add(Kind.TEMPORARY, value, op.on_device).number
-        operands[position] = Operand(value, slot, False, False)
-        target = Operand(value, slot, True, False)
+        operands[position] = Operand(value, slot)
+        target = Operand(value, slot, writable=True)
         copy = Copy(op.operands[position], target, op.on_device)
         return [Allocate(target, op.on_device), copy, dataclasses.replace(op, operands=operands)]
 
@@ -159,9 +165,10 @@ class Program:
         written: bool,
         mappings: dict[Slot, HostMapping],
     ) -> Operand:
+        """Where a layer finds `value`. If that takes a mapping or a transfer, this notes it."""
         if isinstance(value, Parameter):
             slot = self.slots.parameters.get(value) or self.slots.tile_parameters[value]
-            return Operand(None, slot.number, False, False)
+            return Operand(None, slot.number)
         slot = self.slots.of(value, on_device)
         if on_device and value._root in self._made_on_host:
             self._transfer(value, self._made_on_host[value._root].uploads)
@@ -181,18 +188,18 @@ class Program:
 
     def _transfer(self, value: Value, transfers: list[Value]) -> None:
         """A value crosses at most once: after the host makes it, or before the host reads it."""
-        if value._root not in self._transferred and value._whole not in self._transferred:
-            self._transferred.add(value._whole)
-            transfers.append(value._whole)
+        if value._root not in self._transferred and value._unreshaped not in self._transferred:
+            self._transferred.add(value._unreshaped)
+            transfers.append(value._unreshaped)
 
 
-def _ops_for(ops: list[Op], separated: dict[Compute, list[Op]], sizes: Sizes) -> list[Op]:
+def _ops_for(ops: list[Op], out_of_place: dict[Compute, list[Op]], sizes: Sizes) -> list[Op]:
     """An in-place layer gets a copy of its input, if that now differs in size."""
-    if not separated:
+    if not out_of_place:
         return ops
     replaced: dict[Op, list[Op]] = {
         op: others
-        for op, others in separated.items()
+        for op, others in out_of_place.items()
         if sizes.info(op.layer.tensor_inputs[0]).nbytes != sizes.info(op.layer.outputs[0]).nbytes
     }
     return [each for op in ops for each in replaced.get(op, [op])]

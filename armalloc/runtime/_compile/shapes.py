@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.errors import TraceError
-from armalloc.runtime._compile.copies import Schedule
+from armalloc.runtime._compile.schedule import Schedule
 from armalloc.runtime._network import (
     InfoRule,
     apply_rule,

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from armalloc._tensor_info import TensorInfo
 from armalloc.runtime._compile.bodies import Body
-from armalloc.runtime._compile.copies import PlacedLayer, Schedule, Target
 from armalloc.runtime._compile.lifetimes import inplace_obstacle, pool_buffers
+from armalloc.runtime._compile.schedule import PlacedLayer, Schedule, Target
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._values import Parameter, Value
 
 
 class Kind(enum.Enum):
+    """What a slot holds, in the words of `why_not_inplace`."""
+
     # A context fills these two once.
     POOL = "an intermediate"
     CONSTANT = "a constant"
@@ -21,7 +23,7 @@ class Kind(enum.Enum):
     PARAMETER = "a parameter"
     STATE = "a state"
     SPARE = "a state's next value"
-    TEMPORARY = "a copy or a host mapping"  # by an op of its own
+    TEMPORARY = "a copy or a host mapping"  # filled by `Allocate` or `Map`
     TILE = "a view of a whole tensor"
 
 
@@ -63,23 +65,22 @@ class Slots:
         self._target = target
         bodies = [each.function for each, _ in schedule.layers if isinstance(each.function, Body)]
         self._used = used = {use for placed in schedule.layers for use in uses_of(placed)}
-        results = [v._whole for v in (*schedule.outputs.values(), *schedule.next_values.values())]
+        results = [
+            v._unreshaped for v in (*schedule.outputs.values(), *schedule.next_values.values())
+        ]
         external = {*network._inputs.values(), *network._constants, *network._states, *results}
         external.update(value for body in bodies for value in body.views)
-        layers = [
-            each
-            for layer, _ in schedule.layers
-            for each in (
-                layer.function.with_wholes() if isinstance(layer.function, Body) else [layer]
-            )
-        ]
+        layers: list[Layer] = []
+        for layer, _ in schedule.layers:
+            layers += layer.function.with_wholes() if isinstance(layer.function, Body) else [layer]
         buffers = pool_buffers(layers, external, target.allows_inplace)
         self.trace = buffers.trace
-        self.times: dict[Body, list[int]] = {body: [] for body in bodies}  # its first and its last
+        # When each tiled stage begins and ends, in the trace.
+        self.times: dict[Body, list[int]] = {body: [] for body in bodies}
         for layer, time in zip(layers, buffers.times, strict=True):
             if isinstance(layer.function, Body):
                 self.times[layer.function].append(time)
-        self.pool = [self.add(Kind.POOL, owner, max(target.sides)) for owner in buffers.owners]
+        self.pool = [self.add(Kind.POOL, owner, target.has_device) for owner in buffers.owners]
         for value, row in buffers.row_of.items():
             self._assign(value, self.pool[row])
 
@@ -93,10 +94,12 @@ class Slots:
             each: self.add(Kind.PARAMETER, None, False) for each in network._parameters.values()
         }
         self.outputs = {
-            name: self._own(Kind.OUTPUT, value._whole, (value._whole, True) in used)
+            name: self._own(Kind.OUTPUT, value._unreshaped, (value._unreshaped, True) in used)
             for name, value in schedule.outputs.items()
         }
-        self._add_states({state: value._whole for state, value in schedule.next_values.items()})
+        self._add_states(
+            {state: value._unreshaped for state, value in schedule.next_values.items()}
+        )
         self.fallbacks: dict[Value, Slot] = {}  # in the pool, for a tile that cannot be a view
         for body in bodies:
             for value in body.maybe_views:
@@ -137,16 +140,18 @@ class Slots:
 
     def _read_only(self, kind: Kind, value: Value) -> list[Slot]:
         sides = [side for side in (False, True) if (value, side) in self._used]
-        slots = [self.add(kind, value, side) for side in sides or self._target.sides[:1]]
+        slots = [self.add(kind, value, side) for side in sides or [self._target.defaults_to_device]]
         self._by_side.update({(value, slot.on_device): slot for slot in slots})
         return slots
 
     def _add_states(self, sources: dict[Value, Value]) -> None:
         """`sources` has each state's next value: a result, or a state that hands its buffer on.
 
-        Number the buffers of `states + spares`. After a run, buffer `rotation[i]` takes place `i`.
+        A result is written to a spare buffer, and no state is ever copied. After a run, the buffers
+        of `states + spares` change places: the one at `rotation[i]` moves to `i`.
         """
-        heirs = {source: state for state, source in sources.items() if source in sources}
+        # The state that each state hands its buffer on to.
+        successors = {source: state for state, source in sources.items() if source in sources}
         index = {state: position for position, state in enumerate(sources)}
         on_device: dict[Value, bool] = {}
         self.rotation = [index.get(source, -1) for source in sources.values()]
@@ -156,10 +161,10 @@ class Slots:
             if first in on_device:
                 continue
             line = [first]
-            while (heir := heirs.get(line[-1], first)) is not first:
-                line.append(heir)
+            while (successor := successors.get(line[-1], first)) is not first:
+                line.append(successor)
             # Buffers move along the line, so all are on the device if a kernel needs one.
-            side = all(self._target.sides) or any(
+            side = not self._target.has_host or any(
                 (value, True) in self._used for value in (sources[first], *line)
             )
             on_device.update(dict.fromkeys(line, side))

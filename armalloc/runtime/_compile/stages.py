@@ -1,4 +1,4 @@
-"""Finds the stages: runs of neighbouring layers that can be cut along the same axes."""
+"""Finds the stages: series of neighbouring layers that can be cut along the same axes."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from armalloc._checks import round_up
 from armalloc._tiles.geometry import Axis, Reach
-from armalloc.runtime._compile.copies import PlacedLayer, Schedule
 from armalloc.runtime._compile.cuts import LayerAxis, axes_of
+from armalloc.runtime._compile.schedule import PlacedLayer, Schedule
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._tiles.layout import Cut
 from armalloc.runtime._values import Value
@@ -20,10 +20,10 @@ MUCH_SMALLER = 16
 class StageAxis:
     length: int
     step: int = 1  # tiles start at multiples of this
-    # By a layer's number in the stage and an operand. A result's margin grows with each halo.
+    # How each operand is cut, by its layer's number in the stage. Margins grow with each halo.
     cuts: dict[tuple[int, Value], Cut] = field(default_factory=dict)
-    known: dict[Value, Cut] = field(default_factory=dict)
-    scales: dict[int, Fraction] = field(default_factory=dict)  # by length
+    first_cuts: dict[Value, Cut] = field(default_factory=dict)  # as each value was first met
+    scales: dict[int, Fraction] = field(default_factory=dict)  # by a tensor's length
 
 
 class Stage:
@@ -49,11 +49,10 @@ class Stage:
 
     @property
     def has_seams(self) -> bool:
-        """Whether any halo rests on the user's word."""
-        return any(needs_watching(layer) for layer, _ in self.layers)
+        return any(has_declared_halo(layer) for layer, _ in self.layers)
 
     def axes(self) -> list[Axis]:
-        """Up to the last that can be cut."""
+        """The leading axes, up to the last that can be cut."""
         axes = []
         for number in range(max(self._axes) + 1):
             if (axis := self._axes.get(number)) is None:
@@ -85,7 +84,7 @@ class Stage:
             return False
         self._axes = {number: self._axes[number] for number in scales}
         for number, scale in scales.items():
-            self._follow(number, layer, axes[number], scale)
+            self._add_cuts(number, layer, axes[number], scale)
         self.layers.append(placed)
         self.stop += 1
         self.made.update(layer.outputs)
@@ -93,6 +92,7 @@ class Stage:
         return True
 
     def put_before(self, placed: PlacedLayer) -> bool:
+        """Move small arithmetic ahead of the stage, if it reads nothing that the stage makes."""
         layer = placed.layer
         if not layer.is_elementwise or any(v._root in self.made for v in layer.tensor_inputs):
             return False
@@ -102,46 +102,48 @@ class Stage:
         self.stop += 1
         return True
 
-    def _follow(self, number: int, layer: Layer, of_layer: LayerAxis, scale: Fraction) -> None:
+    def _add_cuts(self, number: int, layer: Layer, layer_axis: LayerAxis, scale: Fraction) -> None:
+        """Note how a new layer's operands are cut along the axis `number`."""
         axis, outputs = self._axes[number], set(layer.outputs)
-        scales = {value: scale * ratio for value, (_, ratio) in of_layer.operands.items()}
+        scales = {value: scale * ratio for value, (_, ratio) in layer_axis.operands.items()}
         # The fewest positions that give each operand whole elements, and the layer whole blocks.
-        block = scale / of_layer.reach.multiple
+        block = scale / layer_axis.reach.multiple
         unit = math.lcm(block.denominator, *(each.denominator for each in scales.values()))
         axis.step = math.lcm(axis.step, unit)
         inputs = [value for value in scales if value not in outputs]
-        margins = {value: axis.known[value].margin for value in inputs if value in self.made}
-        halo = math.ceil(of_layer.reach.halo / min((scales[v] for v in inputs), default=scale))
+        margins = {value: axis.first_cuts[value].margin for value in inputs if value in self.made}
+        halo = math.ceil(layer_axis.reach.halo / min((scales[v] for v in inputs), default=scale))
         margin = round_up(max(margins.values(), default=0) + halo, unit)
-        for value, (own_axis, _) in of_layer.operands.items():
+        for value, (own_axis, _) in layer_axis.operands.items():
             cut = Cut(own_axis, number, scales[value], margins.get(value, 0))
             if value in outputs:
                 cut = cut._replace(margin=margin)
             axis.cuts[len(self.layers), value] = cut
             if value in outputs or own_axis == number:
-                axis.known.setdefault(value, cut)
+                axis.first_cuts.setdefault(value, cut)
                 axis.scales.setdefault(value.info.shape[own_axis], cut.scale)
             self.widest = max(self.widest, value.info.nbytes)
 
 
-def needs_watching(layer: Layer) -> bool:
+def has_declared_halo(layer: Layer) -> bool:
+    """Whether its halo is only the user's claim, which seams and trials must check."""
     return layer.reduce is None and not layer.is_elementwise
 
 
-def _scale_of(axis: StageAxis, of_layer: LayerAxis, inner: list[Value]) -> Fraction | None:
+def _scale_of(axis: StageAxis, layer_axis: LayerAxis, inner: list[Value]) -> Fraction | None:
     """The layer's elements for each position, if it cuts the stage's values as they are cut."""
     scales = set()
     for value in inner:
-        own_axis, ratio = of_layer.operands.get(value, (None, 1))
-        if own_axis != axis.known[value].own_axis:
+        own_axis, ratio = layer_axis.operands.get(value, (None, 1))
+        if own_axis != axis.first_cuts[value].own_axis:
             return None
-        scales.add(axis.known[value].scale / ratio)
+        scales.add(axis.first_cuts[value].scale / ratio)
     if not inner:
-        return axis.scales.get(of_layer.length)
+        return axis.scales.get(layer_axis.length)
     return scales.pop() if len(scales) == 1 else None
 
 
-class _Groups:
+class _ShapeGroups:
     """Values that some chain of layers cuts together, so that their lengths change together."""
 
     def __init__(self) -> None:
@@ -173,14 +175,17 @@ class _Groups:
 
 
 def find_stages(network: Network, schedule: Schedule) -> list[Stage]:
-    summaries: dict[Value, bool] = {}
-    groups, described = _Groups(), []
+    reduced: set[Value] = set()  # the results of reductions
+    summaries: set[Value] = set()  # those, and what is made from them alone
+    groups, described = _ShapeGroups(), []
     for layer, _ in schedule.layers:
-        axes = axes_of(layer, network._constants, summaries)
+        axes = axes_of(layer, network._constants, reduced, summaries)
         described.append((axes, groups.join(axes) if axes else None))
         roots = [v._root for v in layer.tensor_inputs if v._root not in network._constants]
         if layer.reduce is not None or (roots and all(root in summaries for root in roots)):
-            summaries.update(dict.fromkeys(layer.outputs, layer.reduce is not None))
+            summaries.update(layer.outputs)
+        if layer.reduce is not None:
+            reduced.update(layer.outputs)
 
     stages: list[Stage] = []
     stage, stage_group = None, None
@@ -191,8 +196,9 @@ def find_stages(network: Network, schedule: Schedule) -> list[Stage]:
             fits = group is not None and groups.may_share_tiles(stage_group, group)
             if (fits and stage.admit(placed, axes)) or stage.put_before(placed):
                 continue
-        stage, stage_group = Stage(position, placed, axes) if axes else None, group
-        stages += [stage] if stage else []
+        stage, stage_group = None, group
+        if axes:
+            stages.append(stage := Stage(position, placed, axes))
 
     last_reads = last_reads_in(schedule)
     for stage in stages:

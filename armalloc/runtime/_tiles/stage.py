@@ -21,7 +21,7 @@ from armalloc.runtime._network import Layer
 from armalloc.runtime._ops import BoundOp, Context, Op, Operand, Sizes
 from armalloc.runtime._tiles import temporaries, trials
 from armalloc.runtime._tiles.layout import Layout, Part, Ranges, Tiling
-from armalloc.runtime._tiles.steps import Tile, Watch
+from armalloc.runtime._tiles.ops import Tile, Watch
 from armalloc.runtime._values import Value
 
 Check = Callable[[list[Op]], list[Op]]  # adds the checks of a first run
@@ -39,7 +39,7 @@ class Reduction(NamedTuple):
         return results if len(results) > 1 else results[0]
 
 
-class Argument(NamedTuple):
+class TileParameter(NamedTuple):
     """A parameter, in the slots of the run and of a tile. A ufunc's may be an array to cut."""
 
     slot: int
@@ -52,7 +52,7 @@ class RunStage(Op):
     tiling: Tiling
     ops_for: Callable[[Sizes], list[Op]]  # of one tile
     wholes: dict[Part, Operand]  # the tensors that it reads and writes
-    arguments: list[Argument]
+    parameters: list[TileParameter]
     reductions: list[Reduction]
     has_temporaries: bool  # whether layers on the host may make arrays of their own
     passed_corners: bool = False
@@ -115,7 +115,7 @@ class _Run:
         self._wholes = {
             part: _whole(part, view, context.memories[view.slot]) for part, view in views.items()
         }
-        self._arguments = [self._argument(each) for each in op.arguments]
+        self._parameters = [self._parameter(each) for each in op.parameters]
         self._combiners = [reductions.combiner(each.layer.reduce) for each in op.reductions]
         self._seams = seams.Seams()
         self._rounding: dict[Part, float] = {}
@@ -204,7 +204,7 @@ class _Run:
         return Sequence(check(ops) if check else ops, context, sizes)
 
     def _pass(self, context: Context, tile: Tile, sequence: Sequence) -> None:
-        for slot, given, extent in self._arguments:
+        for slot, given, extent in self._parameters:
             context.memories[slot] = given[extent.index(tile.window)] if extent else given
         context.tile = tile
         try:
@@ -271,16 +271,16 @@ class _Run:
                     combine,
                 )
 
-    def _argument(self, argument: Argument) -> tuple[int, Any, Any]:
-        given = self._context.memories[argument.slot]
-        if argument.like is None or isinstance(given, int | float) or not np.ndim(given):
-            return argument.tile_slot, given, None
-        extent = self._layout.extents[argument.like]
+    def _parameter(self, parameter: TileParameter) -> tuple[int, Any, Any]:
+        given = self._context.memories[parameter.slot]
+        if parameter.like is None or isinstance(given, int | float) or not np.ndim(given):
+            return parameter.tile_slot, given, None
+        extent = self._layout.extents[parameter.like]
         try:
-            return argument.tile_slot, np.broadcast_to(given, extent.info.shape), extent
+            return parameter.tile_slot, np.broadcast_to(given, extent.info.shape), extent
         except ValueError:
             raise LayerError(
-                f"layer {argument.like.whole.name!r} got a parameter of shape {np.shape(given)}, "
+                f"layer {parameter.like.whole.name!r} got a parameter of shape {np.shape(given)}, "
                 f"which does not broadcast to {extent.info.shape}"
             ) from None
 
@@ -308,7 +308,7 @@ class _Run:
                 )
             if isinstance(whole, Box):
                 data = bytes_of(np.ascontiguousarray(result, info.dtype))
-                self._context.backends[True].write(self._context.queue, whole.memory, 0, data)
+                self._context.device.write(self._context.queue, whole.memory, 0, data)
             else:
                 whole[...] = result
 

@@ -17,7 +17,7 @@ from armalloc._tiles.backgrounds import range_of
 from armalloc._tiles.geometry import Grid, Index, halo_of
 from armalloc._tiles.seams import Alter, Array
 from armalloc.runtime._tiles.layout import Layout, Part, Ranges
-from armalloc.runtime._tiles.steps import Tile, Watch
+from armalloc.runtime._tiles.ops import Tile, Watch
 
 Trial = Callable[..., Tile]  # takes a window, and any of Tile's fields
 

@@ -1,4 +1,4 @@
-"""Adds the copies that a network cannot do without, as layers that have no function."""
+"""Puts each layer on its side, and adds the copies that are needed, as layers with no function."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,10 +13,12 @@ class Target(NamedTuple):
     """What a network is compiled for."""
 
     on_device: Callable[[Layer], bool]
-    sides: tuple[bool, ...]  # False for the host and True for a device; the load's own is first
+    has_host: bool
+    has_device: bool
+    defaults_to_device: bool  # whether the backend that `load` was given is the device's
     sub_buffer_alignment: int
     allows_inplace: bool
-    cuts_buffers: bool  # whether the device's tiles may be sub-buffers of the whole tensor
+    allows_tile_sub_buffers: bool  # whether a tile may be a sub-buffer of its whole tensor
 
 
 class PlacedLayer(NamedTuple):
@@ -35,20 +37,22 @@ class Schedule(NamedTuple):
     next_values: dict[Value, Value]  # by state
 
 
-def add_copies(network: Network, target: Target) -> Schedule:
+def make_schedule(network: Network, ordered: list[Layer], target: Target) -> Schedule:
+    """`ordered` are the network's layers, in the order in which they run."""
     for state in network._states:
         if state not in network._next_values:
             raise TraceError(
                 f"state {state.name!r} is never set; say what it is in the next run with "
                 "set_state(state, value), or make it a constant"
             )
-    unclaimed = {value for layer in network._layers for value in layer.outputs}
+    unclaimed = {value for layer in ordered for value in layer.outputs}
     unclaimed.update(network._states)
     copies_of: dict[Value, list[Layer]] = defaultdict(list)  # by root
 
     def claim(value: Value, name: str) -> Value:
-        if value._whole in unclaimed:
-            unclaimed.remove(value._whole)
+        """`value` if it is a whole buffer that is not yet taken, or else a copy of it."""
+        if value._unreshaped in unclaimed:
+            unclaimed.remove(value._unreshaped)
             return value
         copies_of[value._root].append(layer := _copy_of(value, name))
         return layer.outputs[0]
@@ -69,7 +73,7 @@ def add_copies(network: Network, target: Target) -> Schedule:
             copied_views[value] = layers[-1].layer.outputs[0]
         return copied_views[value]
 
-    for layer in network._layers:
+    for layer in ordered:
         on_device = target.on_device(layer)
         for value in layer.tensor_inputs:
             side_of_reader.setdefault(value._root, on_device)
@@ -80,7 +84,8 @@ def add_copies(network: Network, target: Target) -> Schedule:
         layers += [PlacedLayer(c, on_device) for v in layer.outputs for c in copies_of.pop(v, ())]
     # Inputs, constants and states are copied last, so that no run waits early for its state.
     for root, copies in copies_of.items():
-        layers += [PlacedLayer(copy, side_of_reader.get(root, target.sides[0])) for copy in copies]
+        on_device = side_of_reader.get(root, target.defaults_to_device)
+        layers += [PlacedLayer(copy, on_device) for copy in copies]
     return Schedule(layers, outputs, next_values)
 
 

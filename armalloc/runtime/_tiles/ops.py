@@ -41,7 +41,7 @@ class Tile:
 
 
 @dataclass(eq=False)
-class Step(Op):
+class TileOp(Op):
     part: Part
     operands: list[Operand]  # its inputs, and then its outputs
     on_device: bool
@@ -69,16 +69,16 @@ class Step(Op):
         if not self.on_device:
             array = view.array(memory, None)
         else:
-            array = array_in(context.backends[True].staging(memory, view.info), view.info)
+            array = array_in(context.device.staging(memory, view.info), view.info)
             parts = [
                 (rows[0].start * array.strides[0] if rows else 0, bytes_of(_at(array, rows)))
                 for rows in _rows_of(indices)
             ]
-            context.backends[True].download_all(context.queue, memory, parts)
+            context.device.download_all(context.queue, memory, parts)
         return [_at(array, index) for index in indices]
 
 
-class Load(Step):
+class Load(TileOp):
     """Copies a window into the pool."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
@@ -91,7 +91,7 @@ class Load(Step):
             if tile.alter and index:
                 tile.alter(array)
             return
-        device = context.backends[True]
+        device = context.device
         if isinstance(whole, Box):
             device.boxes.copy(context.queue, whole.at(index), Box(memory, 0, view.info))
         else:
@@ -113,7 +113,7 @@ class LoadView(Load):
         if tile.alter and index:
             found = None
         elif isinstance(whole, Box):
-            found = context.backends[True].boxes.view(context.queue, whole.at(index))
+            found = context.device.boxes.view(context.queue, whole.at(index))
         else:
             found = None if self.on_device else _if_dense(_at(whole, index))
         if found is not None:
@@ -124,7 +124,7 @@ class LoadView(Load):
         super().run(context, tile, view)
 
 
-class OpenView(Step):
+class OpenView(TileOp):
     """Lets a layer on the host write straight into the whole tensor. `Store` has nothing to do."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
@@ -137,7 +137,7 @@ class OpenView(Step):
         context.memories[view.slot] = _empty(view) if found is None else found
 
 
-class CheckSeams(Step):
+class CheckSeams(TileOp):
     """Compares the slices that a tile shares with its neighbours."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
@@ -176,7 +176,7 @@ class Store(CheckSeams):
         place, core = extent.index(tile.core), extent.within(tile.window, tile.core)
         if isinstance(whole, Box):
             source = Box(memory, 0, view.info).at(core)
-            context.backends[True].boxes.copy(context.queue, source, whole.at(place))
+            context.device.boxes.copy(context.queue, source, whole.at(place))
             self.fetch_and_compare(context, tile, view, [])
             context.bytes_copied += source.nbytes
         else:
@@ -185,7 +185,7 @@ class Store(CheckSeams):
             context.bytes_copied += array.nbytes
 
 
-class Crop(Step):
+class Crop(TileOp):
     """Drops the halo, which a reduction would count twice."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
@@ -194,13 +194,13 @@ class Crop(Step):
         if self.on_device:
             source = Box(memories[view.slot], 0, view.info).at(index)
             target = Box(memories[core.slot], 0, core.info)
-            context.backends[True].boxes.copy(context.queue, source, target)
+            context.device.boxes.copy(context.queue, source, target)
         else:
             core.array(memories[core.slot], None)[...] = self.fetch(context, view, index)
         context.bytes_copied += core.info.nbytes
 
 
-class Collect(Step):
+class Collect(TileOp):
     """Takes a reduction's result for this tile."""
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
@@ -208,7 +208,7 @@ class Collect(Step):
 
 
 @dataclass(eq=False)
-class Watch(Step):
+class Watch(TileOp):
     """Shows a trial what a layer with a halo has made. Other passes leave it out."""
 
     layer: Layer
@@ -221,7 +221,7 @@ class Watch(Step):
         array = self.fetch(context, view)
         if tile.observe and tile.observe(self, array) and self.on_device:
             memory = context.memories[view.slot]
-            context.backends[True].write(context.queue, memory, 0, bytes_of(array))
+            context.device.write(context.queue, memory, 0, bytes_of(array))
 
 
 def _rows_of(indices: list[Index]) -> list[Index]:
