@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             f"PYTHONPATH cannot name {sitecustomize.FOLDER}; install armalloc elsewhere"
         )
     options = {"interpreter": sitecustomize.INTERPRETER, "home": os.path.join(os.getcwd(), "")}
-    _refuse_scripts_as_outputs(args)
+    _check_suffixes(args)
     if args.m:
         options["module"] = program[0]
     elif not args.c:
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             options["home"] = _folder_of(program[0])
         options["script"] = os.path.join(os.getcwd(), program[0])
-    options |= _pool_options(args, options.get("script"))
+    options |= _pool_options(args, _inputs(options.get("script"), program[1:]))
     if not args.children:
         return _hand_over(args, program, options)
     with _mailbox() as options["children"]:
@@ -82,12 +82,17 @@ def _hand_over(args: argparse.Namespace, program: list[str], options: dict[str, 
     return status if status >= 0 else 128 - status
 
 
-def _refuse_scripts_as_outputs(args: argparse.Namespace) -> None:
+def _check_suffixes(args: argparse.Namespace) -> None:
     for option, kind, path in ("--json", "JSON", args.json), ("--trace", "CSV", args.trace):
         if path is not None and path.lower().endswith((".py", ".pyw")):
             raise TraceError(
                 f"{option} {path} would write {kind} over a script; name a .{kind.lower()} file"
             )
+    if args.trace is not None:
+        from armalloc.planning._formats.suffixes import format_of
+
+        if (name := format_of(args.trace).name) != "CSV":
+            raise TraceError(f"--trace {args.trace} would be CSV, not {name}; name a .csv file")
 
 
 def _installed_script(name: str) -> str | None:
@@ -109,14 +114,24 @@ def _folder_of(script: str) -> str:
     return os.path.join(path if os.path.isdir(path) else os.path.dirname(path), "")
 
 
-def _pool_options(args: argparse.Namespace, script: str | None) -> dict[str, str]:
+def _inputs(script: str | None, arguments: list[str]) -> dict[str, str]:
+    """The paths that the program may read or write, by what to call them."""
+    inputs = {} if script is None else {"the script": script}
+    inputs["the program's standard input"] = "/dev/stdin"
+    for word in arguments:
+        for path in filter(None, (word, word.partition("=")[2])):
+            inputs[f"{path}, which the program is given"] = path
+    return inputs
+
+
+def _pool_options(args: argparse.Namespace, inputs: dict[str, str]) -> dict[str, str]:
     options = {}
     outputs = {"--json": args.json, "--trace": args.trace, "--plot": args.plot}
     outputs = {option: path for option, path in outputs.items() if path is not None}
     if (rank := _rank()) is not None:
         options["rank"] = rank
         outputs = {option: _with_rank(path, rank) for option, path in outputs.items()}
-    _options.check_outputs([*outputs.items()], {} if script is None else {"the script": script})
+    _options.check_outputs([*outputs.items()], inputs)
     # The program may change its working folder.
     options |= {option[2:]: os.path.abspath(path) for option, path in outputs.items()}
     if args.limit is not None:

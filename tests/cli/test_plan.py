@@ -188,6 +188,14 @@ def test_one_plan_is_saved_to_every_output(armalloc, folder):
 def test_csv_under_a_strange_suffix_gets_a_warning(armalloc):
     code, _, err = armalloc("plan trace.csv -o plan.out")
     assert code == 0 and "plan.out is CSV" in err and ".h" in err
+    assert armalloc("plan trace.csv -o plan.out")[0] == 0
+
+
+def test_csv_never_replaces_weights(armalloc, folder):
+    weights = folder / "model.onnx.data"
+    weights.write_bytes(b"\0\0\x80?")
+    code, _, err = armalloc("plan trace.csv -o model.onnx.data")
+    assert (code, "over a binary file" in err, weights.read_bytes()) == (2, True, b"\0\0\x80?")
 
 
 @pytest.mark.parametrize(("name", "advice"), [("model.cc", "xxd -i"), ("plan.JSON", "--json")])

@@ -202,7 +202,14 @@ def test_a_program_without_arrays_has_an_empty_trace(armalloc, folder):
         ("", "nothing to run"),
         ("missing.py", "missing.py: No such file"),
         ("--trace script.py data.csv", "would write CSV over a script"),
-        ("--trace t.png --plot t.png script.py", "would overwrite the file of --trace"),
+        ("--json t.png --plot t.png script.py", "would overwrite the file of --json"),
+        ("--trace trace.csv script.py ./trace.csv", "which the program is given"),
+        ("--plot new.png -m script --out=new.png", "which the program is given"),
+        ("--json tool script.py", "would write text over a script"),
+        ("--json frames.npy script.py", "would write text over a binary file"),
+        ("--trace t.json script.py", "would be CSV, not JSON"),
+        ("--json - script.py", "give /dev/stdout"),
+        ("--limit 99999999999TB script.py", "from 0 to 2**60"),
         ("--trace no/t.csv script.py", "No such file"),
         ("--plot t.xyz script.py", "unknown picture format"),
         ("--json script.py data.csv", "would write JSON over a script"),
@@ -212,6 +219,8 @@ def test_a_program_without_arrays_has_an_empty_trace(armalloc, folder):
 )
 def test_bad_options_are_refused_before_the_program_starts(armalloc, folder, line, reason):
     (folder / "script.py").write_text("open('started', 'w')")
+    (folder / "tool").write_text("#!/usr/bin/env python\n")
+    (folder / "frames.npy").write_bytes(b"\x93NUMPY\x01\x00")
     status, _, errors = armalloc(f"run {line}")
     assert (status, reason in errors, (folder / "started").exists()) == (2, True, False)
 
