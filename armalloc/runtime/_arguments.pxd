@@ -11,17 +11,20 @@ cdef class Argument:
     cdef readonly Port port
     cdef readonly cnp.ndarray array
     cdef readonly object adapter
-    cdef readonly bint is_temporary  # the runtime made the array, so a copy needs no warning
-    cdef readonly bint overlaps  # an output: anything else. An input: part of another input
+    cdef readonly bint is_made_by_runtime  # so a copy of it needs no warning
+    # For an output, whether it overlaps any other argument. For an input, whether it overlaps
+    # another input that is not the very same.
+    cdef readonly bint overlaps
     cdef object result  # what `run` returns for it
     cdef bint in_opencl  # it is a pyopencl Array
     # It spans [low, high) of `space`; None is the host's address space.
     cdef readonly object space
     cdef readonly uintptr_t low, high
-    cdef object made_key
+    cdef object cached_key
     # During a run: the import that it uses, or whether it goes through a staging buffer.
     cdef object imported
-    cdef bint is_staged, needs_end
+    cdef bint is_staged
+    cdef bint needs_end  # the import's `begin` was called
 
     cdef int take(self, memory) except -1
     cdef object make_key(self)
@@ -37,7 +40,7 @@ cdef class Request:
     cdef object state  # likewise; its buffers
     cdef Ticket ticket  # its place among the runs on that state
     cdef double deadline  # of its waits
-    cdef Py_ssize_t bytes_copied  # before its run
+    cdef Py_ssize_t bytes_copied  # by `map`, before the run
     cdef dict results  # once its layers have run
 
 

@@ -57,7 +57,7 @@ cdef class Argument:
                 self.space, self.low, self.high = memory.extent
                 return 0
             if not cnp.PyArray_Check(self.result):
-                self.is_temporary = cnp.PyArray_IsAnyScalar(self.result) and not port.shape
+                self.is_made_by_runtime = cnp.PyArray_IsAnyScalar(self.result) and not port.shape
                 self.result = memory
         self.array = memory
         if not self.is_as_expected():
@@ -71,19 +71,20 @@ cdef class Argument:
         return self.make_key()
 
     cdef object make_key(self):
-        if self.made_key is not None:
-            return self.made_key
+        if self.cached_key is not None:
+            return self.cached_key
         if self.array is None:
-            self.made_key = self.space, self.low, self.adapter.layout
+            self.cached_key = self.space, self.low, self.adapter.layout
         else:  # one number, since each run looks it up
-            self.made_key = (
+            self.cached_key = (
                 <uint64_t>self.low << 2
                 | (2 if cnp.PyArray_IS_C_CONTIGUOUS(self.array) else 0)
                 | (1 if cnp.PyArray_ISWRITEABLE(self.array) else 0)
             )
-        return self.made_key
+        return self.cached_key
 
     cdef bint is_as_expected(self) except -1:
+        """A quick test. If it fails, `Port.require` decides."""
         cdef tuple shape = self.port.shape
         cdef int axis
         if cnp.PyArray_NDIM(self.array) != len(shape):
@@ -96,6 +97,7 @@ cdef class Argument:
         )
 
     cdef void measure(self) noexcept:
+        """Set `low` and `high`."""
         cdef int axis
         cdef cnp.npy_intp reach
         if cnp.PyArray_SIZE(self.array) == 0:
@@ -135,7 +137,7 @@ cdef tuple shape_in(memory, Port port):
     return shape_of(memory, port)
 
 
-def fitted(Port port not None, memory):
+def port_for(Port port not None, memory):
     """`port` at the shape of `memory`, if it takes other shapes than its largest."""
     return port.resized(shape_in(memory, port)) if port.resizable else port
 
@@ -156,7 +158,7 @@ cdef class Request:
         for index, argument in enumerate(self.inputs):
             if argument.port.name == name:
                 self.arguments[index] = argument = Argument(argument.port, copy)
-                argument.is_temporary = True
+                argument.is_made_by_runtime = True
 
 
 @cython.final
@@ -213,6 +215,7 @@ cdef class RequestReader:
         raise TraceError(f"input {name!r} is missing; the network needs {list(self.input_names)}")
 
     cdef bytes key_of(self, dict given):
+        """The key of these shapes in the `ShapeCache`."""
         cdef Port port
         cdef Py_ssize_t axis, rank
         cdef bytes key = PyBytes_FromStringAndSize(NULL, self.axis_count * sizeof(int64_t))
@@ -259,7 +262,7 @@ cdef object lowest_address = attrgetter("low")
 
 
 cdef int mark_overlaps(list arguments) except -1:
-    """Sweep each address space upwards. The inputs that stay unmarked are disjoint or the same."""
+    """Sweep each address space upwards. Inputs that stay unmarked are disjoint, or identical."""
     cdef Argument argument, earlier
     cdef dict farthest = {}, last_unmarked = {}  # by space
     for argument in sorted(arguments, key=lowest_address):
@@ -315,20 +318,21 @@ cdef bint may_be_a_file(Argument argument) except -1:
 
 cdef int mark_overlaps_in_files(list arguments) except -1:
     """Two mappings of one file have different addresses, so compare their places in the file."""
-    cdef Argument argument, twin
-    cdef list files = [argument for argument in arguments if may_be_a_file(argument)], twins = []
+    cdef Argument argument, in_file
+    cdef list files = [argument for argument in arguments if may_be_a_file(argument)]
+    cdef list in_files = []  # a stand-in for each, whose address space is its file
     mappings = [
         None if argument.array is None else mmap_behind(argument.array) for argument in files
     ]
-    if len(set(mappings)) < 2:  # their addresses have told all
+    if len(set(mappings)) < 2:  # within one mapping, addresses have shown every overlap
         return 0
     for argument, mapping in zip(files, mappings):
-        twin = Argument.__new__(Argument)
-        twin.port, twin.made_key, twin.result = argument.port, argument.make_key(), argument
+        in_file = Argument.__new__(Argument)
+        in_file.port, in_file.cached_key = argument.port, argument.make_key()
         if argument.low < argument.high:
-            twin.space, twin.low, twin.high = file_extent(argument, mapping)
-        twins.append(twin)
-    mark_overlaps(twins)
-    for twin in twins:
-        (<Argument>twin.result).overlaps |= twin.overlaps and twin.port.is_output
+            in_file.space, in_file.low, in_file.high = file_extent(argument, mapping)
+        in_files.append(in_file)
+    mark_overlaps(in_files)
+    for argument, in_file in zip(files, in_files):
+        argument.overlaps |= in_file.overlaps and in_file.port.is_output
     return 0

@@ -75,7 +75,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 class Arithmetic:
-    """The base of `Value`. It hashes by identity, so sets and dicts work, but `in` a list not."""
+    """The base of `Value`. Since `==` adds a layer, look values up in sets and dicts, not lists."""
 
     name: str
     info: TensorInfo
@@ -107,10 +107,10 @@ class Arithmetic:
 
     def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> "Value":
         """Converted as by an array's `astype`. Without `copy`, the same type adds no layer."""
-        trial = partial(np.ndarray.astype, dtype=dtype, casting=casting)
+        numpy_call = partial(np.ndarray.astype, dtype=dtype, casting=casting)
         if not copy and dtype is not None and self.info.dtype == dtype:
             return self  # type: ignore[return-value]
-        result: Value = self._apply("astype", trial, _elementwise.astype, [self], {})
+        result: Value = self._apply("astype", numpy_call, _elementwise.astype, [self], {})
         return result
 
     def clip(self, min: Any = None, max: Any = None) -> "Value":
@@ -160,13 +160,13 @@ class Arithmetic:
     def _apply(
         self,
         name: str,
-        trial: Callable[..., Any],
+        numpy_call: Callable[..., Any],
         function: Callable[..., Any],
         operands: Sequence[Any],
         options: Mapping[str, Any],
     ) -> Any:
-        """`trial` gives the types of the results, from arrays of the operands' types."""
-        return self._network()._add_elementwise(name, trial, function, operands, options)
+        """`numpy_call` gives the types of the results, from arrays of the operands' types."""
+        return self._network()._add_elementwise(name, numpy_call, function, operands, options)
 
     if not TYPE_CHECKING:
 

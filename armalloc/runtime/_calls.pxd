@@ -34,8 +34,8 @@ cdef class Bound:
 
 
 @cython.final
-cdef class Sequence(Bound):
-    cdef list steps  # of Bound
+cdef class BoundSequence(Bound):
+    cdef list bound_ops  # of Bound
     cdef Mutex layer_lock
     cdef RunQueue run_queue
 

@@ -1,4 +1,4 @@
-"""Bound ops, and the loop that runs them with next to no work for each but the call."""
+"""Bound ops, and the loop that runs them."""
 
 cimport cython
 cimport numpy as cnp
@@ -125,8 +125,8 @@ cdef class LayerCall(Bound):
     cdef list views
     cdef Py_ssize_t first_output  # in `arguments`; -1 if there is none
     cdef bint all_fixed
-    cdef bint hears_signals  # a function that is written in Python looks for Ctrl-C itself
-    cdef object ignored_type  # of a result that proved to be of no account
+    cdef bint is_python_function  # such a function looks for Ctrl-C itself
+    cdef object ignored_type  # results of this type were found not to be outputs
     cdef object context, device_arrays
     cdef list memories
 
@@ -134,19 +134,19 @@ cdef class LayerCall(Bound):
         cdef View view
         self.op, self.function, self.context = op, op.function, context
         self.memories, self.arguments, self.views = context.memories, [], []
-        self.hears_signals = PyFunction_Check(self.function)
+        self.is_python_function = PyFunction_Check(self.function)
         self.vectorcall = PyObject_Vectorcall
-        if self.hears_signals:
+        if self.is_python_function:
             self.vectorcall = PyVectorcall_Function(self.function)
         if op.on_device:
             self.needs_layer_lock, self.device_arrays = True, context.device_arrays
             self.arguments.append(context.queue)
         self.first_output = len(self.arguments) + len(op.layer.inputs) if op.layer.outputs else -1
         self.all_fixed = True
-        cdef bint renews = op.habits.changes_arrays
+        cdef bint never_reuses = op.behaviour.changes_arrays
         for operand in <list>op.operands:
             view = view_of(operand, sizes)
-            view.is_fixed &= not renews
+            view.is_fixed &= not never_reuses
             self.all_fixed &= view.is_fixed
             self.views.append(view)
             self.arguments.append(None)
@@ -182,12 +182,12 @@ cdef class LayerCall(Bound):
         if self.all_fixed:
             return self.call()
         try:
-            self.set_moving_arguments(True)
+            self.set_per_run_arguments(True)
             return self.call()
         finally:
-            self.set_moving_arguments(False)
+            self.set_per_run_arguments(False)
 
-    cdef int set_moving_arguments(self, bint make) except -1:
+    cdef int set_per_run_arguments(self, bint make) except -1:
         cdef View view
         cdef Py_ssize_t index = len(self.arguments) - len(self.views)
         for view in self.views:
@@ -205,44 +205,44 @@ cdef class LayerCall(Bound):
             and not self.op.take_result(result, self.arguments, self.context)
         ):
             self.ignored_type = type(result)
-        return 0 if self.hears_signals else PyErr_CheckSignals()
+        return 0 if self.is_python_function else PyErr_CheckSignals()
 
 
 @cython.final
-cdef class Sequence(Bound):
+cdef class BoundSequence(Bound):
     """Binds a list of ops, to run them in order. One thread at a time may run it."""
 
     def __cinit__(self, ops, context, sizes):
-        cdef Bound step
-        self.layer_lock, self.steps = context.layer_lock, []
+        cdef Bound bound
+        self.layer_lock, self.bound_ops = context.layer_lock, []
         self.run_queue = <RunQueue?>context.run_queue
         for op in ops:
-            bound = op.bind(context, sizes)
-            step = bound if isinstance(bound, Bound) else PythonCall(bound)
-            step.op = op
-            self.steps.append(step)
+            call = op.bind(context, sizes)
+            bound = call if isinstance(call, Bound) else PythonCall(call)
+            bound.op = op
+            self.bound_ops.append(bound)
 
     @cython.boundscheck(False)
     @cython.wraparound(False)
     cdef int run(self) except -1:
-        """Neighbouring steps that need the layer lock share one acquisition of it."""
+        """Neighbouring ops that need the layer lock share one acquisition of it."""
         cdef Py_ssize_t index = 0
-        cdef PyObject* step
+        cdef PyObject* bound
         cdef Ticket ticket = None
         cdef void* outer = self.run_queue.enter()
         try:
-            for index in range(len(self.steps)):
-                step = PyList_GET_ITEM(self.steps, index)
-                if (<Bound>step).needs_layer_lock:
+            for index in range(len(self.bound_ops)):
+                bound = PyList_GET_ITEM(self.bound_ops, index)
+                if (<Bound>bound).needs_layer_lock:
                     if ticket is None:
                         ticket = self.layer_lock.enqueue(True, True)
                         self.layer_lock.wait(ticket, INFINITY, False)
                 elif ticket is not None:
                     self.layer_lock.leave(ticket)
                     ticket = None
-                (<Bound>step).run()
+                (<Bound>bound).run()
         except Exception as error:
-            (<Bound>self.steps[index]).op.explain(error)
+            (<Bound>self.bound_ops[index]).op.explain(error)
             raise
         finally:
             self.run_queue.leave(outer)

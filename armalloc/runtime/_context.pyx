@@ -1,4 +1,8 @@
-"""One run, from its wait for a pool to its results."""
+"""One run, from its wait for a pool to its results.
+
+`Runner.run` reads the arguments, `run_request` waits for the state and a pool, `run_in_pool` finds
+that pool's context, and `Context.run` does the rest.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -7,7 +11,7 @@ from libc.stdint cimport int64_t
 
 from armalloc._pool cimport PlannedPool
 from armalloc.runtime._arguments cimport Argument, Request, RequestReader
-from armalloc.runtime._calls cimport Bound, RunQueue, Sequence
+from armalloc.runtime._calls cimport Bound, RunQueue, BoundSequence
 from armalloc.runtime._mutex cimport Mutex, deadline_after, seconds_until
 from armalloc.runtime._ports cimport Port, Shapes
 
@@ -32,10 +36,99 @@ cdef class StateBuffers:
 
 
 @cython.final
+cdef class Runner:
+    """Queues each run for its state, and gives it a pool with that pool's context."""
+
+    cdef readonly int64_t bytes_copied
+    cdef RequestReader reader
+    cdef object memory
+    cdef object lend  # calls a function with a free pool; false if there are no pools yet
+    cdef dict contexts  # the memory's, by pool
+    cdef readonly Mutex layer_lock
+    cdef bint starts_with_state
+
+    def __cinit__(self, RequestReader reader not None, memory, bint starts_with_state):
+        self.reader, self.memory, self.starts_with_state = reader, memory, starts_with_state
+        self.lend, self.contexts = memory.pools._lend, memory.contexts
+        self.layer_lock = memory.backend.layer_lock
+
+    def run(self, inputs, outputs, timeout, StateBuffers state, /):
+        cdef Request request = self.reader.read(inputs, outputs, state)
+        if self.layer_lock is not None and self.layer_lock.held_ticket() is not None:
+            # A layer is the caller. The runs that this one waits for may need the layer lock.
+            return self.layer_lock.call_released(self.execute, request, timeout)
+        return self.run_request(request, timeout)
+
+    def without_layer_lock(self, function, *arguments):
+        """For a wait on other runs, of which a layer may be the caller."""
+        if self.layer_lock is None:
+            return function(*arguments)
+        return self.layer_lock.call_released(function, *arguments)
+
+    def enqueue(self, Request request not None, set threads not None, /):
+        """Give a request its place in the order of its state, for one of `threads` to `execute`."""
+        if request.state is not None:
+            request.ticket = (<StateBuffers>request.state).mutex.enqueue(False, False)
+            request.ticket.worker_threads = threads
+
+    def withdraw(self, Request request not None, /):
+        if request.ticket is not None:
+            (<StateBuffers>request.state).mutex.leave(request.ticket)
+
+    def execute(self, Request request not None, timeout, /):
+        return self.run_request(request, timeout)
+
+    cdef dict run_request(self, Request request, timeout):
+        cdef StateBuffers state = request.state
+        try:
+            request.deadline = deadline_after(timeout)
+            if self.memory.closed:
+                raise StateError("the network is closed; load it again")
+            if state is not None:
+                if request.ticket is None:
+                    request.ticket = state.mutex.enqueue(True, False)
+                # A run that can do nothing without its state holds no pool while it waits for it.
+                state.mutex.wait(request.ticket, request.deadline, not self.starts_with_state)
+            while not self.lend(run_in_pool, (self, request), seconds_until(request.deadline)):
+                self.memory.take_pools(seconds_until(request.deadline))
+        finally:
+            if request.ticket is not None:
+                state.mutex.leave(request.ticket)
+        return request.results
+
+
+cdef Context context_in(Runner runner, PlannedPool pool):
+    """The pool's context, whose queue first waits for any other that used the pool last."""
+    cdef Context context = runner.contexts.get(pool)
+    if context is None:
+        context = runner.memory.new_context(pool)
+    if pool.order is not None and pool.asked_queue is not context.queue:
+        pool.asked_queue = pool.order  # matches no queue, should the switch fail
+        pool.queue = pool.order.switch(context.queue)
+        pool.asked_queue = context.queue
+    return context
+
+
+def run_in_pool(PlannedPool pool not None, tuple job not None, /):
+    cdef Runner runner = job[0]
+    cdef Request request = job[1]
+    cdef Context context = context_in(runner, pool)
+    if request.ticket is not None:
+        (<StateBuffers>request.state).mutex.set_ready(request.ticket)
+    try:
+        context.runner = runner
+        context.run(request)
+    finally:
+        with cython.critical_section(runner):
+            runner.bytes_copied += request.bytes_copied + context.bytes_copied
+        context.forget_run()
+
+
+@cython.final
 cdef class Context:
     """One pool, its queue, and the memory that is in each slot. One run at a time has it.
 
-    Its frames are compiled and keep no locals, so a traceback holds none of that memory.
+    Compiled functions show no locals in a traceback, so an error keeps none of that memory alive.
     """
 
     cdef readonly list memories  # by slot. Only pool and constant slots are filled between runs
@@ -48,12 +141,13 @@ cdef class Context:
     cdef public int64_t bytes_copied  # in this run
     cdef object program, checks, imports, main_backend
     cdef public object tile  # of a stage, while its ops run
-    cdef object runner  # of the run in progress
-    cdef dict abandoned  # the backend's
+    cdef Runner runner  # of the run in progress
+    cdef dict abandoned  # the main backend's queues that Ctrl-C left running
     cdef bint uses_arguments_directly
     cdef bint is_prepared  # false before the first run, and after one that failed
-    cdef list moving_slots, state_slots, spare_slots, parameter_slots
-    cdef set tiled_slots
+    cdef list per_run_slots  # all that are not fixed; they are emptied after each run
+    cdef list state_slots, spare_slots, parameter_slots
+    cdef set tiled_slots  # those that are only used tile by tile
     cdef dict staging  # by slot; made when its port first needs a copy
     cdef Request request  # of the run in progress
     cdef list spares  # the state's buffers that this run writes
@@ -71,7 +165,7 @@ cdef class Context:
             self.device_arrays = backend.array_maker(queue)
         slots = program.slots
         self.memories = [fixed.get(slot.number) for slot in slots.all]
-        self.moving_slots = [slot.number for slot in slots.all if slot.number not in fixed]
+        self.per_run_slots = [slot.number for slot in slots.all if slot.number not in fixed]
         self.state_slots = [slot.number for slot in slots.states]
         self.spare_slots = [slot.number for slot in slots.spares]
         self.parameter_slots = [slot.number for slot in slots.parameters.values()]
@@ -80,9 +174,9 @@ cdef class Context:
 
     cdef int run(self, Request request) except -1:
         cdef Argument argument
-        cdef bint idle = False
+        cdef bint idle = False  # the queue has finished; false after Ctrl-C
         cdef list releases = []
-        cdef Sequence ops = request.shapes.bound.get(self)
+        cdef BoundSequence ops = request.shapes.bound.get(self)
         cdef bint is_checked = ops is None and self.checks.are_due(request.shapes.sizes)
         if self.abandoned or not self.is_prepared:
             self.prepare()
@@ -91,7 +185,7 @@ cdef class Context:
         self.request, self.is_prepared = request, False
         try:
             try:
-                self.launch(ops)
+                self.start(ops)
             except Exception:
                 self.wait()
                 idle = True
@@ -101,7 +195,7 @@ cdef class Context:
         finally:
             if not idle:
                 self.abandon_queue()
-            for slot in self.moving_slots:
+            for slot in self.per_run_slots:
                 self.memories[slot] = None
             self.end_imports(idle, releases)
         for argument in request.arguments:
@@ -116,24 +210,26 @@ cdef class Context:
         self.is_prepared = True
         return 0
 
-    cdef Sequence bind(self, Shapes shapes, bint is_checked):
+    cdef BoundSequence bind(self, Shapes shapes, bint is_checked):
+        """Bound ops are kept for later runs at these shapes, unless they have checks."""
         ops = self.program.ops_for(shapes.sizes)
         if is_checked:
-            return Sequence(self.checks.wrap(ops), self, shapes.sizes)
-        cdef Sequence bound = Sequence(ops, self, shapes.sizes)
-        if bound.steps:
-            (<Bound>bound.steps[-1]).ends_run = True
-        return shapes.bound.setdefault(self, bound)
+            return BoundSequence(self.checks.wrap(ops), self, shapes.sizes)
+        cdef BoundSequence sequence = BoundSequence(ops, self, shapes.sizes)
+        if sequence.bound_ops:
+            (<Bound>sequence.bound_ops[-1]).ends_run = True
+        return shapes.bound.setdefault(self, sequence)
 
-    cdef int launch(self, Sequence ops) except -1:
+    cdef int start(self, BoundSequence ops) except -1:
+        """Put the arguments in their slots, and run the ops. Kernels may still be queued."""
         cdef Argument argument
         cdef Request request = self.request
         cdef Py_ssize_t index
         for argument in request.arguments:
-            if argument.result is None:
+            if argument.result is None:  # an output that the caller did not give
                 backend = self.backends[argument.port.on_device]
                 argument.take(backend.new_output(argument.port.info))
-                argument.is_temporary = True
+                argument.is_made_by_runtime = True
             if not self.use_directly(argument):
                 self.import_or_stage(argument)
         for index in range(len(self.parameter_slots)):
@@ -180,7 +276,10 @@ cdef class Context:
 
     def with_idle_contexts(self, Py_ssize_t count, function, /):
         """Call `function` with a list of this context and up to `count` whose pools are free."""
-        borrow_contexts((self.runner, [self], count, function))
+        cdef Borrowing borrowing = Borrowing.__new__(Borrowing)
+        borrowing.runner, borrowing.owner, borrowing.contexts = self.runner, self, [self]
+        borrowing.pools_left, borrowing.function = count, function
+        borrow_next_pool(borrowing)
 
     def await_state(self):
         """Wait for the earlier runs on this run's state, and put its buffers in their slots."""
@@ -320,118 +419,41 @@ cdef class Context:
 
 
 @cython.final
-cdef class Runner:
-    """Queues each run for its state, and gives it a pool with that pool's context."""
+cdef class Borrowing:
+    """One call of `with_idle_contexts`."""
 
-    cdef readonly int64_t bytes_copied
-    cdef RequestReader reader
-    cdef object memory, lend
-    cdef dict contexts  # the memory's, by pool
-    cdef readonly Mutex layer_lock
-    cdef bint starts_with_state
+    cdef Runner runner
+    cdef Context owner
+    cdef list contexts  # the owner, and those borrowed so far
+    cdef Py_ssize_t pools_left  # that it may still take
+    cdef object function
 
-    def __cinit__(self, RequestReader reader not None, memory, bint starts_with_state):
-        self.reader, self.memory, self.starts_with_state = reader, memory, starts_with_state
-        self.lend, self.contexts = memory.pools._lend, memory.contexts
-        self.layer_lock = memory.backend.layer_lock
 
-    def run(self, inputs, outputs, timeout, StateBuffers state, /):
-        cdef Request request = self.reader.read(inputs, outputs, state)
-        if self.layer_lock is not None and self.layer_lock.held_ticket() is not None:
-            # A layer is the caller. The runs that this one waits for may need the layer lock.
-            return self.layer_lock.call_released(self.execute, request, timeout)
-        return self.run_request(request, timeout)
-
-    def without_layer_lock(self, function, *arguments):
-        """For a wait on other runs, of which a layer may be the caller."""
-        if self.layer_lock is None:
-            return function(*arguments)
-        return self.layer_lock.call_released(function, *arguments)
-
-    def enqueue(self, Request request not None, set threads not None, /):
-        """Give a request its place in the order of its state, for one of `threads` to `execute`."""
-        if request.state is not None:
-            request.ticket = (<StateBuffers>request.state).mutex.enqueue(False, False)
-            request.ticket.takers = threads
-
-    def withdraw(self, Request request not None, /):
-        if request.ticket is not None:
-            (<StateBuffers>request.state).mutex.leave(request.ticket)
-
-    def execute(self, Request request not None, timeout, /):
-        return self.run_request(request, timeout)
-
-    cdef dict run_request(self, Request request, timeout):
-        cdef StateBuffers state = request.state
+cdef int borrow_next_pool(Borrowing borrowing) except -1:
+    """Take one more pool, or else call the function. The calls nest, so Ctrl-C can lose no pool."""
+    cdef Py_ssize_t before = borrowing.pools_left
+    if before > 0:
         try:
-            request.deadline = deadline_after(timeout)
-            if self.memory.closed:
-                raise StateError("the network is closed; load it again")
-            if state is not None:
-                if request.ticket is None:
-                    request.ticket = state.mutex.enqueue(True, False)
-                # A run that can do nothing without its state holds no pool while it waits for it.
-                state.mutex.wait(request.ticket, request.deadline, not self.starts_with_state)
-            while not self.lend(run_in_pool, (self, request), seconds_until(request.deadline)):
-                self.memory.take_pools(seconds_until(request.deadline))
-        finally:
-            if request.ticket is not None:
-                state.mutex.leave(request.ticket)
-        return request.results
-
-
-cdef Context context_in(Runner runner, PlannedPool pool):
-    cdef Context context = runner.contexts.get(pool)
-    if context is None:
-        context = runner.memory.new_context(pool)
-    if pool.order is not None and pool.asked_queue is not context.queue:
-        pool.asked_queue = pool.order  # matches no queue, should the switch fail
-        pool.queue = pool.order.switch(context.queue)
-        pool.asked_queue = context.queue
-    return context
-
-
-def run_in_pool(PlannedPool pool not None, tuple job not None, /):
-    cdef Runner runner = job[0]
-    cdef Request request = job[1]
-    cdef Context context = context_in(runner, pool)
-    if request.ticket is not None:
-        (<StateBuffers>request.state).mutex.set_ready(request.ticket)
-    try:
-        context.runner = runner
-        context.run(request)
-    finally:
-        with cython.critical_section(runner):
-            runner.bytes_copied += request.bytes_copied + context.bytes_copied
-        context.forget_run()
-
-
-cdef int borrow_contexts(tuple job) except -1:
-    """Each pool is held by a call around the next, so Ctrl-C can lose none."""
-    runner, contexts, count, function = job
-    cdef Py_ssize_t held = len(contexts)
-    if held <= count:
-        try:
-            (<Runner>runner).lend(help_in_pool, job, 0)
+            borrowing.runner.lend(use_borrowed_pool, borrowing, 0)
         except (PoolTimeoutError, StateError):  # no pool is free, unless `function` raised this
-            if len(contexts) > held:
+            if borrowing.pools_left < before:
                 raise
-    if len(contexts) == held:
-        function(contexts)
+    if borrowing.pools_left == before:
+        borrowing.function(borrowing.contexts)
     return 0
 
 
-def help_in_pool(PlannedPool pool not None, tuple job not None, /):
-    cdef Context context, owner = job[1][0]
+def use_borrowed_pool(PlannedPool pool not None, Borrowing borrowing not None, /):
     cdef bint idle = False
-    job[1].append(None)
-    job[1][-1] = context = context_in(job[0], pool)
+    borrowing.pools_left -= 1
+    cdef Context context = context_in(borrowing.runner, pool)
+    borrowing.contexts.append(context)
     if context.abandoned or not context.is_prepared:
         context.prepare()
     context.is_prepared = False
     try:
         try:
-            borrow_contexts(job)
+            borrow_next_pool(borrowing)
         except Exception:
             context.wait()
             idle = True
@@ -440,7 +462,7 @@ def help_in_pool(PlannedPool pool not None, tuple job not None, /):
     finally:
         if not idle:
             context.abandon_queue()
-        for slot in context.moving_slots:
+        for slot in context.per_run_slots:
             context.memories[slot] = None
-        owner.bytes_copied += context.bytes_copied
+        borrowing.owner.bytes_copied += context.bytes_copied
         context.bytes_copied = 0

@@ -39,13 +39,13 @@ class Elementwise:
         self.function(*operands, out=outputs, **self.options)
 
 
-class Operation(Elementwise):
-    """That of a layer which arithmetic added, and whose inputs may therefore be in any order."""
+class ArithmeticCall(Elementwise):
+    """The function of a layer that arithmetic added. The compiler may reorder its inputs."""
 
-    def swapped(self, position: int) -> "Operation":
+    def swapped(self, position: int) -> "ArithmeticCall":
         """The same, for a layer whose first input has changed places with that at `position`."""
         places = [{0: position, position: 0}.get(place, place) for place in self.places]
-        return Operation(self.function, self.count, places, self.numbers, self.options)
+        return ArithmeticCall(self.function, self.count, places, self.numbers, self.options)
 
 
 def broadcast(dtypes: Sequence[np.dtype[Any]], *infos: TensorInfo) -> list[TensorInfo]:

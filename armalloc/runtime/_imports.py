@@ -7,7 +7,7 @@ from typing import cast
 from armalloc.errors import MemoryImportError, StateError
 from armalloc.memory._weak_values import WeakValues
 from armalloc.runtime._adapters import DmaBufAdapter
-from armalloc.runtime._arguments import Argument, checked_names, fitted, named_ports
+from armalloc.runtime._arguments import Argument, checked_names, named_ports, port_for
 from armalloc.runtime._backends.base import Backends, Import
 from armalloc.runtime._ports import Port
 
@@ -47,14 +47,14 @@ class Imports:
         except MemoryImportError as error:
             if backend.protected:
                 raise MemoryImportError(f"protected {port} cannot be used: {error}") from None
-            if not argument.is_temporary:
+            if not argument.is_made_by_runtime:
                 self.report(f"{port} is copied, not imported: {error}")
             return None
 
     def keep(self, ports: dict[str, Port], kind: str, given: Mapping[str, object]) -> list[str]:
         """Import ahead of time, and return the names that took. An error keeps none of them."""
         named = checked_names(ports, given, kind)
-        arguments = [Argument(fitted(ports[n], memory), memory) for n, memory in named.items()]
+        arguments = [Argument(port_for(ports[n], memory), memory) for n, memory in named.items()]
         taken = [(argument, found) for argument in arguments if (found := self.find(argument))]
         for _, found in taken:
             found.keep()

@@ -73,7 +73,7 @@ def _is_ufunc_for(function: object, layer: Layer, operand_count: int) -> bool:
 def with_halo(
     layer: Layer, halo: Any, reduce: Any, whole: Any, multiple: Any, inputs: dict[int, Any]
 ) -> Layer:
-    """`inputs` has what each input became, by the id of what was given."""
+    """Check the options for tiles, and add them. `inputs` has each value by its argument's id."""
     kept = [whole] if isinstance(whole, Value | Parameter | np.ndarray) else whole
     checked_instance(kept, Sequence, "whole")
     if halo is None:
@@ -100,8 +100,10 @@ def fit_function(numbers: dict[int, Number], returns: bool, layer: Layer) -> Any
     if _is_ufunc_for(function, layer, count + len(numbers)):
         if not numbers:
             return function
-        ahead, behind = iter(range(count)), iter(range(-len(numbers), 0))
-        places = [next(behind if at in numbers else ahead) for at in range(function.nin)]
+        input_places, number_places = iter(range(count)), iter(range(-len(numbers), 0))
+        places = [
+            next(number_places if at in numbers else input_places) for at in range(function.nin)
+        ]
         return Elementwise(function, count, places, list(numbers.values()), {})
     if numbers:
         count += 0 if returns else len(layer.outputs) + len(layer.scratch)

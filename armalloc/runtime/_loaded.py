@@ -21,7 +21,7 @@ from armalloc.runtime._compile.budget import Budget
 from armalloc.runtime._compile.program import Program
 from armalloc.runtime._compile.schedule import Target
 from armalloc.runtime._context import Runner, StateBuffers
-from armalloc.runtime._elementwise import Operation
+from armalloc.runtime._elementwise import ArithmeticCall
 from armalloc.runtime._imports import Imports
 from armalloc.runtime._managers import BaseMemoryManager
 from armalloc.runtime._memory import NetworkMemory
@@ -346,7 +346,7 @@ def _target(named: Mapping[str, Backend], backends: Backends, debug: bool) -> Ta
             main.require_kernel(layer.name, layer.function.kernel)
             return True
         if layer.backend is None:
-            return default.on_device and not isinstance(layer.function, Operation)
+            return default.on_device and not isinstance(layer.function, ArithmeticCall)
         return named[layer.backend].on_device
 
     return Target(

@@ -4,7 +4,7 @@ cimport cython
 @cython.final
 cdef class Ticket:
     cdef unsigned long thread  # 0 until a thread waits with it
-    cdef set takers  # the threads that may do so, if it was made for another; or None
+    cdef set worker_threads  # of a submitted run: the threads that may wait with it; or None
     cdef unsigned forks  # the process's fork count when it was made
     cdef bint is_ready
     cdef object gate  # the lock that its thread sleeps on, or None

@@ -78,7 +78,7 @@ cdef class Mutex:
             for earlier in self.tickets if for_this_thread else ():
                 if earlier.thread == ticket.thread:
                     break
-                if not earlier.thread and ticket.thread in (earlier.takers or ()):
+                if not earlier.thread and ticket.thread in (earlier.worker_threads or ()):
                     raise StateError(
                         f"{self.what} is due first to a submitted run that needs this thread; "
                         "use it outside layers and the callbacks of futures"

@@ -16,7 +16,7 @@ from armalloc.errors import MemoryImportError, TraceError
 from armalloc.memory._foreign import require_unmasked
 from armalloc.memory._host_bytes import CACHE_LINE, new_host_bytes
 from armalloc.memory._storage import array_over
-from armalloc.runtime._elementwise import Operation, broadcast
+from armalloc.runtime._elementwise import ArithmeticCall, broadcast
 from armalloc.runtime._layers import InfoRule as InfoRule
 from armalloc.runtime._layers import Kernel as Kernel
 from armalloc.runtime._layers import Layer as Layer
@@ -103,7 +103,9 @@ class Network:
         self._outputs: dict[str, Value] = {}
         self._values: set[Value] = set()  # all but views
         self._state_names: set[str] = set()
-        self._outdated: dict[Value, list[Value]] = {}  # what `+=` and its like took, by root
+        self._outdated: dict[
+            Value, list[Value]
+        ] = {}  # the left sides of `+=` and its like, by root
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         Network.__init__(self)  # for the fields that an earlier release did not have
@@ -135,7 +137,7 @@ class Network:
         self._require_new_input(name)
         value = Value(name, checked_instance(info, TensorInfo, f"the info of input {name!r}"))
         self._inputs[name] = value
-        self._own(value)
+        self._register(value)
         if resizable:
             value._let_vary()
         return value
@@ -151,7 +153,7 @@ class Network:
         info, data = frozen_copy(array, "a constant")
         value = Value(f"constant {len(self._constants)}", info)
         self._constants[value] = data
-        self._own(value)
+        self._register(value)
         return value
 
     def add_state(self, name: str, initial: ArrayLike) -> Value:
@@ -163,7 +165,7 @@ class Network:
         value = Value(name, info)
         self._states[value] = data
         self._state_names.add(name)
-        self._own(value)
+        self._register(value)
         return value
 
     def set_state(self, state: Value, value: Value) -> None:
@@ -252,7 +254,7 @@ class Network:
         if backend is not None:
             checked_instance(backend, str, f"the backend of {who}")
         with self._all_or_nothing():
-            layer, numbers = self._begin(name, fn, inputs, halo, reduce, whole, multiple)
+            layer, numbers = self._new_layer(name, fn, inputs, halo, reduce, whole, multiple)
             fit = partial(fit_function, numbers, bool(returns))
             return self._add(layer._replace(backend=backend), outputs, scratch, inplace, fit)
 
@@ -289,13 +291,13 @@ class Network:
         if launch is not None and not callable(launch):
             raise TraceError(f"the launch of {who} must be callable, not {type(launch).__name__}")
         with self._all_or_nothing():
-            layer, numbers = self._begin(name, kernel, inputs, halo, reduce, whole, multiple)
+            layer, numbers = self._new_layer(name, kernel, inputs, halo, reduce, whole, multiple)
             return self._add(layer, outputs, scratch, inplace, partial(fit_kernel, numbers, launch))
 
     def _add_elementwise(
         self,
         operation: str,
-        trial: Callable[..., Any],
+        numpy_call: Callable[..., Any],
         function: Callable[..., Any],
         operands: Sequence[Any],
         options: Mapping[str, Any],
@@ -310,14 +312,15 @@ class Network:
             given = [self._operand(each, name) for each in operands]
             inputs = list(dict.fromkeys(each for each in given if isinstance(each, Value)))
             numbers = [each for each in given if not isinstance(each, Value)]
-            position, behind = {v: k for k, v in enumerate(inputs)}, iter(range(-len(numbers), 0))
-            places = [position[x] if isinstance(x, Value) else next(behind) for x in given]
-            rule = partial(broadcast, _result_types(operation, trial, given))
-            call = Operation(function, len(inputs), places, numbers, options)
+            position = {value: index for index, value in enumerate(inputs)}
+            number_places = iter(range(-len(numbers), 0))
+            places = [position[x] if isinstance(x, Value) else next(number_places) for x in given]
+            rule = partial(broadcast, _result_types(operation, numpy_call, given))
+            call = ArithmeticCall(function, len(inputs), places, numbers, options)
             results: Any = self._add(Layer(name, call, inputs, [], []), rule, (), False)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _begin(
+    def _new_layer(
         self, name: str, fn: Any, inputs: Any, halo: Any, reduce: Any, whole: Any, multiple: Any
     ) -> tuple[Layer, dict[int, Number]]:
         """A layer that has no outputs yet, and the numbers among its inputs by their positions."""
@@ -367,7 +370,7 @@ class Network:
                 self._values.remove(self._constants.popitem()[0])
             raise
 
-    def _own(self, *values: Value) -> None:
+    def _register(self, *values: Value) -> None:
         self._values.update(values)
         for value in values:
             value._belong_to(self)
@@ -396,9 +399,9 @@ class Network:
         written = [
             Value(name if len(infos) == 1 else f"{name}:{k}", i) for k, i in enumerate(infos)
         ]
-        spare_infos = apply_rule(scratch_rule, read_infos, name) if scratch_rule else scratch
-        infos = checked_infos(spare_infos, f"the scratch of {who}")
-        spare = [Value(f"{name}:scratch{k}", info) for k, info in enumerate(infos)]
+        scratch_infos = apply_rule(scratch_rule, read_infos, name) if scratch_rule else scratch
+        infos = checked_infos(scratch_infos, f"the scratch of {who}")
+        scratch_values = [Value(f"{name}:scratch{k}", info) for k, info in enumerate(infos)]
         if inplace and not (tensors and written):
             raise TraceError(f"{who} needs a tensor input and an output to work in place")
 
@@ -409,7 +412,7 @@ class Network:
             scratch_rule = None
         layer = layer._replace(
             outputs=written,
-            scratch=spare,
+            scratch=scratch_values,
             output_rule=output_rule,
             scratch_rule=scratch_rule,
             inplace=bool(inplace),
@@ -419,7 +422,7 @@ class Network:
                 f"{who}: reduce has {len(layer.reduce)} functions, for {len(written)} outputs"
             )
         self._layers.append(layer._replace(function=fit(layer)) if fit else layer)
-        self._own(*written)
+        self._register(*written)
         for value in written if output_rule else ():
             value._let_vary()
         return written[0] if isinstance(described, TensorInfo) else list(written)
@@ -461,12 +464,16 @@ class Network:
                 )
 
 
-def _result_types(name: str, trial: Callable[..., Any], operands: list[Any]) -> list[np.dtype[Any]]:
+def _result_types(
+    name: str, numpy_call: Callable[..., Any], operands: list[Any]
+) -> list[np.dtype[Any]]:
     """NumPy itself says, by its results for one element of each operand's type."""
     try:
         np.broadcast_shapes(*(x.info.shape for x in operands if isinstance(x, Value)))
         with np.errstate(all="ignore"):
-            found = trial(*(np.ones(1, x.dtype) if isinstance(x, Value) else x for x in operands))
+            found = numpy_call(
+                *(np.ones(1, x.dtype) if isinstance(x, Value) else x for x in operands)
+            )
         results = found if isinstance(found, tuple) else [found]
         return [TensorInfo((), result.dtype).dtype for result in results]
     except (TypeError, ValueError, OverflowError) as error:

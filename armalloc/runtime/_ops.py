@@ -1,6 +1,7 @@
 """The kinds of op. Each binds to a context and to one run's sizes, and gives a callable.
 
-A context offers `memories`, by slot, and its `queue`. The ops of a stage are in `_tiles`.
+An op finds its memory in `context.memories`, by slot. `_compile/program.py` makes the ops.
+Those of a stage are in `_tiles`.
 """
 
 import functools
@@ -18,12 +19,12 @@ from armalloc.runtime._network import Layer
 from armalloc.runtime._results import Mistake, advice_for, as_outputs, require_ran
 from armalloc.runtime._values import Value
 
-Context = Any  # `_context.Context`, which lies a layer above
+Context = Any  # `_context.Context`, which this module may not import
 BoundOp = Callable[[], object]
 
 
 class Sizes(NamedTuple):
-    """One run's values, where they may differ from those at the largest shapes."""
+    """The shapes and offsets of values in one run. A value that is not listed has its largest."""
 
     infos: dict[Value, TensorInfo]
     offsets: dict[Value, int]
@@ -46,6 +47,7 @@ class Operand(NamedTuple):
 class Op:
     @property
     def reads(self) -> list[Value]:
+        """From these the checks learn which op is the last to read a value."""
         return []
 
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
@@ -57,10 +59,11 @@ class Op:
 
 
 @dataclass
-class Habits:
+class Behaviour:
     """What a checked run saw a layer do, and later runs make up for."""
 
-    returns_outputs: bool | None = None  # rather than writing them. None if it returned no such
+    # For a layer that returned arrays like its outputs: whether they must be copied there.
+    returns_outputs: bool | None = None
     changes_arrays: bool = False  # it sets attributes of the pyopencl Arrays that it gets
 
 
@@ -71,7 +74,7 @@ class Compute(Op):
     layer: Layer
     operands: list[Operand]
     on_device: bool
-    habits: Habits = field(default_factory=Habits)
+    behaviour: Behaviour = field(default_factory=Behaviour)
 
     @property
     def reads(self) -> list[Value]:
@@ -105,34 +108,35 @@ class CallLayer(Compute):
         return function
 
     def outputs_among(self, arguments: list[Any]) -> list[Any]:
-        return arguments[self.on_device + len(self.layer.inputs) :][: len(self.layer.outputs)]
+        first = len(self.layer.inputs) + (1 if self.on_device else 0)  # the queue comes first
+        return arguments[first : first + len(self.layer.outputs)]
 
     def take_result(self, result: object, arguments: list[Any], context: Context) -> bool:
-        """Copy a layer's result to its outputs, if it is in the habit of returning them.
+        """Copy a layer's result to its outputs, if a checked run saw it return them.
 
-        Returns false if results of this type mean nothing.
+        Returns false if the result is to be ignored, and so are later ones of its type.
         """
         require_ran(result)
         outputs = self.outputs_among(arguments)
         results = as_outputs(result, outputs)
         if results is None:
-            if self.habits.returns_outputs:
+            if self.behaviour.returns_outputs:
                 raise Mistake("returned no arrays that fit its outputs, as it did in its first run")
             return False
-        if self.habits.returns_outputs is None:
+        if self.behaviour.returns_outputs is None:
             raise Mistake(
                 "returned a new array, as it did not in its first run; "
                 "it must write into its output, as with out[...] = result"
             )
-        if self.habits.returns_outputs:
+        if self.behaviour.returns_outputs:
             for source, target in zip(results, outputs, strict=True):
                 context.backends[self.on_device].copy_result(context.queue, source, target)
                 context.bytes_copied += target.nbytes
-        return self.habits.returns_outputs
+        return self.behaviour.returns_outputs
 
     def note_returned_outputs(self) -> None:
-        if not self.habits.returns_outputs:
-            self.habits.returns_outputs = True
+        if not self.behaviour.returns_outputs:
+            self.behaviour.returns_outputs = True
             logging.getLogger("armalloc").warning(
                 "layer %r returns its result, which is copied; to spare that, write into its "
                 "output, as with np.add(a, b, out=out)",
@@ -214,7 +218,7 @@ class Map(Op):
 
 @dataclass(eq=False)
 class Unmap(Op):
-    """Comes after them."""
+    """Comes after each series of host layers, and gives their memory back to the device."""
 
     mappings: list[HostMapping]
 

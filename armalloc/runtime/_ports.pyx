@@ -80,7 +80,7 @@ cdef class Port:
 
 @cython.final
 cdef class Shapes:
-    """All that follows from the shapes of a run's inputs."""
+    """An entry of the cache: the sizes, ports and bound ops for one set of input shapes."""
 
     def __cinit__(self, sizes, list inputs not None, list outputs not None):
         self.sizes, self.bound = sizes, {}

@@ -25,7 +25,7 @@ _WHOLE_BUFFERS = np.ndarray, mmap.mmap, bytes, bytearray, HostBytes
 
 
 class Overwritten(Exception):
-    """The runs in flight cannot be trusted."""
+    """An input was refilled while a run read it, so the runs in flight cannot be trusted."""
 
 
 class _Input(NamedTuple):

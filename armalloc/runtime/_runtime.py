@@ -8,7 +8,7 @@ from armalloc.errors import StateError, TraceError
 from armalloc.memory import MemorySource
 from armalloc.memory._custom import ICustomAllocator
 from armalloc.runtime._backends.base import Backend
-from armalloc.runtime._elementwise import Operation
+from armalloc.runtime._elementwise import ArithmeticCall
 from armalloc.runtime._loaded import LoadedNetwork
 from armalloc.runtime._managers import MemoryAffinity
 from armalloc.runtime._network import Kernel, Layer, Network
@@ -93,7 +93,9 @@ class Runtime(Uncopyable):
         kernels = [layer for layer in network._layers if isinstance(layer.function, Kernel)]
         if kernels and not any(each.on_device for each in backends.values()):
             add("GpuAcc", kernels[0])
-        arithmetic = [layer for layer in network._layers if isinstance(layer.function, Operation)]
+        arithmetic = [
+            layer for layer in network._layers if isinstance(layer.function, ArithmeticCall)
+        ]
         if arithmetic and all(each.on_device for each in backends.values()):
             add("CpuAcc", arithmetic[0])
         return LoadedNetwork(network, backends, import_memory, debug, limit, bool(reorder))

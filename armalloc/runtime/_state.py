@@ -19,7 +19,7 @@ class State(Uncopyable):
     """The states of one stream of runs: `loaded.state`, or another from `loaded.new_state()`.
 
     `state[name]` is a read-only NumPy copy, `state[name] = array` replaces it, and iterating gives
-    the names. Runs on one State advance it in the order of the calls; reads and writes join it.
+    the names. Runs on one State advance it in the order of the calls; reads and writes queue too.
     """
 
     def __init__(self, program: Program, backends: Backends) -> None:
@@ -30,7 +30,7 @@ class State(Uncopyable):
             _new_memories(program.slots.states, backends),
             partial(_new_memories, program.slots.spares, backends),
         )
-        self._fill()
+        self._write_initial_values()
 
     def __repr__(self) -> str:
         return f"<State of {list(self)}>"
@@ -65,7 +65,7 @@ class State(Uncopyable):
 
     def reset(self) -> None:
         """Start again from the initial values."""
-        self._locked(self._fill)
+        self._locked(self._write_initial_values)
 
     def _index_of(self, name: str) -> int:
         if not isinstance(name, str) or name not in self._indices:
@@ -78,7 +78,7 @@ class State(Uncopyable):
         layer_lock = self._backends.main.layer_lock
         return call() if layer_lock is None else layer_lock.call_released(call)
 
-    def _idle(self, index: int) -> tuple[Backend, Memory]:
+    def _backend_and_memory(self, index: int) -> tuple[Backend, Memory]:
         if (memories := self._buffers.current) is None:
             raise StateError("the network is closed; load it again")
         for backend in self._backends.values():
@@ -86,14 +86,14 @@ class State(Uncopyable):
         return self._backends[self._program.slots.states[index].on_device], memories[index]
 
     def _read(self, index: int) -> NDArray[Any]:
-        backend, memory = self._idle(index)
+        backend, memory = self._backend_and_memory(index)
         return backend.contents(memory, self._values[index].info)
 
     def _write(self, index: int, data: NDArray[Any]) -> None:
-        backend, memory = self._idle(index)
+        backend, memory = self._backend_and_memory(index)
         backend.fill(memory, data)
 
-    def _fill(self) -> None:
+    def _write_initial_values(self) -> None:
         for index, initial in enumerate(self._program.initial_states.values()):
             self._write(index, initial)
         self._buffers.runs = 0

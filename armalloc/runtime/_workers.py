@@ -126,7 +126,7 @@ class Workers:
 
     def _work(self) -> None:
         self._idents.add(threading.get_ident())
-        # Not in `submit`: a Thread's death runs Python code, in which a Ctrl-C would be dropped.
+        # Dropping an ended Thread runs a callback, which in `submit` could swallow a Ctrl-C.
         with self._lock:
             self._threads = [*filter(threading.Thread.is_alive, self._threads)]
         try:

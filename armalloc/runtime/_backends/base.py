@@ -91,9 +91,9 @@ class Backend(ABC):
 
     def __init__(self, memory_manager: BaseMemoryManager) -> None:
         self.memory_manager = memory_manager
-        self.queues: list[Queue] = [None]  # for the pools, in turn
-        # Queues that Ctrl-C left running, each under a key for that one time, and with the kernel
-        # arguments that it may still use.
+        self.queues: list[Queue] = [None]  # one for each pool
+        # Queues that Ctrl-C left running, with the kernel arguments that they may still use. Each
+        # interruption has a key of its own, so that a wait clears only those that came before it.
         self.abandoned: dict[object, tuple[Queue, list[object]]] = {}
 
     def empty(self, info: TensorInfo) -> NDArray[Any]:
@@ -123,7 +123,8 @@ class Backend(ABC):
         """Wait until memory that was dropped is back with its allocator."""
 
     @abstractmethod
-    def memory_in(self, view: MappableView) -> Memory: ...
+    def memory_in(self, view: MappableView) -> Memory:
+        """What a slot holds for `view`."""
 
     # Between runs.
 
@@ -150,7 +151,9 @@ class Backend(ABC):
     # For ops and checks. `read` and `write` need an idle queue.
 
     @abstractmethod
-    def copy(self, queue: Queue, source: Memory, part: View, target: Memory, to: View) -> None: ...
+    def copy(
+        self, queue: Queue, source: Memory, source_view: View, target: Memory, target_view: View
+    ) -> None: ...
 
     @abstractmethod
     def copy_result(self, queue: Queue, source: Any, target: Any) -> None:
@@ -164,7 +167,7 @@ class Backend(ABC):
     def write(self, queue: Queue, memory: Memory, offset: int, data: Bytes) -> None: ...
 
     @abstractmethod
-    def traceable(self, array: Any) -> tuple[Any, object]:
+    def with_sentinel(self, array: Any) -> tuple[Any, object]:
         """An equal array, and an object that lives for as long as it, or a view of it, does."""
 
 

@@ -55,20 +55,21 @@ cdef class KernelOperand:
 
 
 @cython.final
-cdef class OwnKernel:
+cdef class PoolKernel:
     """One pool's kernel object for one op. That op's launches, one for each shape, share it."""
 
-    cdef object kernel
+    cdef object cl_kernel
     cdef void* handle
     cdef Py_ssize_t argument_count
     cdef object owner  # the token of the launch whose arguments are set
 
     def __cinit__(self, original):
         try:
-            self.kernel = pyopencl.Kernel(original.program, original.function_name)
+            self.cl_kernel = pyopencl.Kernel(original.program, original.function_name)
         except pyopencl.LogicError:  # Intel's driver forgets a program that only kernels refer to
-            self.kernel = original.clone()  # which needs OpenCL 2.1, and so is not the first choice
-        self.handle, self.argument_count = <void*><uintptr_t>self.kernel.int_ptr, original.num_args
+            self.cl_kernel = original.clone()  # the second choice, as it needs OpenCL 2.1
+        self.handle = <void*><uintptr_t>self.cl_kernel.int_ptr
+        self.argument_count = original.num_args
 
     cdef int set_buffer(self, uint32_t index, buffer) except -1:
         cdef void* mem = NULL if buffer is None else <void*><uintptr_t>buffer.int_ptr
@@ -80,15 +81,16 @@ cdef class OwnKernel:
 
 @cython.final
 cdef class KernelLaunch(Bound):
-    cdef OwnKernel own
-    cdef object launch, token
+    cdef PoolKernel kernel
+    cdef object launch  # the user's function
+    cdef object token  # stands for this launch in `kernel.owner`, without a reference cycle
     cdef list memories
     cdef list operands  # what `launch` gets; parameters as they were at its last call
     cdef list parameters  # the position and slot of each
     cdef bint all_immutable  # those parameters
     cdef list arguments  # what `launch` returned; None if it must be called again
     cdef list users_memory  # those of them that may own memory, such as Buffers
-    cdef list moving  # the index and view of each argument whose memory may change
+    cdef list per_run  # the index and view of each argument whose memory may change
     cdef void* queue
     cdef RunQueue run_queue
     cdef uint32_t rank  # 0 where there is no work-item
@@ -100,8 +102,8 @@ cdef class KernelLaunch(Bound):
         cdef View view
         cdef KernelOperand operand
         if op not in context.kernels:
-            context.kernels[op] = OwnKernel(op.layer.function.kernel)
-        self.own, self.launch = context.kernels[op], op.layer.function.launch
+            context.kernels[op] = PoolKernel(op.layer.function.kernel)
+        self.kernel, self.launch = context.kernels[op], op.layer.function.launch
         self.memories, self.queue = context.memories, <void*><uintptr_t>context.queue.int_ptr
         self.run_queue = <RunQueue?>context.run_queue
         self.token, self.operands, self.parameters = object(), [], []
@@ -120,11 +122,11 @@ cdef class KernelLaunch(Bound):
             if self.arguments is None or (self.parameters and self.parameters_differ()):
                 self.ask_launch()
             if self.rank:
-                if self.own.owner is not self.token:
+                if self.kernel.owner is not self.token:
                     self.set_arguments()
                 # In every run, since a new buffer may have the handle of one that is gone.
-                for index, view in self.moving:
-                    self.own.set_buffer(index, self.memories[view.slot].buffer_of(view))
+                for index, view in self.per_run:
+                    self.kernel.set_buffer(index, self.memories[view.slot].buffer_of(view))
                 if self.users_memory:  # a driver keeps no host memory or pooled buffer alive
                     self.run_queue.kept.append(self.users_memory)
                 self.enqueue()
@@ -142,7 +144,7 @@ cdef class KernelLaunch(Bound):
         if self.ends_run and hears_signals():
             event = &self.run_queue.last_event
         status = cl.clEnqueueNDRangeKernel(
-            self.queue, self.own.handle, self.rank, NULL, self.global_size, local_size,
+            self.queue, self.kernel.handle, self.rank, NULL, self.global_size, local_size,
             0, NULL, event,
         )
         return check(status, "clEnqueueNDRangeKernel") if status else 0
@@ -154,16 +156,16 @@ cdef class KernelLaunch(Bound):
         return False
 
     cdef int ask_launch(self) except -1:
-        self.arguments = self.own.owner = None
+        self.arguments = self.kernel.owner = None
         self.all_immutable = True
         for position, slot in self.parameters:
             self.operands[position] = self.memories[slot]
             self.all_immutable &= isinstance(self.memories[slot], IMMUTABLE)
         answer = self.launch(*self.operands)
-        if not isinstance(answer, (tuple, list)) or len(answer) != 2 + self.own.argument_count:
+        if not isinstance(answer, (tuple, list)) or len(answer) != 2 + self.kernel.argument_count:
             raise TypeError(
                 "launch must return the global size, the local size and the kernel's "
-                f"{self.own.argument_count} arguments, not {answer!r}"
+                f"{self.kernel.argument_count} arguments, not {answer!r}"
             )
         global_size, local_size, *arguments = answer
         self.rank = read_size(global_size, "global", self.global_size)
@@ -172,7 +174,7 @@ cdef class KernelLaunch(Bound):
             raise ValueError(f"the local size {local_size} does not fit the global {global_size}")
         if 0 in [self.global_size[axis] for axis in range(self.rank)]:
             self.rank = 0
-        self.moving = [
+        self.per_run = [
             (index, (<KernelOperand>each).view)
             for index, each in enumerate(arguments)
             if type(each) is KernelOperand and not (<KernelOperand>each).view.is_fixed
@@ -185,12 +187,12 @@ cdef class KernelLaunch(Bound):
 
     cdef int set_arguments(self) except -1:
         cdef View view
-        self.own.owner = None
+        self.kernel.owner = None
         for index, each in enumerate(self.arguments):
             if type(each) is KernelOperand:
                 view = (<KernelOperand>each).view
                 if view.is_fixed:
-                    self.own.set_buffer(index, self.memories[view.slot].buffer_of(view))
+                    self.kernel.set_buffer(index, self.memories[view.slot].buffer_of(view))
             elif type(each) in (bool, int, float, complex):
                 raise TypeError(
                     f"the kernel's argument {index} is a Python {type(each).__name__}, which has "
@@ -198,10 +200,11 @@ cdef class KernelLaunch(Bound):
                 )
             else:
                 try:
-                    self.own.kernel.set_arg(index, each.data if isinstance(each, Array) else each)
+                    value = each.data if isinstance(each, Array) else each
+                    self.kernel.cl_kernel.set_arg(index, value)
                 except pyopencl.LogicError as error:
                     raise unfit_argument(index, f"a {type(each).__name__}") from error
-        self.own.owner = self.token
+        self.kernel.owner = self.token
         return 0
 
 

@@ -77,8 +77,10 @@ class HostBackend(Backend):
         with on_host(argument) as target:
             copy_array(target, array_in(memory, argument.port.info))
 
-    def copy(self, queue: Queue, source: Any, part: View, target: Any, to: View) -> None:
-        np.copyto(to.array(target, None), part.array(source, None))
+    def copy(
+        self, queue: Queue, source: Any, source_view: View, target: Any, target_view: View
+    ) -> None:
+        np.copyto(target_view.array(target, None), source_view.array(source, None))
 
     def copy_result(self, queue: Queue, source: Any, target: Any) -> None:
         np.copyto(target, source)
@@ -89,7 +91,7 @@ class HostBackend(Backend):
     def write(self, queue: Queue, memory: NDArray[Any], offset: int, data: Bytes) -> None:
         self.read(queue, memory, offset, data.size)[:] = data
 
-    def traceable(self, array: NDArray[Any]) -> tuple[Any, object]:
+    def with_sentinel(self, array: NDArray[Any]) -> tuple[Any, object]:
         base = HostBytes(address_of(array), array.nbytes, array)
         twin = array_over(base, TensorInfo(array.shape, array.dtype))
         twin.flags.writeable = array.flags.writeable

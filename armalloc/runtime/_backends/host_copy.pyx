@@ -36,14 +36,14 @@ cdef void* copy_part(void* argument) noexcept nogil:
     return NULL
 
 
-def copy_array(cnp.ndarray target not None, cnp.ndarray source not None, size_t sharers=1):
-    """Copy between disjoint arrays; large ones on several cores, which `sharers` callers share."""
+def copy_array(cnp.ndarray target not None, cnp.ndarray source not None, size_t callers=1):
+    """Copy between disjoint arrays; large ones on several cores, split among `callers` threads."""
     cdef size_t size = cnp.PyArray_NBYTES(target), cores, index
     cdef size_t count = min(size // BYTES_PER_THREAD, MOST_THREADS)
     cdef Part parts[MOST_THREADS]
     if count > 1:
         cores = len(os.sched_getaffinity(0))
-        count = min(count, cores // sharers) if cores >= LEAST_CORES else 1
+        count = min(count, cores // callers) if cores >= LEAST_CORES else 1
     if count < 2 or not is_plain_copy(target, source):
         np.copyto(target, source)
         return

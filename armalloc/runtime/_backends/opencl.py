@@ -48,12 +48,13 @@ class _ArrayImport(Import):
         self._kept = adapter
 
 
-class _Trace:
-    """What a Buffer keeps alive, since it has no weak references of its own."""
+class _Sentinel:
+    """Lives as long as a Buffer, which cannot be weakly referenced itself."""
 
 
 class ClBackend(Backend):
     on_device = True
+    # A context and its ops make these through the backend, so that they never import pyopencl.
     array_maker = ArrayMaker
     run_queue = ClRunQueue
     bind_kernel = KernelLaunch
@@ -177,10 +178,15 @@ class ClBackend(Backend):
         return None if array is None else place_of(array, self._device)
 
     def copy(
-        self, queue: Queue, source: DeviceMemory, part: View, target: DeviceMemory, to: View
+        self,
+        queue: Queue,
+        source: DeviceMemory,
+        source_view: View,
+        target: DeviceMemory,
+        target_view: View,
     ) -> None:
-        ends = (source.buffer, part.offset), (target.buffer, to.offset)
-        self._device.copy(queue, *ends, part.info.nbytes)
+        ends = (source.buffer, source_view.offset), (target.buffer, target_view.offset)
+        self._device.copy(queue, *ends, source_view.info.nbytes)
 
     def copy_result(self, queue: Queue, source: Any, target: Any) -> None:
         if source.queue is not None and source.queue != queue:
@@ -209,11 +215,11 @@ class ClBackend(Backend):
 
     # A tile's transfers end in `finish`, since NVIDIA's blocking ones slow down the other pools.
 
-    def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any], sharers: int) -> None:
+    def upload(self, queue: Queue, memory: ViewMemory, array: NDArray[Any], callers: int) -> None:
         if not (memory.zero_copy and array.flags.c_contiguous):
             info = TensorInfo(array.shape, array.dtype)
             source, array = array, array_in(self.staging(memory, info), info)
-            copy_array(array, source, sharers)
+            copy_array(array, source, callers)
         self._transfer(write_buffer, queue, memory, [(0, bytes_of(array))])
 
     def download_all(self, queue: Queue, memory: Any, parts: list[tuple[int, Bytes]]) -> None:
@@ -233,13 +239,13 @@ class ClBackend(Backend):
         finally:
             events.clear()  # even after Ctrl-C, no transfer outlives this call
 
-    def traceable(self, array: Any) -> tuple[Any, object]:
-        trace, buffer = _Trace(), None
+    def with_sentinel(self, array: Any) -> tuple[Any, object]:
+        sentinel, buffer = _Sentinel(), None
         if array.size:
             buffer = wrap_buffer(array.base_data.int_ptr)
             vars(buffer).update(getattr(array.base_data, "__dict__", {}))
-            vars(buffer).update(_armalloc_trace=(trace, array.base_data))
-        return Array(array.queue, array.shape, array.dtype, data=buffer), trace
+            vars(buffer).update(_armalloc_sentinel=(sentinel, array.base_data))
+        return Array(array.queue, array.shape, array.dtype, data=buffer), sentinel
 
     def drain(self) -> None:
         for key, (queue, _) in self.abandoned.copy().items():

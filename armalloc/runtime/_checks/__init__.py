@@ -18,8 +18,9 @@ from armalloc.runtime._values import Value
 class Checks:
     """Decides which runs are checked. A run that fails does not count, so a mistake keeps raising.
 
-    They are those of the first two shapes, and the first in which each resizable input is smaller.
-    A run with an empty input shows too little, so it counts for no other shape.
+    The first run at each of the first two sets of shapes is checked, and so is the first run in
+    which a resizable input is below its largest. A run with an empty input proves too little, so
+    it counts only for its own shapes.
     """
 
     def __init__(self, program: Program, debug: bool) -> None:
@@ -30,15 +31,17 @@ class Checks:
         self._shapes_left = 2
 
     def are_due(self, sizes: Sizes) -> bool:
-        if self._debug or sizes.input_shapes in self._passed:
-            return self._debug
+        if self._debug:
+            return True
+        if sizes.input_shapes in self._passed:
+            return False
         return self._shapes_left > 0 or bool(self._newly_smaller(sizes))
 
     def note_passed(self, sizes: Sizes) -> None:
         if self._debug or sizes.input_shapes in self._passed:
             return
         self._passed.add(sizes.input_shapes)
-        if all(map(all, sizes.input_shapes)):
+        if not any(0 in shape for shape in sizes.input_shapes):
             self._shapes_left -= 1
             self._never_smaller = self._never_smaller - self._newly_smaller(sizes)
 
@@ -48,16 +51,18 @@ class Checks:
         last_reader = {value._root: op for op in ops for value in op.reads}
 
         def checked(op: Op) -> Op:
+            if isinstance(op, RunStage):
+                return CheckedStage(op, self.wrap)
             if not isinstance(op, Compute):
-                return CheckedStage(op, self.wrap) if isinstance(op, RunStage) else op
-            spent = {
+                return op
+            dead = {
                 position
                 for position, value in enumerate([*op.layer.inputs, *op.layer.outputs])
                 if isinstance(value, Value)
                 and self._slots.of(value, op.on_device).kind is Kind.POOL
                 and last_reader.get(value._root, op) is op
             }
-            return _Checked(op, check, self._slots, spent)
+            return _Checked(op, check, self._slots, dead)
 
         return list(map(checked, ops))
 
@@ -70,18 +75,18 @@ class _Checked(Op):
     op: Compute
     check: Callable[[CheckedCall], None]
     slots: Slots
-    spent: set[int]
+    dead: set[int]
 
     def bind(self, context: Context, sizes: Sizes) -> BoundOp:
         def run() -> None:
-            call = CheckedCall(self.op, context, sizes, self.slots, self.spent)
+            call = CheckedCall(self.op, context, sizes, self.slots, self.dead)
             try:
                 self.check(call)
             except Exception as error:
-                if isinstance(error, Mistake) or not call.is_inside:
+                if isinstance(error, Mistake) or not call.in_user_code:
                     traceback.clear_frames(error.__traceback__)  # they hold the caller's memory
                 # A check that runs out of memory is no fault of the layer's.
-                if call.is_inside or not isinstance(error, MemoryError):
+                if call.in_user_code or not isinstance(error, MemoryError):
                     self.op.explain(error)
                 raise
 

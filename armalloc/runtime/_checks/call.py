@@ -1,4 +1,4 @@
-"""One layer or kernel in a checked run: its operands' bytes, and a call that is watched."""
+"""One layer or kernel in a checked run: its operands' bytes, and its call."""
 
 import gc
 import weakref
@@ -20,18 +20,18 @@ class CheckedCall:
     """Operands are known by their position among the layer's inputs, outputs and scratch."""
 
     def __init__(
-        self, op: Compute, context: Context, sizes: Sizes, slots: Slots, spent: set[int]
+        self, op: Compute, context: Context, sizes: Sizes, slots: Slots, dead: set[int]
     ) -> None:
-        """`spent` are the inputs and outputs that nothing reads after this call."""
+        """`dead` are the inputs and outputs that nothing reads after this call."""
         self.op, self.context, self._sizes = op, context, sizes
-        self._slots, self.spent = slots, spent
+        self._slots, self.dead = slots, dead
         self.backend: Backend = context.backends[op.on_device]
         self.views = [view_of(operand, sizes) for operand in op.operands]
         first = len(op.layer.inputs)
         self.inputs = [at for at in range(first) if self.views[at].info is not None]
         self.outputs = range(first, first + len(op.layer.outputs))
         self.written = range(first, len(self.views))  # the outputs and the scratch
-        self.is_inside = False  # the user's code. It stays true if that raises
+        self.in_user_code = False  # it stays true if that code raises
 
     def name(self, at: int) -> str:
         value = self.op.operands[at].value
@@ -63,7 +63,7 @@ class CheckedCall:
             checksum = zlib.crc32(part.data, checksum)
         return checksum
 
-    def watch(self, inputs: list[int]) -> Callable[[], None]:
+    def guard_inputs(self, inputs: list[int]) -> Callable[[], None]:
         """Return a function that raises if an input has changed, and first undoes the change."""
         checksums = {at: self.checksum(at) for at in inputs}
         originals = {at: self._original(at) for at in inputs if self.op.on_device}
@@ -81,60 +81,62 @@ class CheckedCall:
         return require_unchanged
 
     def _original(self, at: int) -> Bytes | None:
-        """None for an intermediate, which no later run reads."""
+        """The bytes to restore. None for an intermediate, which no later run reads."""
         view = self.views[at]
         slot = self._slots.all[view.slot]
         if slot.kind is Kind.CONSTANT:
             return bytes_of(self._slots.constants[slot])[view.offset :][: view.info.nbytes]
         return None if slot.kind is Kind.POOL else self.copy_of(at)
 
-    def call(self, is_unwritten: Any = None) -> None:
+    def call(self, is_unwritten: Callable[[], bool] | None = None) -> None:
         """Call it once, and raise if it keeps an argument.
 
         If it returns arrays that fit its outputs, and `is_unwritten()`, they are copied there.
         """
         op, context = self.op, self.context
         if not isinstance(op, CallLayer):
-            self._enter(op.bind(context, self._sizes))
+            self._call_user_code(op.bind(context, self._sizes))
             return
-        traces = self._call_layer(op, is_unwritten)
-        if any(trace() is not None for trace in traces.values()):
+        sentinels = self._call_layer(op, is_unwritten)
+        if any(sentinel() is not None for sentinel in sentinels.values()):
             gc.collect()  # a cycle of garbage may be all that holds it
-        for at, trace in traces.items():
-            if trace() is not None:
+        for at, sentinel in sentinels.items():
+            if sentinel() is not None:
                 raise Mistake(
                     f"kept its argument {self.name(at)!r}, or a view of it, whose memory "
                     "later layers and runs reuse; keep a copy, or use add_state()"
                 )
 
-    def _enter(self, function: Callable[..., object], *arguments: object) -> object:
-        self.is_inside = True
+    def _call_user_code(self, function: Callable[..., object], *arguments: object) -> object:
+        self.in_user_code = True
         result = function(*arguments)
-        self.is_inside = False
+        self.in_user_code = False
         return result
 
-    def _call_layer(self, op: CallLayer, is_unwritten: Any) -> dict[int, "weakref.ref[Any]"]:
-        context, traces = self.context, {}
+    def _call_layer(
+        self, op: CallLayer, is_unwritten: Callable[[], bool] | None
+    ) -> dict[int, "weakref.ref[Any]"]:
+        context, sentinels = self.context, {}
         maker = context.device_arrays if op.on_device else None
         arrays = [view.array(context.memories[view.slot], maker) for view in self.views]
         for at in (*self.inputs, *self.written):
             if self._slots.all[self.views[at].slot].kind is not Kind.CONSTANT:
-                arrays[at], trace = self.backend.traceable(arrays[at])
-                traces[at] = weakref.ref(trace)
+                arrays[at], sentinel = self.backend.with_sentinel(arrays[at])
+                sentinels[at] = weakref.ref(sentinel)
         if op.on_device:
             arguments, before = [context.queue, *arrays], self._fields_of(arrays)
-            result = self._enter(context.layer_lock.call, None, op.function, *arguments)
-            op.habits.changes_arrays |= self._fields_of(arrays) != before
+            result = self._call_user_code(context.layer_lock.call, None, op.function, *arguments)
+            op.behaviour.changes_arrays |= self._fields_of(arrays) != before
         else:
-            arguments, result = arrays, self._enter(op.function, *arrays)
+            arguments, result = arrays, self._call_user_code(op.function, *arrays)
         require_ran(result)
         if result is not None and as_outputs(result, op.outputs_among(arguments)) is not None:
             if is_unwritten is not None and is_unwritten():
                 op.note_returned_outputs()
                 op.take_result(result, arguments, context)
-            elif op.habits.returns_outputs is None:
-                op.habits.returns_outputs = False
-        return traces
+            elif op.behaviour.returns_outputs is None:
+                op.behaviour.returns_outputs = False
+        return sentinels
 
     def _fields_of(self, arrays: list[Any]) -> list[Any]:
         tensors = (arrays[at] for at in (*self.inputs, *self.written))

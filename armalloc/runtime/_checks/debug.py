@@ -20,7 +20,7 @@ def check_thoroughly(call: CheckedCall) -> None:
     """Raise for each mistake that memory can show."""
     infos, outputs = [view.info for view in call.views], call.outputs
     call.wait()
-    require_inputs_unchanged = call.watch(call.inputs)
+    require_inputs_unchanged = call.guard_inputs(call.inputs)
 
     def results_after(markers: dict[int, Bytes]) -> list[NDArray[Any]]:
         """The outputs of a call whose outputs and scratch start as `markers`, or as zeros."""

@@ -26,8 +26,8 @@ def check_once(call: CheckedCall) -> None:
         return call.call()
     call.wait()
     # NumPy guards the host's inputs, which are read-only.
-    watched = [at for at in call.inputs if call.op.on_device and at not in call.spent]
-    require_inputs_unchanged = call.watch(watched)
+    guarded = [at for at in call.inputs if call.op.on_device and at not in call.dead]
+    require_inputs_unchanged = call.guard_inputs(guarded)
     input_slots = {call.views[at].slot for at in call.inputs}
     key = np.frombuffer(os.urandom(8), np.uint8)
     # An output that is in place holds its input, and so nothing of an earlier run.
@@ -49,7 +49,7 @@ def check_once(call: CheckedCall) -> None:
     call.wait()
     require_inputs_unchanged()
     for at in call.outputs:
-        if at in markers and at not in call.spent:
+        if at in markers and at not in call.dead:
             markers[at].require_overwritten()
 
 

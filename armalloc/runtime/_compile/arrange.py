@@ -6,7 +6,7 @@ from armalloc.planning import Graph, Step
 from armalloc.planning._graphs.buffers import Aliasing
 from armalloc.planning._graphs.demand import demands_of
 from armalloc.planning._graphs.order import best_order
-from armalloc.runtime._elementwise import Operation
+from armalloc.runtime._elementwise import ArithmeticCall
 from armalloc.runtime._network import Layer, Network
 from armalloc.runtime._values import Parameter, Value, ValueView
 
@@ -30,7 +30,9 @@ def _pooled(network: Network) -> set[Value]:
 
 def _in_place(layer: Layer, pooled: set[Value], last_reader: dict[Value, Layer]) -> Layer:
     """Only a layer's first input can be overwritten, so an input that dies here is put first."""
-    for position in _overwritable(layer, pooled) if isinstance(layer.function, Operation) else ():
+    for position in (
+        _overwritable(layer, pooled) if isinstance(layer.function, ArithmeticCall) else ()
+    ):
         inputs = layer.tensor_inputs
         if last_reader[inputs[position]._root] is layer:
             inputs[0], inputs[position] = inputs[position], inputs[0]
@@ -42,7 +44,7 @@ def _in_place(layer: Layer, pooled: set[Value], last_reader: dict[Value, Layer])
 def _overwritable(layer: Layer, pooled: set[Value]) -> list[int]:
     """The positions among its tensor inputs that its first output could lie on."""
     inputs = layer.tensor_inputs
-    if not isinstance(layer.function, Operation):
+    if not isinstance(layer.function, ArithmeticCall):
         return [0] if layer.inplace and inputs[0]._unreshaped in pooled else []
     uses, output = Counter(value._root for value in inputs), layer.outputs[0]
     return [

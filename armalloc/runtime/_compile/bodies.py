@@ -105,7 +105,7 @@ class Body:
         # Loads come first in the list, so that the stage's first input gives its length.
         self.tiling.parts += outputs
         for part in outputs:
-            if part.whole in self._stage.results and self._is_written_in_place(part):
+            if part.whole in self._stage.results and self._is_written_directly(part):
                 self.views[part.tile] = False
                 self._add_op(ops.OpenView, part, False, outputs=[part.tile])
         tile = layer._replace(inputs=inputs, outputs=[part.tile for part in outputs])
@@ -187,7 +187,7 @@ class Body:
         layer = Layer(part.whole.name, PendingOp(make, part), inputs, list(outputs), [])
         self.layers.append(PlacedLayer(layer, side))
 
-    def _is_written_in_place(self, part: Part) -> bool:
+    def _is_written_directly(self, part: Part) -> bool:
         """Whether its tiles are disjoint, and can be written where they belong."""
         on_host = not self._has_device or part.whole in self._surroundings.only_returned
         is_dense = bool(part.cuts) and _is_contiguous(part)

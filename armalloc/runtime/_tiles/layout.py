@@ -1,4 +1,8 @@
-"""Which part of each value a tile has. Positions are those of the stage's first input."""
+"""Which part of each value a tile has.
+
+A *position* is an index into the stage's first input. Other values may be longer or shorter than
+that, by a whole factor.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -68,7 +72,7 @@ class Tiling:
 
 
 class Extent:
-    """A whole value in one run."""
+    """A whole value at one run's shape. It turns ranges of positions into that value's indices."""
 
     def __init__(self, info: TensorInfo, cuts: Sequence[Cut], grid: Grid) -> None:
         self.info = info
@@ -98,7 +102,7 @@ class Extent:
 
 
 class Layout:
-    """A stage's tiles at one run's shapes. They are as large as at the largest, but fewer."""
+    """A stage's tiles at one run's shapes. Smaller inputs get fewer tiles of the same size."""
 
     def __init__(self, tiling: Tiling, sizes: Sizes) -> None:
         self.tiling, self.largest = tiling, (largest := tiling.grid)
@@ -109,7 +113,7 @@ class Layout:
                     lengths[axis] = sizes.info(part.whole).shape[own]
         axes = [replace(a, length=n) for a, n in zip(largest.axes, lengths, strict=True)]
         self.grid = Grid(axes, largest.core, largest.seams)
-        self.broadcast: set[Part] = set()  # those with a length of 1 that may be longer
+        self.broadcast: set[Part] = set()  # those that this run gives a length of 1, uncut
         self.extents = {part: self._extent(part, sizes.info(part.whole)) for part in tiling.parts}
 
     def ranges(self, index: int) -> tuple[Ranges, Ranges]:

@@ -1,7 +1,7 @@
-"""The ops of a stage that are no layers: they bring a tile in, and take its results out.
+"""The ops around a stage's layers: they bring a tile in, and take its results out.
 
-Each finds the tile in `context.tile`. An op on the host meets only whole tensors that are on the
-host. One on a device meets both kinds, since a caller's array is not copied there as a whole.
+Each finds the tile in `context.tile`. For an op on the host, the whole tensor is a host array. For
+one on a device it is a `Box`, or a caller's host array, which is uploaded tile by tile.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Tile:
     seams: Seams | None = None
     alter: Alter = None  # changes the copy of each input that is cut
     observe: Callable[["Watch", Array], bool] | None = None  # true if it changed the array
-    in_place: set[Part] = field(default_factory=set)  # results that need no copy
+    written_directly: set[Part] = field(default_factory=set)  # results that need no copy
     partials: dict[Part, Array] = field(default_factory=dict)  # of the reductions
     # Where it differs from a neighbour: the value, the gap, its largest magnitude, and the seam.
     gaps: list[tuple[Part, float, float, tuple[int, int, int]]] = field(default_factory=list)
@@ -57,6 +57,7 @@ class TileOp(Op):
         return lambda: run(context, context.tile, *views)
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
+        """It gets a view for each operand."""
         raise NotImplementedError
 
     def fetch(self, context: Context, view: View, index: Index = ()) -> Array:
@@ -64,7 +65,7 @@ class TileOp(Op):
         return self.fetch_all(context, view, [index])[0]
 
     def fetch_all(self, context: Context, view: View, indices: list[Index]) -> list[Array]:
-        """With one wait for the device, since each may queue up behind other pools' transfers."""
+        """Several parts with one wait, since each wait may queue behind other pools' transfers."""
         memory = context.memories[view.slot]
         if not self.on_device:
             array = view.array(memory, None)
@@ -133,7 +134,7 @@ class OpenView(TileOp):
             index = tile.layout.extents[self.part].index(tile.core)
             found = _if_dense(_at(tile.wholes[self.part], index))
         if found is not None:
-            tile.in_place.add(self.part)
+            tile.written_directly.add(self.part)
         context.memories[view.slot] = _empty(view) if found is None else found
 
 
@@ -170,7 +171,7 @@ class Store(CheckSeams):
 
     def run(self, context: Context, tile: Tile, view: View, *others: View) -> None:
         whole, memory = tile.wholes[self.part], context.memories[view.slot]
-        if tile.number is None or self.part in tile.in_place:
+        if tile.number is None or self.part in tile.written_directly:
             return
         extent = tile.layout.extents[self.part]
         place, core = extent.index(tile.core), extent.within(tile.window, tile.core)

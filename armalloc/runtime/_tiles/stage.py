@@ -16,7 +16,7 @@ from armalloc._tiles.seams import Alter, Array
 from armalloc.errors import LayerError
 from armalloc.numpy import Pool
 from armalloc.runtime._backends.base import Box, bytes_of
-from armalloc.runtime._calls import Sequence, View, view_of
+from armalloc.runtime._calls import BoundSequence, View, view_of
 from armalloc.runtime._network import Layer
 from armalloc.runtime._ops import BoundOp, Context, Op, Operand, Sizes
 from armalloc.runtime._tiles import temporaries, trials
@@ -44,7 +44,7 @@ class TileParameter(NamedTuple):
 
     slot: int
     tile_slot: int
-    like: Part | None  # that ufunc's output
+    like: Part | None  # that ufunc's output, which it is cut like
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class RunStage(Op):
     parameters: list[TileParameter]
     reductions: list[Reduction]
     has_temporaries: bool  # whether layers on the host may make arrays of their own
-    passed_corners: bool = False
+    passed_trials: bool = False
 
     @property
     def reads(self) -> list[Value]:
@@ -64,7 +64,9 @@ class RunStage(Op):
     def bind(self, context: Context, sizes: Sizes, check: Check | None = None) -> BoundOp:
         layout = Layout(self.tiling, sizes)
         views = {part: view_of(operand, sizes) for part, operand in self.wholes.items()}
-        bound: dict[Context, dict[Any, Sequence]] = {}  # by the shape of a tile
+        bound: dict[
+            Context, dict[Any, BoundSequence]
+        ] = {}  # each context's, by the shape of a tile
 
         def run() -> None:
             nonlocal layout
@@ -72,15 +74,15 @@ class RunStage(Op):
             try:
                 context.wait()  # other queues are about to read what this one has made
                 if tiling.room is not None and not tiling.measured and layout.grid.count > 1:
-                    _Run(self, layout, context, views, bound).measure(check)
-                if layout.largest is not tiling.grid:
+                    _StageRun(self, layout, context, views, bound).measure_temporaries(check)
+                if layout.largest is not tiling.grid:  # measuring has made the tiles smaller
                     layout = Layout(tiling, sizes)
                     bound.clear()
-                stage = _Run(self, layout, context, views, bound)
-                stage.try_layers(check)
+                stage = _StageRun(self, layout, context, views, bound)
+                stage.run_trials(check)
                 allows_threads = all(each.allows_threads for each in context.backends.values())
-                helpers = min(tiling.threads, layout.grid.count) - 1 if allows_threads else 0
-                context.with_idle_contexts(helpers, stage.run_tiles)
+                more_threads = min(tiling.threads, layout.grid.count) - 1 if allows_threads else 0
+                context.with_idle_contexts(more_threads, stage.run_tiles)
             except Exception as error:
                 stage = None
                 traceback.clear_frames(error.__traceback__)  # they hold the caller's memory
@@ -100,7 +102,7 @@ class CheckedStage(Op):
         return self.op.bind(context, sizes, self.check)
 
 
-class _Run:
+class _StageRun:
     """What the threads of one run of a stage share."""
 
     def __init__(
@@ -109,7 +111,7 @@ class _Run:
         layout: Layout,
         context: Context,
         views: dict[Part, View],
-        bound: dict[Context, dict[Any, Sequence]],
+        bound: dict[Context, dict[Any, BoundSequence]],
     ) -> None:
         self._op, self._layout, self._context, self._bound = op, layout, context, bound
         self._wholes = {
@@ -120,18 +122,19 @@ class _Run:
         self._seams = seams.Seams()
         self._rounding: dict[Part, float] = {}
 
-    def measure(self, check: Check | None) -> None:
+    def measure_temporaries(self, check: Check | None) -> None:
         layout, trial = self._layout, partial(self._trial, self._context)
         corner = next(trials.corners(layout))
         if check:  # first, since it learns whether a layer returns its result
             trial(corner, check=check)
         layout.tiling.measured = temporaries.grid_within_room(layout, corner, trial)
 
-    def try_layers(self, check: Check | None) -> None:
+    def run_trials(self, check: Check | None) -> None:
+        """Check the layers and their halos on a few windows, whose results are dropped."""
         layout, context = self._layout, self._context
         for number in sorted({0, layout.grid.count - 1}) if check else ():
             self._trial(context, *layout.ranges(number), check=check)
-        if layout.grid.count > 1 and (check or not self._op.passed_corners):
+        if layout.grid.count > 1 and (check or not self._op.passed_trials):
             corners = list(trials.corners(layout))
             for corner in corners + self._beyond_background(corners):
                 self._try_corner(corner)
@@ -139,10 +142,10 @@ class _Run:
                 windows = trials.fullest_tile(layout, self._cut_inputs())
                 where = "its results for a tile, and for the middle of that tile alone,"
                 trials.compare(partial(self._trial, context), layout, *windows, where)
-            self._op.passed_corners = True
+            self._op.passed_trials = True
 
     def _cut_inputs(self) -> dict[Part, Array]:
-        """Those that are on the host, and hold real numbers."""
+        """The inputs that are cut, lie on the host, and hold real numbers."""
         layout, op = self._layout, self._op
         return {
             part: array
@@ -170,7 +173,7 @@ class _Run:
                 if isinstance(whole, Box):
                     whole.memory.prepare(context.queue)
         workers = [
-            partial(self._work, context, Pool() if op.has_temporaries else nullcontext())
+            partial(self._run_tile, context, Pool() if op.has_temporaries else nullcontext())
             for context in contexts
         ]
         combine = self._combine if op.reductions else None
@@ -178,10 +181,11 @@ class _Run:
         for reduction, total in zip(op.reductions, totals or (), strict=True):
             self._store(reduction, total)
 
-    def _work(self, context: Context, pool: Any, number: int) -> list[Any]:
+    def _run_tile(self, context: Context, pool: Any, number: int) -> list[Any]:
         window, core = self._layout.ranges(number)
         tile = Tile(self._layout, self._wholes, window, core, number, self._seams)
         sequences = self._bound.setdefault(context, {})
+        # Tiles of one shape share their bound ops. The last may be longer in a scaled value.
         key = tuple(
             [
                 (stop - start, stop == axis.length, last - first, last == axis.length)
@@ -193,17 +197,17 @@ class _Run:
         if key not in sequences:
             sequences[key] = self._bind(context, tile)
         with pool:
-            self._pass(context, tile, sequences[key])
+            self._run_ops(context, tile, sequences[key])
             if tile.gaps:
-                self._judge(context, tile)
+                self._check_gaps(context, tile)
         return [reduction.pick(tile.partials) for reduction in self._op.reductions]
 
-    def _bind(self, context: Context, tile: Tile, check: Check | None = None) -> Sequence:
+    def _bind(self, context: Context, tile: Tile, check: Check | None = None) -> BoundSequence:
         sizes = self._layout.sizes(tile.window, tile.core)
         ops = [op for op in self._op.ops_for(sizes) if tile.observe or type(op) is not Watch]
-        return Sequence(check(ops) if check else ops, context, sizes)
+        return BoundSequence(check(ops) if check else ops, context, sizes)
 
-    def _pass(self, context: Context, tile: Tile, sequence: Sequence) -> None:
+    def _run_ops(self, context: Context, tile: Tile, sequence: BoundSequence) -> None:
         for slot, given, extent in self._parameters:
             context.memories[slot] = given[extent.index(tile.window)] if extent else given
         context.tile = tile
@@ -223,7 +227,7 @@ class _Run:
         **fields: Any,
     ) -> Tile:
         tile = Tile(self._layout, self._wholes, window, core or self._core_in(window), **fields)
-        self._pass(context, tile, self._bind(context, tile, check))
+        self._run_ops(context, tile, self._bind(context, tile, check))
         return tile
 
     def _core_in(self, window: Ranges) -> Ranges:
@@ -234,7 +238,7 @@ class _Run:
             for (start, stop), size, count in zip(window, grid.core, grid.counts, strict=True)
         ]
 
-    def _judge(self, context: Context, tile: Tile) -> None:
+    def _check_gaps(self, context: Context, tile: Tile) -> None:
         """Raise unless rounding explains the gaps at a tile's seams."""
         judged = set()
         for part, gap, largest, seam in tile.gaps:

@@ -26,8 +26,10 @@ def grid_within_room(layout: Layout, corner: Ranges, trial: Callable[[Ranges], o
     with (pool := Pool()):
         trial(corner)
     widest = max((part for part in tiling.parts if part.cuts), key=lambda p: p.tile.info.nbytes)
-    corners = widest.tile.info.nbytes / max(layout.extents[widest].info_of(corner).nbytes, 1)
-    per_position = POOL_WASTE * pool.stats().peak_active_bytes * corners / math.prod(planned.window)
+    corner_bytes = layout.extents[widest].info_of(corner).nbytes
+    corners_per_tile = widest.tile.info.nbytes / max(corner_bytes, 1)
+    per_tile = POOL_WASTE * pool.stats().peak_active_bytes * corners_per_tile
+    per_position = per_tile / math.prod(planned.window)
 
     # Only the axes that the plan cuts, since the ops take the others whole.
     pairs = zip(planned.axes, planned.counts, strict=True)

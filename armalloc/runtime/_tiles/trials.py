@@ -1,8 +1,8 @@
-"""Finds the layer that reaches further than its halo, by passes whose results are dropped.
+"""Finds the layer that reaches further than its halo, by trials: tiles that store nothing.
 
-Two windows that overlap must give the same for each layer, but near their inner edges. Once a
-layer has passed, the second pass goes on with the first's values. So each layer answers only for
-its own rounding, however much later layers magnify that.
+Two windows that overlap must give the same for each layer, except near their inner edges. After
+each layer, the second trial goes on with the first's values. So a layer is judged only on its own
+rounding, however much later layers magnify that.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from armalloc.runtime._tiles.ops import Tile, Watch
 
 Trial = Callable[..., Tile]  # takes a window, and any of Tile's fields
 
-# A corner has about this many positions if a tile has, so that there is something to compare.
+# A corner has about this many positions, or a tile's if fewer, so that there is enough to compare.
 POSITIONS = 1 << 14
 
 
@@ -108,7 +108,7 @@ def fullest_tile(layout: Layout, inputs: dict[Part, Array]) -> tuple[Ranges, Ran
     """The window whose middle is least like the first tile's, and a small window in that middle.
 
     An erosion may erase its seams and small corners alike, but leaves the middle of a solid tile.
-    Among equals, as where there are no `inputs` on the host to look at, it is the middle one.
+    In a tie, as when there are no `inputs` on the host to look at, the middle tile is taken.
     """
     grid = layout.grid
 
