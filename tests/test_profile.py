@@ -2,8 +2,10 @@
 
 import contextvars
 import os
+import pickle
 import re
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -38,6 +40,29 @@ def test_it_counts_every_allocator_and_thread_and_changes_none():
     assert [line["bytes"] // MIB for line in host["lines"]] == [16, 8, 4, 2, 1]
     assert re.search(r"test_profile.py:\d+ +plain = np.empty", str(report))
     assert np._core.multiarray.get_handler_name(plain) == "default_allocator"
+
+
+def test_a_report_can_be_sent_back_from_a_worker():
+    with am.profile() as report:
+        np.empty(MIB, np.uint8)
+    sent = pickle.loads(pickle.dumps(report))
+    assert (sent.peak_bytes, str(sent)) == (MIB, str(report))
+
+
+def test_an_edited_file_is_never_misquoted(tmp_path):
+    def quoted(source, edit=None):
+        path.write_text(source)
+        with am.profile() as report:
+            exec(compile(source, path, "exec"), {"np": np})
+            if edit:
+                path.write_text(edit)
+                os.utime(path, (time.time(),) * 2)  # a file's own clock is coarse
+        return report.as_dict()["host"]["lines"][0]["source"]
+
+    path = tmp_path / "solver.py"
+    assert quoted("np.empty(1000)") == "np.empty(1000)"
+    assert quoted("np.empty(20000)") == "np.empty(20000)"
+    assert quoted("np.empty(1000)", edit="import os") == "(the file has changed)"
 
 
 def test_sections_nest_and_a_failed_resize_keeps_its_array():

@@ -3,7 +3,9 @@
 import linecache
 import os
 import sys
+import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from armalloc._recorder.lines import place_of
@@ -16,8 +18,11 @@ _MOST_LINES = 100  # of the user's. One more entry sums up the rest.
 _MOST_LIBRARY_LINES = 5  # under each
 
 
-def memory_figures(recorder: Recorder, home: str) -> Figures:
-    """Files under `home`, the program's own folder, are named from there."""
+def memory_figures(recorder: Recorder, home: str, started: float) -> Figures:
+    """Files under `home`, the program's own folder, are named from there.
+
+    A file that was edited after the time `started` is not quoted: its lines may have moved.
+    """
     shares: dict[tuple[int, bool], list[tuple[int, int, int]]] = defaultdict(list)
     for (user, library, in_worker), size, count in recorder.at_peak():
         shares[user, in_worker].append((size, count, library))
@@ -26,7 +31,7 @@ def memory_figures(recorder: Recorder, home: str) -> Figures:
     for (user, in_worker), parts in ranked[:_MOST_LINES]:
         called = [part for part in sorted(parts, reverse=True) if place_of(part[2])]
         libraries = [_library_line(part[2]) | _sum([part]) for part in called[:_MOST_LIBRARY_LINES]]
-        line = {"line": name_of((user, 0, in_worker), home), "source": _source(user)}
+        line = {"line": name_of((user, 0, in_worker), home), "source": _source(user, started)}
         lines.append(line | _sum(parts) | {"library_lines": libraries})
     if rest := ranked[_MOST_LINES:]:
         line = {"line": f"(in {len(rest):,} more)", "source": ""}
@@ -62,7 +67,7 @@ def _cell_name(file: str) -> str | None:
     return str(label[1]) if label else None
 
 
-def _source(line: int) -> str:
+def _source(line: int, started: float) -> str:
     place = place_of(line)
     if place is None:
         return ""
@@ -70,6 +75,10 @@ def _source(line: int) -> str:
     if file == "<string>" and sys.argv[:1] == ["-c"] and "-c" in sys.orig_argv[:-1]:
         code = sys.orig_argv[sys.orig_argv.index("-c") + 1]
         return "".join(code.split("\n")[number - 1 : number]).strip()
+    with suppress(OSError, ValueError):
+        if started < os.path.getmtime(file) <= time.time():
+            return "(the file has changed)"
+    linecache.checkcache(file)  # it may have been edited and reloaded since an earlier report
     return linecache.getline(file, number).strip()
 
 

@@ -40,6 +40,7 @@ class Report:
             self._resident.stop()
             self._watch.close()
             self._figures, self._recording = self.as_dict(), None
+            del self._resident, self._watch  # so that a worker can send its report back
 
     def as_dict(self) -> Figures:
         """All the figures, as ``armalloc run --json`` saves them.

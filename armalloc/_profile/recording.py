@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import time
 from contextlib import suppress
 
 from armalloc._profile.figures import Figures, memory_figures
@@ -30,7 +31,7 @@ class Recording:
     """From now until `stop`. `most_others` is as for the host's `Recorder`."""
 
     def __init__(self, home: str, most_others: int = 0) -> None:
-        self.home = home
+        self.home, self._started = home, time.time()
         self.resident_at_start = resident_bytes()[0]
         self._ended_children = resource.getrusage(resource.RUSAGE_CHILDREN)
         self.host, self.device = Recorder(most_others=most_others), Recorder(on_device=True)
@@ -43,7 +44,9 @@ class Recording:
 
     def figures(self, peak_resident: int, resident_before: int = 0) -> Figures:
         """The share that it saw is of the resident bytes beyond `resident_before`."""
-        host, device = (memory_figures(each, self.home) for each in (self.host, self.device))
+        host, device = (
+            memory_figures(each, self.home, self._started) for each in (self.host, self.device)
+        )
         seen = host["peak_bytes"] + device["peak_bytes"] * _devices_use_host_memory()
         share = min(1.0, (seen or 1) / max(peak_resident - resident_before, 1))
         unseen = peak_resident - self.resident_at_start - seen
