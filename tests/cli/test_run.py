@@ -360,6 +360,25 @@ def test_a_sudden_end_is_reported_and_stays_what_it_was(python, ending, status):
     assert (ran[:2], peak_in(ran[2])) == ((status, ""), [("script.py:3", 8)])
 
 
+def test_the_report_stays_out_of_a_file_that_took_the_number_of_standard_error(python, folder):
+    source = "import os, numpy; os.close(2); data = open('data', 'w'); data.write('mine')"
+    assert python(*RUN, "-c", source)[0] == 0
+    assert (folder / "data").read_text() == "mine"
+
+
+def test_a_program_that_leaks_files_gets_only_its_own_traceback(python):
+    source = """
+        import numpy, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        files = []
+        while True:
+            files.append(open(__file__))
+    """
+    status, _, errors = python(*RUN, "script.py", source=source)
+    assert (status, errors.count("Traceback")) == (1, 1)
+    assert errors.endswith("no report can be made: Too many open files\n")
+
+
 def test_sigterm_ends_a_program_that_never_returns_from_c(python):
     source = """
         import ctypes, os, threading, time

@@ -29,7 +29,9 @@ def tell(text: str) -> None:
     if sys.__stderr__ is None:
         return
     with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stream:
-        stream.write(text + "\n")
+        # Otherwise the program closed it, and a file that it opened later has taken the number.
+        if os.get_inheritable(2):
+            stream.write(text + "\n")
 
 
 def tell_report(figures: Figures) -> None:

@@ -93,10 +93,13 @@ class Trigger:
 
     def _finish(self) -> None:
         self._watch.close()
-        if self._is_main():
-            self._start(set())
-        if self._pooling is not None:
-            self._pooling.finish()
+        try:
+            if self._is_main():
+                self._start(set())
+            if self._pooling is not None:
+                self._pooling.finish()
+        except OSError as error:  # as when the program has used up its file descriptors
+            print(f"armalloc: error: no report can be made: {error.strerror}", file=sys.stderr)
 
 
 def _load(name: str) -> "Any":
