@@ -1,7 +1,7 @@
 """Checks a function on inputs whose corners hold only background, and so prove nothing.
 
 A scan with a black border, or a recording that starts in silence, hides a function that divides by
-the maximum or returns positions. So the run looks out for the first tile with another result, and
+the maximum or returns positions. So the run finds the first tile with another result, and
 the corners are then tried again, sprinkled with numbers from the range of that tile. The function
 never gets a number beyond those of its own inputs, since compiled code may index with it.
 """
@@ -25,7 +25,7 @@ SPARSITY = 8
 NUMBERS = "biufc"  # the kinds of types that have a range
 
 
-class Lookout:
+class RangeFinder:
     """Finds the range of each input in the first tile that holds more than background."""
 
     def __init__(self, call: Call, is_reduction: bool, background: Any) -> None:
@@ -53,19 +53,19 @@ class Lookout:
                 self._first, self.ranges = index, ranges
 
 
-def lookout_for_reduction(call: Call, near: Any, far: Any) -> Lookout | None:
+def finder_for_reduction(call: Call, near: Any, far: Any) -> RangeFinder | None:
     """None if the results of the two corners differ."""
-    return Lookout(call, True, near) if reductions.are_equal(near, far) else None
+    return RangeFinder(call, True, near) if reductions.are_equal(near, far) else None
 
 
-def lookout_for_arrays(call: Call, results: Sequence[Array]) -> Lookout | None:
+def finder_for_arrays(call: Call, results: Sequence[Array]) -> RangeFinder | None:
     """None if each of the joined corners' `results` has several values."""
     flat = {
         number: result.flat[0]
         for number, result in enumerate(results)
         if result.size and result.dtype.kind in NUMBERS and _is_all(result, result.flat[0])
     }
-    return Lookout(call, False, flat) if flat else None
+    return RangeFinder(call, False, flat) if flat else None
 
 
 def _is_all(array: Array, value: Any) -> bool:
@@ -87,7 +87,7 @@ def range_of(part: Array) -> Range | None:
 def sprinkle(joined: Array, far: Index, within: Range, dense: bool) -> None:
     """Only the `far` corners get the ends of the range, so that their extremes are their own.
 
-    If `dense`, most of those is replaced, so that their median moves too.
+    If `dense`, most of their elements are replaced, so that their median moves too.
     """
     random, (low, high) = np.random.default_rng(0), within
     everywhere = joined, SPARSITY, 0.25, 0.75

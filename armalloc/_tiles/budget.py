@@ -8,10 +8,10 @@ from dataclasses import replace
 from armalloc._checks import round_up
 from armalloc._tiles.calls import Call
 from armalloc._tiles.corners import Survey
+from armalloc._tiles.datasets import Dataset
 from armalloc._tiles.geometry import Axis
 from armalloc._tiles.scheduler import RESULTS_AHEAD
 from armalloc._tiles.sizing import Choice, Cost
-from armalloc._tiles.storage import Storage
 from armalloc.errors import OutOfMemoryError
 
 # To tell the least limit that would do, the corners may take this much, whatever the limit.
@@ -20,7 +20,7 @@ TRIAL_BYTES = 256 << 20
 POOL_WASTE, THREAD_SLACK = 1.25, 3 << 20
 
 
-def axes_of(call: Call, survey: Survey, targets: Sequence[Storage]) -> list[Axis]:
+def axes_of(call: Call, survey: Survey, targets: Sequence[Dataset]) -> list[Axis]:
     """The survey's axes, with the chunks of the files."""
     axes = []
     for number, axis in enumerate(survey.axes):
@@ -34,7 +34,7 @@ def axes_of(call: Call, survey: Survey, targets: Sequence[Storage]) -> list[Axis
     return axes
 
 
-def cost_of(call: Call, survey: Survey, targets: Sequence[Storage]) -> Cost:
+def cost_of(call: Call, survey: Survey, targets: Sequence[Dataset]) -> Cost:
     """Without `targets`, the cost of a reduction."""
     positions = math.prod(call.lengths)
     given = [each.nbytes for each in call.inputs.values()]
@@ -59,8 +59,8 @@ def pool_limit(choice: Choice, cost: Cost, limit: int) -> int:
 
 
 @contextmanager
-def trial(call: Call, limit: int | None) -> Iterator[int | None]:
-    """Give the limit for a call whose cost is not yet known."""
+def trial_limit(call: Call, limit: int | None) -> Iterator[int | None]:
+    """The limit for a call whose cost is not yet known. Exceeding it raises a clear error."""
     bound = None if limit is None else max(limit, TRIAL_BYTES)
     try:
         yield bound

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from armalloc._tiles.datasets import Dataset, dataset_of, require_plain
 from armalloc._tiles.geometry import Index, Reach, Span, halo_of
 from armalloc._tiles.seams import Alter, Array, difference
-from armalloc._tiles.storage import Storage, require_plain, storage_of
 from armalloc.errors import LayerError, TraceError
 from armalloc.numpy import Pool
 
@@ -35,7 +35,7 @@ class Call:
         self.lock, self.limited = threading.Lock(), limited
         self._takes_views: bool | None = None
         self.inputs = {
-            place: self.storage(argument, f"input {place + 1}")
+            place: self.dataset(argument, f"input {place + 1}")
             for place, argument in enumerate(arguments)
             if isinstance(shape := getattr(argument, "shape", None), tuple | list) and shape
         }
@@ -48,8 +48,8 @@ class Call:
             self.reaches.pop()
         self.lengths = [self._length(axis) for axis in range(len(self.reaches))]
 
-    def storage(self, array: Any, what: str) -> Storage:
-        return storage_of(array, what, self.lock, self.limited)
+    def dataset(self, array: Any, what: str) -> Dataset:
+        return dataset_of(array, what, self.lock, self.limited)
 
     def _length(self, axis: int) -> int:
         advice = "Bind an array that every tile needs whole with a lambda or functools.partial"
@@ -69,7 +69,7 @@ class Call:
             )
         return max(lengths)
 
-    def index_in(self, source: Storage, index: Index) -> Index:
+    def index_in(self, source: Dataset, index: Index) -> Index:
         """An axis of length 1 is broadcast, so every tile gets it."""
         if 1 not in source.shape:
             return index
@@ -100,7 +100,7 @@ class Call:
             parts = self.read(index, pool)
             for part in parts.values():
                 part.flags.writeable = False
-            with suppress(Exception):  # which shows again below, unless the flag was its cause
+            with suppress(Exception):  # raised again below, unless the flag was its cause
                 returned = self.on(parts, pool)
                 # Compiled code can write to an array in spite of the flag.
                 fresh = self.read(index, None).values()
@@ -115,7 +115,7 @@ class Call:
             try:
                 return self.on(self.read(index, pool, views=True), pool)
             except (ValueError, TypeError, BufferError) as error:
-                # A function may write only where it finds something to mend.
+                # A function may write to its input only for some data, such as NaN.
                 if not refuses_read_only(error):
                     raise
                 self._takes_views = False

@@ -26,7 +26,7 @@ from armalloc.numpy import Pool
 # A corner has this many elements if the array allows, so that there is something to compare.
 ELEMENTS = 1 << 14
 # A function may refuse a short array, or one that its blocks do not divide. So each further try
-# rounds the corner up to the factors that the input's length shares with the next of these.
+# grows the corner, to a multiple of the gcd of the input's length and the next of these numbers.
 FACTORS = (12, 240, 100_800, 100_800, 100_800, 1)
 # An axis shorter than this stays whole if it is too short to tell by what factor it shrinks.
 SHORT_AXIS = 256
@@ -34,13 +34,15 @@ SHORT_AXIS = 256
 
 @dataclass(frozen=True)
 class Survey:
+    """What the corners show of the function."""
+
     axes: list[Axis]
     kind: type  # of what the function returns
     results: list[Result]  # none for a reduction
     working: float  # the bytes alive at once, for each position of a window
     fixed: int  # those that do not grow with the window
     result_bytes: int  # of the joined corners
-    lookout: backgrounds.Lookout | None = None  # if the check found only background
+    range_finder: backgrounds.RangeFinder | None = None  # if the check found only background
 
 
 class _Misfit(LayerError):
@@ -48,7 +50,7 @@ class _Misfit(LayerError):
 
     def __init__(self, message: str, factors: dict[int, int]) -> None:
         super().__init__(message)
-        self.factors = factors  # by which the axes at fault seem to shrink
+        self.factors = factors  # for each axis at fault, the factor by which it seems to shrink
 
 
 def corner_sizes(call: Call) -> list[int]:
@@ -99,7 +101,7 @@ def survey(
             corners.compare(found)
             if not combine and any(map(outlines.is_mask, call.arrays_in(corners.whole))):
                 outlines.require_local(call, found.results, sizes, corners.pool)
-            return replace(found, lookout=corners.lookout())
+            return replace(found, range_finder=corners.range_finder())
         tried, sizes = sizes, _grown(call, sizes, factor, failure)
         if not any(sizes):
             return None
@@ -110,14 +112,14 @@ def survey(
 
 
 def check_sprinkled(call: Call, found: Survey, combine: Combine | None, limit: int | None) -> None:
-    """If the corners held only background, compare them again with what the run has seen."""
-    if not (found.lookout and found.lookout.ranges):
+    """If the corners held only background, compare them again with numbers from real tiles."""
+    if not (found.range_finder and found.range_finder.ranges):
         return
     sizes = [axis.least for axis in found.axes]
     real = _Corners(call, sizes, combine, limit)
     real.reaches = [axis.reach for axis in found.axes]
-    real.place()
-    corners = _Corners(real.sprinkled(found.lookout.ranges), sizes, combine, limit)
+    real.locate_far_corner()
+    corners = _Corners(real.sprinkled(found.range_finder.ranges), sizes, combine, limit)
     try:
         with np.errstate(all="ignore"):
             corners.compare(corners.survey())
@@ -168,7 +170,7 @@ class _Corners:
             if reach:
                 step = math.lcm(reach.step, *(each[axis].step for each in scales))  # type: ignore[union-attr]
                 self.reaches[axis] = Reach(reach.halo, step)
-        self.place()
+        self.locate_far_corner()
 
         pool = Pool(self.limit)
         self.whole = call.on(self._join(pool), pool)
@@ -182,8 +184,8 @@ class _Corners:
         fixed = max(math.ceil(peak - working * many), 0)
         return Survey(axes, type(self.first), results, working, fixed, result_bytes)
 
-    def place(self) -> None:
-        """The far corner starts at a step too, so it takes in what is left over after the last."""
+    def locate_far_corner(self) -> None:
+        """It starts at a whole step, so it also takes the rest after the last whole step."""
         lengths = self.call.lengths
         self.far = [
             (length - size) // reach.step * reach.step if reach else 0
@@ -285,13 +287,13 @@ class _Corners:
                     where = "its results for a corner, whole and in tiles,"
                     raise seams.reaches_further(call.name, call.halo, where, gap, optional=True)
 
-    def lookout(self) -> backgrounds.Lookout | None:
+    def range_finder(self) -> backgrounds.RangeFinder | None:
         call = self.call
         if not self.combine:
-            return backgrounds.lookout_for_arrays(call, call.arrays_in(self.whole))
+            return backgrounds.finder_for_arrays(call, call.arrays_in(self.whole))
         ends = (self._index(name)[0] for name in (self.names[0], self.names[-1]))
         near, far = (call.on(call.read(end, self.pool), self.pool) for end in ends)
-        return backgrounds.lookout_for_reduction(call, near, far)
+        return backgrounds.finder_for_reduction(call, near, far)
 
     def sprinkled(self, ranges: Mapping[int, backgrounds.Range]) -> Call:
         """The call on the joined corners, with numbers from each input's range among them."""

@@ -11,19 +11,20 @@ from typing import Any
 from armalloc._checks import checked_bytes, checked_integer
 from armalloc._tiles import budget, corners, reductions, solids
 from armalloc._tiles.calls import WHOLE, Call, packed_like
+from armalloc._tiles.datasets import Dataset
 from armalloc._tiles.geometry import Grid, checked_reaches
+from armalloc._tiles.runner import TileRunner
 from armalloc._tiles.scheduler import Combine, Progress, run_tiles
 from armalloc._tiles.sizing import choose_tiles
-from armalloc._tiles.storage import Storage
 from armalloc._tiles.targets import checked_out, fitted
-from armalloc._tiles.tiling import Tiling
 from armalloc.errors import TraceError
 from armalloc.numpy import Pool
 
-# Inputs of up to this many bytes fit the cache as they are, so they get one plain call. Under a
-# limit, that needs room for so many copies of them.
-SMALL, SMALL_COPIES = 1 << 20, 64
-# So do inputs whose corners, which one thread computes twice, are more than this share of them.
+# Inputs of up to this many bytes fit the cache as they are, so they get one plain call.
+SMALL = 1 << 20
+# Under a limit, a plain call needs room for so many copies of the inputs.
+PLAIN_CALL_COPIES = 64
+# One thread computes the corners twice. Above this share of the inputs, a plain call is faster.
 MOST_IN_CORNERS = 0.25
 # A reduction is sized for so many threads, so that its tiles and their limits never depend on them.
 REDUCING_THREADS = 64
@@ -83,7 +84,7 @@ def map_tiles(
     with _reporter(progress, call.name) as report:
         sizes, survey = corners.corner_sizes(call), None
         if _worth_cutting(call, sizes, limit):
-            with budget.trial(call, limit) as bound:
+            with budget.trial_limit(call, limit) as bound:
                 survey = corners.survey(call, sizes, combine, check, bound)
         if survey is None:
             return _plain_call(call, given, limit, report or (lambda done, count: None))
@@ -91,25 +92,26 @@ def map_tiles(
         seams = check and not combine
         total, grid = _run(call, survey, targets, combine, threads, limit, report, seams)
         corners.check_sprinkled(call, survey, combine, limit)
-        if seams and survey.lookout and grid.count > 1:
-            solids.require_local(call, survey.results, grid, not survey.lookout.ranges, limit)
+        if seams and survey.range_finder and grid.count > 1:
+            is_empty = not survey.range_finder.ranges
+            solids.require_local(call, survey.results, grid, is_empty, limit)
         return total if combine else packed_like(survey.kind, [each.given for each in targets])
 
 
 def _worth_cutting(call: Call, sizes: list[int], limit: int | None) -> bool:
     if not any(sizes) or not call.nbytes:
         return False
-    if limit is not None and call.nbytes * SMALL_COPIES > limit:
+    if limit is not None and call.nbytes * PLAIN_CALL_COPIES > limit:
         return True
     share = math.prod(2 * size / n for size, n in zip(sizes, call.lengths, strict=True) if size)
     return call.nbytes > SMALL and share <= MOST_IN_CORNERS
 
 
 def _plain_call(
-    call: Call, given: list[Storage | None], limit: int | None, report: Progress
+    call: Call, given: list[Dataset | None], limit: int | None, report: Progress
 ) -> Any:
     report(0, 1)
-    with budget.trial(call, limit) as bound:
+    with budget.trial_limit(call, limit) as bound:
         pool = None if bound is None else Pool(bound)
         returned = call.whole(pool, views=call.nbytes > SMALL)
     if pool and limit is not None and (needed := pool.stats().peak_active_bytes) > limit:
@@ -127,7 +129,7 @@ def _plain_call(
 def _run(
     call: Call,
     survey: corners.Survey,
-    targets: Sequence[Storage],
+    targets: Sequence[Dataset],
     combine: Combine | None,
     threads: int,
     limit: int | None,
@@ -142,8 +144,8 @@ def _run(
         if limit is not None and choice.memory > limit:
             raise budget.too_little(call, limit, choice.memory, choice.grid.window)
         bound = None if limit is None else budget.pool_limit(choice, cost, limit)
-        tiling = Tiling(call, choice.grid, survey, targets)
-        work = tiling.compute if combine else tiling.run
+        runner = TileRunner(call, choice.grid, survey, targets)
+        work = runner.reduce_tile if combine else runner.write_tile
         workers = [partial(work, Pool(bound)) for _ in range(min(choice.threads, threads))]
         try:
             total = run_tiles(choice.grid.count, workers, combine=combine, progress=report)

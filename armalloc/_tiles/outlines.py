@@ -78,7 +78,7 @@ def _near_parts(
     ]
 
 
-def ground_and_wall(part: Array, is_negative: bool) -> tuple[float, float]:
+def background_and_foreground(part: Array, is_negative: bool) -> tuple[float, float]:
     """Two values that a threshold for this input is likely between."""
     top = 127 if part.dtype == np.int8 else 255
     low, high = np.fmin.reduce(part, None, initial=0), np.fmax.reduce(part, None, initial=top)
@@ -89,12 +89,12 @@ def _draw(erased: Index | None, is_negative: bool, part: Array) -> None:
     """Replace an input's part by an outline."""
     if part.dtype.kind not in "biuf":
         return
-    ground, wall = ground_and_wall(part, is_negative)
-    part[...] = ground
-    part[tuple(slice(1, -1) if n >= SHORTEST else WHOLE for n in part.shape)] = wall
-    part[tuple(slice(2, -2) if n >= SHORTEST else WHOLE for n in part.shape)] = ground
+    background, foreground = background_and_foreground(part, is_negative)
+    part[...] = background
+    part[tuple(slice(1, -1) if n >= SHORTEST else WHOLE for n in part.shape)] = foreground
+    part[tuple(slice(2, -2) if n >= SHORTEST else WHOLE for n in part.shape)] = background
     if erased:
-        part[erased] = ground
+        part[erased] = background
 
 
 def _beyond_noise(one: Array, other: Array) -> float:

@@ -31,8 +31,8 @@ def combiner(reduce: Any) -> Combine:
             f"reduce must be a function of two results, such as np.add, not {reduce!r}"
         )
     if not several and not isinstance(reduce, np.ufunc):
-        return _wary_of_nan(reduce)
-    functions = list(map(_wary_of_nan, reduce)) if several else []
+        return _refusing_nan(reduce)
+    functions = list(map(_refusing_nan, reduce)) if several else []
 
     def combine(total: Any, result: Any) -> Any:
         count = len(result) if isinstance(result, tuple | list) else None
@@ -46,7 +46,7 @@ def combiner(reduce: Any) -> Combine:
     return combine
 
 
-def _wary_of_nan(reduce: Combine) -> Combine:
+def _refusing_nan(reduce: Combine) -> Combine:
     """Python's min and max keep or drop a NaN by its place, which tiles would decide."""
     if reduce is not min and reduce is not max:
         return reduce
@@ -79,8 +79,8 @@ def require_same(
     if kinds and kinds <= {"f", "c"}:
         # A sum that cancels is nothing but rounding, so try data on which it does not cancel.
         with suppress(Exception):  # the function may refuse that data
-            if _shapes(again := whole(_unbalance)) == _shapes(result):  # or it is no sum
-                kinds = _kinds_that_differ(name, again, parts(_unbalance), combine)
+            if _shapes(again := whole(_make_positive)) == _shapes(result):  # or it is no sum
+                kinds = _kinds_that_differ(name, again, parts(_make_positive), combine)
     if not kinds:
         return
     raise LayerError(
@@ -104,7 +104,7 @@ def _shapes(result: Any) -> list[tuple[int, ...]]:
     return [leaf.shape for _, leaf in _leaves(result)]
 
 
-def _unbalance(array: seams.Array) -> None:
+def _make_positive(array: seams.Array) -> None:
     if array.dtype.kind in "fc":
         array[...] = 0.73 * np.abs(array)
 

@@ -17,10 +17,10 @@ Alter = Callable[[Array], None] | None  # changes a copy of an input in place
 # value, for floats of 16 bits, of 32 bits, and of more.
 EPSILONS = {16: 2, 32: 16}
 EPSILONS_OF_DOUBLES = 4096
-# Where large values cancel, those set the rounding. Results may also differ by so many times the
-# rounding that is measured, but not by more than this share of the largest result.
+# Where large values cancel, a small result carries their rounding. So results may also differ by so
+# many times the measured rounding, but not by more than this share of the largest result.
 NOISE_FACTOR, MOST_NOISE = 16, 0.01
-SAMPLES = 4096
+SAMPLES = 4096  # the elements of a result on which rounding is measured
 # Below this difference, the error says that magnified rounding may be the cause.
 SLIGHT = 1e-5
 

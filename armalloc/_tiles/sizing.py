@@ -20,21 +20,23 @@ CALL = 16 << 10
 # Without a halo the operations are short, so threads meet at the GIL and sleep far more often.
 HANDOVER, HANDOVER_WITHOUT_HALO = 48 << 10, 320 << 10
 # Among many threads each handover wakes a sleeper, and only one can happen at a time. So tiles end
-# no more often than one in this many bytes. It was 0.85 ms for 20 operations on 16 cores.
+# at least this many units apart. It was 0.85 ms for 20 operations on 16 cores.
 CONVOY = 448 << 10
 # Starting a row of a tile costs this many bytes, so wide tiles beat square ones.
 ROW = 128
 # Each doubling of a thread's memory beyond the cache adds this much for each byte.
 CACHE_MISS = 0.12
-# A function with a halo computes more for each byte: this much for each place, up to a bound.
+# A function with a halo costs more for each byte: this much per element of halo, up to a bound.
 HALO, MOST_FOR_HALO = 0.25, 2.0
 # Each byte of a chunk costs this much to read, wanted or not; to write; and to write in part, which
 # means reading and writing the whole chunk while other threads wait.
 DECODE, ENCODE, REWRITE = 2.0, 2.0, 12.0
 # Several threads' tiles never cover more of the array than this.
 MOST_IN_FLIGHT = 0.25
-# Memory counts as time: each doubling as this much more, and this share of the array as twice.
-PER_DOUBLING, COSTLY_SHARE = 1.03, 0.32
+# Memory counts as time. Each doubling of it multiplies the time by this,
+PER_DOUBLING = 1.03
+# and tiles that together cover this share of the array double the time.
+COSTLY_SHARE = 0.32
 # A reproducible grid is the best one for this machine, whatever the real one is.
 NOMINAL_THREADS, NOMINAL_CACHE = 8, 1 << 20
 
@@ -85,8 +87,8 @@ def choose_tiles(
     most, cached = (NOMINAL_THREADS, NOMINAL_CACHE) if reproducible else (threads, cache_bytes())
 
     def allowed(grid: Grid, count: int) -> bool:
-        spare = count == 1 or count * grid.share <= MOST_IN_FLIGHT
-        return spare and (limit is None or cost.memory(grid, count) <= limit)
+        is_small = count == 1 or count * grid.share <= MOST_IN_FLIGHT
+        return is_small and (limit is None or cost.memory(grid, count) <= limit)
 
     options, penalty = [], _penalty if frugal else lambda share: 1.0
     for grid in grids:

@@ -17,9 +17,9 @@ from armalloc._tiles.geometry import Grid
 from armalloc._tiles.seams import Array
 from armalloc.numpy import Pool
 
-# A block needs to be twice as thick as the erosion is deep. It has at most this beside its halos.
+# A block must be twice as thick as the erosion is deep. It gets at most this, plus its halos.
 THICKNESS = 64
-# Where no tile gave anything, they may all be too thin. A block may then be as large as so many.
+# If every tile gave background, tiles may be too thin. A block may then have the size of so many.
 MOST_TILES = 8
 
 
@@ -89,4 +89,4 @@ def _gap(
 
 def _fill(is_negative: bool, part: Array) -> None:
     if part.dtype.kind in "biuf":
-        part[...] = outlines.ground_and_wall(part, is_negative)[1]
+        part[...] = outlines.background_and_foreground(part, is_negative)[1]

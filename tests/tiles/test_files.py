@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import armalloc as am
+from armalloc._tiles.datasets import dataset_of
 from armalloc._tiles.scheduler import run_tiles
-from armalloc._tiles.storage import storage_of
 from tests.support import run_python
 from tests.tiles.functions import Watched, assert_same, blur, noise
 
@@ -44,7 +44,7 @@ def test_from_file_to_file(kind, halo, limit, tmp_path):
 def test_threads_that_share_a_zarr_chunk_lose_no_write(tmp_path):
     target, _ = stored("zarr", tmp_path / "out", (450, 500))
     rows = [(slice(row, row + 30),) for row in range(0, 900, 30)]
-    storage = storage_of(target, "out", threading.Lock(), limited=False)
+    storage = dataset_of(target, "out", threading.Lock(), limited=False)
     run_tiles(len(rows), [lambda n: storage.write(rows[n], IMAGE[rows[n]])] * 4)
     assert_same(target[:], IMAGE)
 

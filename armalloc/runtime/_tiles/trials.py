@@ -80,14 +80,14 @@ def corners(layout: Layout) -> Iterator[Ranges]:
 def around_peak(layout: Layout, part: Part, array: Array, corner: Ranges) -> Ranges | None:
     """`corner`, moved to the value furthest from its own. None if `array` is all one value."""
     grid, extent = layout.grid, layout.extents[part]
-    ground = np.nan_to_num(float(array[extent.index(corner)].flat[0]))
+    background = np.nan_to_num(float(array[extent.index(corner)].flat[0]))
     best = None
     for number in range(grid.count):
         index = extent.index(layout.ranges(number)[0])
         if (found := range_of(array[index])) is None:
             continue
-        peak = max(found, key=lambda value: abs(value - ground))
-        if best is None or abs(peak - ground) > abs(best[0] - ground):
+        peak = max(found, key=lambda value: abs(value - background))
+        if best is None or abs(peak - background) > abs(best[0] - background):
             best = peak, index
     if best is None:
         return None

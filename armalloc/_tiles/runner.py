@@ -7,42 +7,44 @@ from typing import Any
 from armalloc._tiles import seams
 from armalloc._tiles.calls import WHOLE, Call, Result
 from armalloc._tiles.corners import Survey
+from armalloc._tiles.datasets import Dataset
 from armalloc._tiles.geometry import Grid, Index, Span
 from armalloc._tiles.seams import Array
-from armalloc._tiles.storage import Storage
 from armalloc.errors import LayerError
 from armalloc.numpy import Pool
 
 
-class Tiling:
+class TileRunner:
     """What the threads of one call share."""
 
-    def __init__(self, call: Call, grid: Grid, survey: Survey, targets: Sequence[Storage]) -> None:
+    def __init__(self, call: Call, grid: Grid, survey: Survey, targets: Sequence[Dataset]) -> None:
         self._call, self._grid, self._targets = call, grid, targets
-        self._results, self._lookout = survey.results, survey.lookout
+        self._results, self._range_finder = survey.results, survey.range_finder
         self._seams = seams.Seams()
-        self._rounding = [0.0] * len(self._results)  # the most that any tile was found to allow
+        self._rounding = [0.0] * len(
+            self._results
+        )  # by result: the largest gap known to be rounding
 
-    def run(self, pool: Pool, index: int) -> None:
+    def write_tile(self, pool: Pool, index: int) -> None:
         # A difference is judged only once the tile's arrays are freed, since that takes their room.
-        for number, gap, axis, other, position in self._write(pool, index):
+        for number, gap, axis, other, position in self._compute_and_write(pool, index):
             for tile in (index, other):
                 if gap > self._rounding[number]:
-                    allowed = seams.allowance(gap, partial(self._again, pool, tile, number))
+                    allowed = seams.allowance(gap, partial(self._recompute, pool, tile, number))
                     self._rounding[number] = max(allowed, self._rounding[number])
             if gap > self._rounding[number]:
                 where = f"the tiles that meet at {position:,} along axis {axis}"
                 call = self._call
                 raise seams.reaches_further(call.name, call.halo, where, gap, optional=True)
 
-    def compute(self, pool: Pool, index: int) -> Any:
-        """A reduction's result for a tile's core. Windows overlap, where a core is short."""
+    def reduce_tile(self, pool: Pool, index: int) -> Any:
+        """A reduction's result for a tile's core. Its window may overlap a neighbour's."""
         spans = self._grid.tile(index)
         cores = [span._replace(window_start=span.start, window_stop=span.stop) for span in spans]
         window = self._window(cores)
         result = self._call.tile(window, pool)
-        if self._lookout and self._lookout.wants(index, result):
-            self._lookout.measure(index, window, pool)
+        if self._range_finder and self._range_finder.wants(index, result):
+            self._range_finder.measure(index, window, pool)
         return result
 
     def _window(self, spans: Sequence[Span]) -> Index:
@@ -51,11 +53,11 @@ class Tiling:
             for span, axis in zip(spans, self._grid.axes, strict=True)
         )
 
-    def _again(self, pool: Pool, index: int, number: int, alter: seams.Alter) -> Array:
+    def _recompute(self, pool: Pool, index: int, number: int, alter: seams.Alter) -> Array:
         call, window = self._call, self._window(self._grid.tile(index))
         return call.arrays_in(call.on(call.read(window, pool), pool, alter))[number]
 
-    def _write(self, pool: Pool, index: int) -> list[tuple[int, float, int, int, int]]:
+    def _compute_and_write(self, pool: Pool, index: int) -> list[tuple[int, float, int, int, int]]:
         """Compute and write a tile, and return the seams at which it differs from a neighbour."""
         call, spans, gaps = self._call, self._grid.tile(index), []
         window = self._window(spans)
@@ -73,9 +75,9 @@ class Tiling:
                 if gap := self._seams.difference((number, axis, min(index, other)), shared):
                     gaps.append((number, gap, axis, other, position))
             self._targets[number].write(place, part[core])
-        if self._lookout and self._lookout.wants(index, parts):
+        if self._range_finder and self._range_finder.wants(index, parts):
             parts = part = shared = None  # type: ignore[assignment]  # measuring takes their room
-            self._lookout.measure(index, window, pool)
+            self._range_finder.measure(index, window, pool)
         return gaps
 
     def _misfit(self, spans: Sequence[Span], part: Array, result: Result) -> LayerError:

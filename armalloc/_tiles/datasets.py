@@ -44,8 +44,8 @@ def require_plain(array: object, what: str) -> None:
     )
 
 
-class Storage:
-    """An array in memory. The other kinds of storage extend it."""
+class Dataset:
+    """An array in memory. The other kinds of dataset extend it."""
 
     buffer_bytes = 0  # what one read or write takes, beside the tile
     slack_bytes = 0  # what the system may keep resident meanwhile
@@ -91,7 +91,7 @@ class Storage:
     def write(self, index: Index, part: Array) -> None:
         self.array[index] = part
 
-    def overlaps(self, other: "Storage") -> bool:
+    def overlaps(self, other: "Dataset") -> bool:
         if not isinstance(other.array, np.ndarray):
             return other.overlaps(self)
         try:
@@ -114,7 +114,7 @@ class Storage:
         return [each.indices(length)[:2] for each, length in padded]  # type: ignore[arg-type]
 
 
-class Mapped(Storage):
+class MappedDataset(Dataset):
     """An array in a mapped file. Under a limit, its pages are unmapped as soon as they are used.
 
     They stay in the system's file cache, written or not, so nothing is lost.
@@ -162,8 +162,8 @@ class Mapped(Storage):
                     self._advice, start, high - self._address + FAULT_AROUND - start
                 )
 
-    def overlaps(self, other: Storage) -> bool:
-        if not isinstance(other, Mapped) or other._mapping is self._mapping:
+    def overlaps(self, other: Dataset) -> bool:
+        if not isinstance(other, MappedDataset) or other._mapping is self._mapping:
             return super().overlaps(other)
         (low, high), (other_low, other_high) = self._file_range(), other._file_range()
         return self._file == other._file and low < other_high and other_low < high
@@ -173,7 +173,7 @@ class Mapped(Storage):
         return low - self._address + self._offset, high - self._address + self._offset
 
 
-class Sliceable(Storage):
+class SliceableDataset(Dataset):
     """Anything else with a shape, a dtype and slicing, such as an array of Zarr or HDF5."""
 
     def __init__(self, array: Any, what: str, lock: threading.Lock, limited: bool) -> None:
@@ -232,8 +232,8 @@ class Sliceable(Storage):
     def _guard(self, thread_safe: bool) -> AbstractContextManager[object]:
         return nullcontext() if thread_safe else self._lock
 
-    def overlaps(self, other: Storage) -> bool:
-        if isinstance(other, Sliceable) and self._identity() == other._identity():
+    def overlaps(self, other: Dataset) -> bool:
+        if isinstance(other, SliceableDataset) and self._identity() == other._identity():
             return True
         if not math.prod(self.shape):
             return False
@@ -257,7 +257,7 @@ class Sliceable(Storage):
         return id(self.array)
 
 
-def storage_of(array: Any, what: str, lock: threading.Lock, limited: bool) -> Storage:
+def dataset_of(array: Any, what: str, lock: threading.Lock, limited: bool) -> Dataset:
     """Libraries that are not known to be thread-safe are called with `lock` held."""
     require_plain(array, what)
     if not isinstance(array, np.ndarray):
@@ -265,10 +265,10 @@ def storage_of(array: Any, what: str, lock: threading.Lock, limited: bool) -> St
             raise TraceError(
                 f"{what} is a {type(array).__name__}, which has no dtype; use np.asarray"
             )
-        return Sliceable(array, what, lock, limited)
+        return SliceableDataset(array, what, lock, limited)
     owner: Any = array
     while not isinstance(owner, mmap.mmap | None):
         owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
     if owner is None or not array.size:
-        return Storage(array, what)
-    return Mapped(array, what, owner, limited)
+        return Dataset(array, what)
+    return MappedDataset(array, what, owner, limited)
