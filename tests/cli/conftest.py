@@ -33,13 +33,14 @@ def armalloc(folder, capsys):
 def python(folder):
     """Save `source` as script.py, and run Python with these arguments."""
 
-    def run(*arguments, source=None, **environment):
+    def run(*arguments, source=None, stdin=None, **environment):
         if source is not None:
             (folder / "script.py").write_text(textwrap.dedent(source).lstrip())
         environment = os.environ | {"PYTHONPATH": SEARCH_PATH} | environment
         done = subprocess.run(
             [sys.executable, *arguments],
             env=environment,
+            stdin=stdin,
             capture_output=True,
             text=True,
             timeout=120,

@@ -225,6 +225,14 @@ def test_bad_options_are_refused_before_the_program_starts(armalloc, folder, lin
     assert (status, reason in errors, (folder / "started").exists()) == (2, True, False)
 
 
+def test_an_output_may_not_replace_standard_input(python, folder):
+    (data := folder / "data.csv").write_text("1,2\n")
+    with data.open() as stdin:
+        status, _, errors = python(*RUN, "--trace", data, "-c", "input()", stdin=stdin)
+    assert (status, data.read_text()) == (2, "1,2\n")
+    assert "would overwrite the program's standard input" in errors
+
+
 def test_the_command_starts_without_numpy():
     loaded = run_python("""
         import os, sys
