@@ -10,6 +10,8 @@ import textwrap
 import time
 import traceback
 
+SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+
 
 def run_python(source, *, env=None, timeout=120):
     """Run `source` in a new interpreter. It must end well, and say nothing on stderr."""

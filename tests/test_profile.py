@@ -14,7 +14,7 @@ import pytest
 import armalloc as am
 import armalloc.numpy
 from armalloc._profile.resident import SectionPeak
-from tests.support import run_python
+from tests.support import SANITIZED, run_python
 
 MIB = 1 << 20
 
@@ -87,7 +87,7 @@ def test_a_report_covers_one_section():
         pass
 
 
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
+@pytest.mark.skipif(SANITIZED, reason="ASan keeps freed memory")
 def test_unseen_memory_is_noticed_below_an_earlier_peak():
     report = run_python(f"""
         import mmap, time, armalloc

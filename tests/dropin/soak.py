@@ -17,6 +17,7 @@ from unittest import mock
 
 from armalloc import OutOfMemoryError
 from tests.dropin.blocks import KIB, MIB, DeviceBlocks, HostBlocks
+from tests.support import SANITIZED
 
 THREADS = 8
 ROUNDS = 5
@@ -130,8 +131,7 @@ def soak_pool(blocks, limit, operations):
     (settled, descriptors), (last, last_descriptors) = levels[1], levels[-1]
     assert last_descriptors <= descriptors, f"descriptors grew: {levels}"
     # A sanitizer holds freed memory back, and has its own leak check.
-    sanitized = "asan" in os.environ.get("LD_PRELOAD", "")
-    assert sanitized or last - settled < 16 * MIB, f"memory grew: {levels}"
+    assert SANITIZED or last - settled < 16 * MIB, f"memory grew: {levels}"
     stats = run.pool.stats()
     return (
         f"{stats.allocations:,} allocations, {stats.replayed:,} replayed, "

@@ -1,6 +1,5 @@
 """What the pool does with pages, on this kernel and on harsher ones."""
 
-import os
 import resource
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,9 @@ import pytest
 from armalloc.numpy import Pool
 from tests.dropin.blocks import KIB, MIB
 from tests.numpy.tagged import TaggedProgram, run_programs, tag, tags
-from tests.support import run_python
+from tests.support import SANITIZED, run_python
 
-PRELOADED = os.environ.get("LD_PRELOAD", "")
-unsanitized = pytest.mark.skipif("asan" in PRELOADED, reason="the sanitizer maps terabytes")
+unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer maps terabytes")
 
 
 def assert_tight(pool):
@@ -140,7 +138,7 @@ def under(tmp_path_factory):
         environment = {name: str(value) for name, value in settings.items()}
         run_python(prelude + program, env=environment | {"LD_PRELOAD": str(library)})
 
-    if "asan" in PRELOADED:
+    if SANITIZED:
         pytest.skip("the sanitizer takes these calls for itself")
     return run
 

@@ -9,12 +9,10 @@ import pytest
 
 from armalloc.numpy import Pool
 from tests.dropin.blocks import KIB, MIB
-from tests.support import run_python
+from tests.support import SANITIZED, run_python
 
 PAGE = resource.getpagesize()
-unsanitized = pytest.mark.skipif(
-    "asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer has memory of its own"
-)
+unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer has memory of its own")
 
 
 def resident(*arrays):

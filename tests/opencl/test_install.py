@@ -9,7 +9,7 @@ import pytest
 
 from armalloc.opencl._driver.observer import uses_host_memory
 from armalloc.opencl._driver.quirks import tracks_overlaps
-from tests.support import run_python
+from tests.support import SANITIZED, run_python
 
 pytestmark = pytest.mark.usefixtures("context")
 MIB = 1 << 20
@@ -147,6 +147,7 @@ def test_a_trim_inside_numpys_allocator_runs_no_python(context):
     assert run_python(PRELUDE + textwrap.dedent(source)) == "[] 0\n"
 
 
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer replaces the C library's malloc")
 def test_an_array_reuses_the_memory_that_its_trim_gives_to_the_c_library(context):
     if context.devices[0].platform.name != "Portable Computing Language":
         pytest.skip("other drivers take their memory in other ways")

@@ -11,7 +11,7 @@ import pytest
 import armalloc as am
 from armalloc._tiles.datasets import dataset_of
 from armalloc._tiles.scheduler import run_tiles
-from tests.support import run_python
+from tests.support import SANITIZED, run_python
 from tests.tiles.functions import Watched, assert_same, blur, noise
 
 zarr = pytest.importorskip("zarr")
@@ -115,7 +115,7 @@ def test_a_function_that_needs_more_for_some_data_gets_smaller_tiles():
     assert watched.shapes[-2][0] * 500 * 4 * 100 < 24 << 20 < max(watched.shapes)[0] * 500 * 4 * 100
 
 
-@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer keeps memory of its own")
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer keeps memory of its own")
 @pytest.mark.parametrize(("halo", "order"), [((2, 2), "C"), (2, "F")])
 def test_a_memmap_s_pages_do_not_stay_resident(halo, order, tmp_path):
     grown = run_python(f"""
