@@ -1,7 +1,12 @@
-"""Python only reports what a `__del__` raises, so a Ctrl-C that strikes there would be lost."""
+"""For code that runs as an object dies, which may be at exit.
+
+Python only reports what a `__del__` raises, so a Ctrl-C that strikes there would be lost.
+"""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
+
+import sys
 
 
 cdef extern from "Python.h":
@@ -9,6 +14,12 @@ cdef extern from "Python.h":
 
 cdef enum:
     MOST_TRIES = 4  # in case the function raises KeyboardInterrupt by itself
+
+cdef object is_finalizing = sys.is_finalizing  # module globals are gone by then
+
+
+cdef bint interpreter_is_exiting() except -1:
+    return is_finalizing()
 
 
 @cython.final

@@ -14,11 +14,11 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from armalloc._native.address_map cimport AddressMap, address_map_add, address_map_pop
 from armalloc._native.collector cimport pause_collector, resume_collector
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc._native.spinlock cimport assign_lock, lock, try_lock, unlock
 from armalloc._recorder.recorder cimport DEVICE, HOST
 
 import os
-from sys import is_finalizing
 
 from armalloc.errors import ArmallocError
 
@@ -40,7 +40,6 @@ cdef bint counted_memories[2]
 is_counted = counted_memories
 cdef tuple device_cores = ()
 cdef object numpy_core = None
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 cdef uint64_t peak = 0  # of the bytes that were needed
 cdef int busy = 0  # one thread trims at a time, and none waits for another
 

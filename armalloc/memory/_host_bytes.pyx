@@ -6,9 +6,8 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
 
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc._native.pages cimport map_pages, page_size, unmap_pages
-
-from sys import is_finalizing
 
 from armalloc._native.finalizer import finalizer
 from armalloc.errors import OutOfMemoryError
@@ -31,7 +30,6 @@ CACHE_LINE = max(reported_cache_line(), 64)
 
 # From here up, memory goes back to the system as soon as it is freed.
 cdef size_t PAGES_FROM = 128 << 10
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
 @cython.final

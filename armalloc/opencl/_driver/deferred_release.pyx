@@ -12,13 +12,13 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int32_t, uintptr_t
 
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc.opencl._driver.entry_points cimport check, cl
 from armalloc.opencl._driver.fence cimport Fence, sem_init, sem_post, sem_t, sem_wait, sleep_on
 
 import threading
 import time
 from collections import deque
-from sys import is_finalizing
 
 from armalloc.errors import ArmallocError
 from armalloc.opencl._driver.quirks import kernels_hold_arguments
@@ -50,7 +50,6 @@ sem_init(&wake_reaper, 0, 0)
 cdef dict reapers = {}
 cdef object fenced = deque()  # of FencedReleases. A thread pops one before it touches it.
 cdef set unfinished = set()  # the same FencedReleases, popped or not
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
 cdef void on_destroyed(void* _mem, void* user_data) noexcept nogil:

@@ -3,9 +3,8 @@
 cimport cython
 from libc.stdint cimport int32_t, uint64_t, uintptr_t
 
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc.opencl._driver.entry_points cimport check, cl
-
-from sys import is_finalizing
 
 from armalloc.opencl._driver.extensions import wrap_buffer
 from armalloc.opencl._driver.fence import flush
@@ -13,8 +12,6 @@ from armalloc.opencl._driver.fence import flush
 
 cdef enum:
     READ_AND_WRITE = 3
-
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 
 @cython.final

@@ -3,10 +3,10 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc.opencl._driver.entry_points cimport check
 
 import re
-from sys import is_finalizing
 
 import pyopencl
 
@@ -47,7 +47,6 @@ cdef extern from "intercept/intercept.h" nogil:
     int recover(Buffer* buffer)
 
 failure_count = &user_event_failures
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 cdef object wrap_queue = pyopencl.CommandQueue.from_int_ptr
 
 

@@ -22,6 +22,7 @@ from armalloc._native.address_map cimport (
     address_map_get,
     address_map_pop,
 )
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc._native.spinlock cimport lock, lock_unless_gil, unlock, unlock_unless_gil
 from armalloc._recorder.lines cimport find_origin
 from armalloc._recorder.recorder cimport DEVICE, record_end, record_start, running
@@ -32,7 +33,6 @@ from armalloc.opencl._driver.tracking cimport await_recovery, failure_count
 import gc
 import itertools
 from collections import deque
-from sys import is_finalizing
 
 import pyopencl
 
@@ -59,8 +59,6 @@ cdef extern from "Python.h":
 SHORT_WAIT_SECONDS = 0.1  # how long to wait for a queue, rather than grow
 LONG_WAIT_SECONDS = 30.0  # how long to wait for the queues, rather than raise
 MAX_CACHED = 4096  # some drivers slow down with many sub-buffers
-
-cdef object interpreter_is_exiting = is_finalizing  # module globals are gone by then
 
 cdef enum:
     # NVIDIA frees sub-buffers only with their region, and launches slow down as they pile up. So a

@@ -1,0 +1,1 @@
+cdef bint interpreter_is_exiting() except -1
