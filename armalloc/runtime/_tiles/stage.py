@@ -64,9 +64,9 @@ class RunStage(Op):
     def bind(self, context: Context, sizes: Sizes, check: Check | None = None) -> BoundOp:
         layout = Layout(self.tiling, sizes)
         views = {part: view_of(operand, sizes) for part, operand in self.wholes.items()}
-        bound: dict[
-            Context, dict[Any, BoundSequence]
-        ] = {}  # each context's, by the shape of a tile
+        # Each context's ops, by the shape of a tile.
+        bound: dict[Context, dict[Any, BoundSequence]] = {}
+        allows_threads = all(each.allows_threads for each in context.backends.values())
 
         def run() -> None:
             nonlocal layout
@@ -80,7 +80,6 @@ class RunStage(Op):
                     bound.clear()
                 stage = _StageRun(self, layout, context, views, bound)
                 stage.run_trials(check)
-                allows_threads = all(each.allows_threads for each in context.backends.values())
                 more_threads = min(tiling.threads, layout.grid.count) - 1 if allows_threads else 0
                 context.with_idle_contexts(more_threads, stage.run_tiles)
             except Exception as error:
