@@ -21,9 +21,8 @@ class TileRunner:
         self._call, self._grid, self._targets = call, grid, targets
         self._results, self._range_finder = survey.results, survey.range_finder
         self._seams = seams.Seams()
-        self._rounding = [0.0] * len(
-            self._results
-        )  # by result: the largest gap known to be rounding
+        # By result: the largest gap that is known to be rounding.
+        self._rounding = [0.0] * len(self._results)
 
     def write_tile(self, pool: Pool, index: int) -> None:
         # A difference is judged only once the tile's arrays are freed, since that takes their room.

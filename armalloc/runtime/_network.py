@@ -103,9 +103,8 @@ class Network:
         self._outputs: dict[str, Value] = {}
         self._values: set[Value] = set()  # all but views
         self._state_names: set[str] = set()
-        self._outdated: dict[
-            Value, list[Value]
-        ] = {}  # the left sides of `+=` and its like, by root
+        # The left sides of `+=` and its like, by root.
+        self._outdated: dict[Value, list[Value]] = {}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         Network.__init__(self)  # for the fields that an earlier release did not have

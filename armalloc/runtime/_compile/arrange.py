@@ -30,9 +30,9 @@ def _pooled(network: Network) -> set[Value]:
 
 def _in_place(layer: Layer, pooled: set[Value], last_reader: dict[Value, Layer]) -> Layer:
     """Only a layer's first input can be overwritten, so an input that dies here is put first."""
-    for position in (
-        _overwritable(layer, pooled) if isinstance(layer.function, ArithmeticCall) else ()
-    ):
+    if not isinstance(layer.function, ArithmeticCall):
+        return layer
+    for position in _overwritable(layer, pooled):
         inputs = layer.tensor_inputs
         if last_reader[inputs[position]._root] is layer:
             inputs[0], inputs[position] = inputs[position], inputs[0]

@@ -140,12 +140,8 @@ class _Sizer:
         external: set[Value],
         last_reads: dict[Value, int],
     ) -> None:
-        self.stage, self.surroundings, self._budget, self._axes = (
-            stage,
-            surroundings,
-            budget,
-            stage.axes(),
-        )
+        self.stage, self.surroundings = stage, surroundings
+        self._budget, self._axes = budget, stage.axes()
         self._ports, self._external, self._last_reads = ports, external, last_reads
         self._layers = [layer for layer, _ in stage.layers]
         self._is_arithmetic = all(layer.is_elementwise for layer in self._layers)
@@ -314,9 +310,8 @@ class _Sizer:
         return _Option(memory + sum(value.info.nbytes for value in on_device & self._ports))
 
     def _peak(self, layers: list[Layer], external: set[Value]) -> int:
-        return pool_buffers(
-            layers, external, self.surroundings.target.allows_inplace
-        ).trace.lower_bound
+        buffers = pool_buffers(layers, external, self.surroundings.target.allows_inplace)
+        return buffers.trace.lower_bound
 
 
 def _too_little(
