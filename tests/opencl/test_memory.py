@@ -5,6 +5,7 @@ import gc
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -358,6 +359,25 @@ def test_threads_that_come_at_once_get_one_private_queue(context, monkeypatch):
 
     monkeypatch.setattr(module, "new_private_queue", let_another_thread_in)
     assert device.queue is seen[0]
+
+
+def test_a_custom_block_may_wait_behind_another_thread_s_set_up(context):
+    """NVIDIA's driver runs a command that has to wait on its own thread, after the call's end."""
+    from armalloc.opencl import ClCustomAllocatorWrapper
+    from armalloc.opencl._driver.device import Device, new_queue
+
+    class Mine(am.ICustomAllocator):
+        host = am.HostAllocator()
+        allocate, free = host.allocate, host.free
+
+    queue = new_queue(context)
+    allocator = ClCustomAllocatorWrapper(Mine(), queue)
+    allocator.make_region(4096)  # so that the probes have run
+    with ThreadPoolExecutor(1) as thread:
+        with blocked(Device.of(queue).queue):
+            region = thread.submit(allocator.make_region, 4096)
+            time.sleep(0.05)
+        assert region.result().size == 4096
 
 
 def test_a_full_device_is_tried_again_after_a_collection(queue, monkeypatch):

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import armalloc as am
-from tests.planned.helpers import new_manager
+from tests.planned.helpers import blocked, new_manager
 from tests.support import eventually, run_python, skip_where_threads_deadlock, user_event
 
 cl = pytest.importorskip("pyopencl")
+import pyopencl.array as cla  # noqa: E402
+
 from armalloc.opencl import ClAllocator, Pool  # noqa: E402
 from armalloc.opencl._driver import device, quirks  # noqa: E402
 from armalloc.opencl._driver.fence import finish  # noqa: E402
@@ -209,9 +211,21 @@ def test_a_misaligned_part_is_refused_as_the_driver_would(queue):
         assert Pool(queue)(64).get_sub_region(1, 8).size == 8
 
 
-def test_array_code_does_not_grow_the_pool(queue, monkeypatch):
-    import pyopencl.array as cla
+def test_a_migration_outlives_its_caller_s_list(context):
+    """NVIDIA's driver reads the list only when the command's turn comes."""
+    queue, loader = cl.CommandQueue(context), ctypes.CDLL(cl._cl.__file__)
+    array = cla.to_device(queue, np.arange(64), Pool(queue))
+    handles, no_flags = (ctypes.c_void_p * 1)(array.data.int_ptr), ctypes.c_uint64(0)
+    with blocked(queue):
+        handle = ctypes.c_void_p(queue.int_ptr)
+        assert not loader.clEnqueueMigrateMemObjects(handle, 1, handles, no_flags, 0, None, None)
+        handles[0] = 8
+        event = cl.enqueue_migrate_mem_objects(queue, [array.data])
+    event.wait()
+    assert array.get().tolist() == list(range(64))
 
+
+def test_array_code_does_not_grow_the_pool(queue, monkeypatch):
     monkeypatch.setattr(core, "SHORT_WAIT_SECONDS", 60)
     pool = Pool(queue)
     x = cla.zeros(queue, 1 << 18, np.float32, allocator=pool)

@@ -209,17 +209,18 @@ class Device:
             self.build_kernel()(queue, (size,), None, *reading, target[0], np.uint64(target[1]))
 
     def new_buffer(self, size: int) -> cl.Buffer:
-        """Device memory, touched, so that a lazy driver reports exhaustion here."""
         with device_allocation(size):
             buffer = cl.Buffer(self.context, READ_WRITE, size)
-            cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint8), 0, 1)
-            self.queue.finish()
+        self.commit(buffer)
         return buffer
 
     def commit(self, buffer: cl.Buffer) -> None:
-        """Make a lazy driver take the memory for its copy of a host pointer's bytes now."""
+        """Write to a new buffer, so that a lazy driver takes its memory, or refuses, now.
+
+        A migration would do that too, but can crash NVIDIA's driver unless it is intercepted.
+        """
         with device_allocation(buffer.size):
-            cl.enqueue_migrate_mem_objects(self.queue, [buffer])
+            cl.enqueue_fill_buffer(self.queue, buffer, b"\0", 0, 1)
             self.queue.finish()
 
     def new_pinned_bytes(self, size: int) -> HostBytes:

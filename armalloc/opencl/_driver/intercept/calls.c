@@ -77,6 +77,31 @@ cl_int on_clEnqueueTask(QUEUE, cl_kernel kernel, EVENTS) {
             real(queue)->clEnqueueTask(queue, kernel, PASS_EVENTS));
 }
 
+static void free_list(cl_event event, cl_int state, void *list) { free(list); }
+
+/* On a busy queue, NVIDIA's driver reads the list after this call has returned. So it gets a copy
+ * that lasts as long as the command. pyopencl's ImmediateAllocator migrates each new buffer. */
+static cl_int migrate(QUEUE, cl_uint count, const cl_mem *mems, cl_ulong flags, EVENTS) {
+    const Driver *driver = real(queue);
+    if (!count || !mems) return INVALID_VALUE;
+    cl_mem *list = calloc(count, sizeof *list);
+    if (!list) return OUT_OF_HOST_MEMORY;
+    memcpy(list, mems, count * sizeof *list);
+    cl_event done;
+    cl_int status =
+        driver->clEnqueueMigrateMemObjects(queue, count, list, flags, wait_count, wait_list, &done);
+    if (status) return free(list), status;
+    driver->clSetEventCallback(done, COMPLETE, free_list, list); /* if it fails, the copy stays */
+    if (event) *event = done;
+    else driver->clReleaseEvent(done);
+    return 0;
+}
+
+cl_int on_clEnqueueMigrateMemObjects(QUEUE, cl_uint count, const cl_mem *mems, cl_ulong flags,
+                                     EVENTS) {
+    ENQUEUE(before(queue, mems, count, &waiters), migrate(queue, count, mems, flags, PASS_EVENTS));
+}
+
 #define MAP(call) \
     Waiter *waiters = NULL; \
     cl_int status = before(queue, &mem, 1, &waiters); \

@@ -66,10 +66,7 @@ typedef struct {
       (QUEUE, cl_mem mem, const void *pattern, size_t length, size_t offset, size_t size, EVENTS), \
       (queue, mem, pattern, length, offset, size, PASS_EVENTS), &mem, 1) \
     X(103, 12, cl_int, clEnqueueFillImage, (QUEUE, cl_mem mem, const void *colour, BOX, EVENTS), \
-      (queue, mem, colour, origin, extent, PASS_EVENTS), &mem, 1) \
-    X(104, 12, cl_int, clEnqueueMigrateMemObjects, \
-      (QUEUE, cl_uint count, const cl_mem *mems, cl_ulong flags, EVENTS), \
-      (queue, count, mems, flags, PASS_EVENTS), mems, count)
+      (queue, mem, colour, origin, extent, PASS_EVENTS), &mem, 1)
 
 #define INTERCEPTED(X) \
     PLAIN_COMMANDS(X) \
@@ -98,6 +95,8 @@ typedef struct {
       (QUEUE, cl_mem, cl_uint, RECT, const void *, EVENTS)) \
     X(88, 12, cl_int, clEnqueueCopyBufferRect, (QUEUE, cl_mem, cl_mem, RECT, EVENTS)) \
     X(96, 12, cl_mem, clCreateImage, (cl_context, IMAGE)) \
+    X(104, 12, cl_int, clEnqueueMigrateMemObjects, \
+      (QUEUE, cl_uint, const cl_mem *, cl_ulong, EVENTS)) \
     X(137, 21, cl_kernel, clCloneKernel, (cl_kernel, cl_int *)) \
     X(146, 30, cl_mem, clCreateBufferWithProperties, (cl_context, const cl_ulong *, BUFFER)) \
     X(147, 30, cl_mem, clCreateImageWithProperties, (cl_context, const cl_ulong *, IMAGE))
@@ -115,6 +114,8 @@ typedef struct {
     X(44, 12, cl_int, clReleaseEvent, (cl_event)) \
     X(46, 12, cl_int, clFlush, (QUEUE)) \
     X(47, 12, cl_int, clFinish, (QUEUE)) \
+    X(81, 12, cl_int, clSetEventCallback, \
+      (cl_event, cl_int, void (*)(cl_event, cl_int, void *), void *)) \
     X(83, 12, cl_int, clSetMemObjectDestructorCallback, \
       (cl_mem, void (*)(cl_mem, void *), void *)) \
     X(105, 12, cl_int, clEnqueueMarkerWithWaitList, (QUEUE, EVENTS)) \
@@ -129,6 +130,7 @@ enum {
     MEM_USE_HOST_PTR = 8,
     MAP_READ = 1,
     OUT_OF_ORDER = 1,
+    COMPLETE = 0,
     SUBMITTED = 2,
     CONTEXT_DEVICES = 0x1081,
     QUEUE_CONTEXT = 0x1090,
