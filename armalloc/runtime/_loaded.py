@@ -198,8 +198,10 @@ class LoadedNetwork(Uncopyable):
         Unless `frames` is a list, it may refill its buffers. So the first `num_pools` frames are
         copied, and after them each input that shares a buffer with a recent frame, as rows of one
         array do unless they are imported. If memory comes again only later, while a run still
-        reads it, this raises `StateError`.
+        reads it, this raises `StateError`. Parameters are never copied.
         """
+        if isinstance(frames, Mapping):
+            raise TraceError("map() takes an iterable of dicts, one for each frame, not one dict")
         guard = None
         if type(frames) not in (list, tuple):  # a list runs no code that could refill a frame
             guard = RefillGuard(self._workers.count, self._backend.new_output, self._imports.report)

@@ -1,5 +1,6 @@
 """Runs in flight: the threads behind `submit`, and the iterator of `map`."""
 
+import atexit
 import contextvars
 import math
 import os
@@ -91,6 +92,9 @@ class Workers:
             else:
                 self._runner.without_layer_lock(threads[0].join, SIGNAL_SECONDS)
 
+    def holds_up_exit(self) -> bool:
+        return any(thread.is_alive() and not thread.daemon for thread in self._threads)
+
     def join_if_idle(self, futures: list[RunFuture]) -> None:
         """Wait for `futures`, and for the threads too unless they have other work."""
         for future in futures:
@@ -159,15 +163,28 @@ class Workers:
         return True
 
 
+def _living_workers() -> list[Workers]:
+    return [workers for reference in _all_workers.copy() if (workers := reference()) is not None]
+
+
 def _after_fork() -> None:
-    for reference in _all_workers.copy():
-        if (workers := reference()) is not None:
-            workers.forget_parents_runs()
+    for workers in _living_workers():
+        workers.forget_parents_runs()
+
+
+def _at_exit() -> None:
+    """Ctrl-C may have ended Python's wait for the threads. Killing one inside pyopencl aborts."""
+    busy = [workers for workers in _living_workers() if workers.holds_up_exit()]
+    for workers in busy:
+        workers.cancel_waiting()
+    for workers in busy:
+        workers.join()
 
 
 # No WeakSet, whose callback is Python code, where a Ctrl-C would be dropped.
 _all_workers: set[weakref.ref[Workers]] = set()
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)
 
 
 def in_order(

@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import armalloc as am
 from tests.runtime.conftest import DATA, INFO, Counting, chain, copy
-from tests.support import eventually, interruptions
+from tests.support import eventually, interruptions, run_python
 
 
 def workers():
@@ -58,6 +58,8 @@ def test_futures_give_results_and_errors(load):
         assert [out["y"][0] for out in asyncio.run(main())] == list(range(5))
         with pytest.raises(am.TraceError, match="missing"):
             loaded.submit({})
+        with pytest.raises(am.TraceError, match="not one dict"):
+            loaded.map({"x": DATA})
         with mmap.mmap(-1, INFO.nbytes) as x:
             assert not loaded.submit({"x": x}).result()["y"].any()
         last = [loaded.submit(frame) for frame in frames(5)]
@@ -318,6 +320,31 @@ def test_ctrl_c_cancels_the_runs_that_have_not_started(how, no_collector):
         if how == "submit":
             futures[-1].result()
     assert len(started) < 10 and not workers() and eventually(lambda: not allocator.live)
+
+
+def test_ctrl_c_at_exit_lets_started_runs_finish_and_cancels_the_rest():
+    source = """
+        import atexit, signal, sys, threading, time
+
+        atexit.register(lambda: print(*(f.done() and not f.cancelled() for f in futures)))
+        sys.unraisablehook = lambda _: None
+
+        import armalloc as am
+
+        def layer(x, out):
+            threading.main_thread().join()  # it ends as Python starts to wait for the others
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not futures[1].done():
+                time.sleep(0.001)
+            out[...] = x
+
+        net = am.Network()
+        net.add_output("y", net.add_layer(layer, [net.add_input("x", am.TensorInfo((), "f8"))]))
+        loaded = am.Runtime().load(net)
+        futures = [loaded.submit({"x": 1.0}) for _ in range(3)]
+    """
+    assert run_python(source, timeout=20) == "True False False\n"
 
 
 def test_the_state_goes_on_wherever_ctrl_c_cut_a_submit():
