@@ -6,6 +6,9 @@ from armalloc.runtime._mutex cimport Ticket
 from armalloc.runtime._ports cimport Port, Shapes
 
 
+cdef bint is_cl_array(memory) except -1
+
+
 @cython.final
 cdef class Argument:
     cdef readonly Port port

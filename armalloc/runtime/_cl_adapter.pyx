@@ -53,6 +53,31 @@ cdef uint64_t flags_of(uintptr_t mem) except? 0:
     return flags
 
 
+cpdef hold_back(queue, array):
+    """Make `queue` wait for the work that may still touch `array`. The host does not wait."""
+    own = array.queue
+    if own is not None and own != queue:
+        wait_on(queue, own)
+    await_events(queue, array)
+
+
+cdef await_events(queue, array):
+    cdef list events = array.events
+    if not events:
+        return
+    for event in list(events):
+        if is_complete(event):
+            try:
+                events.remove(event)  # so that the next run need not ask
+            except ValueError:
+                pass  # another run was first
+            continue
+        source = event.command_queue  # None for a user event
+        if source is not None:
+            flush(source)
+        cl.enqueue_barrier(queue, wait_for=[event])
+
+
 @cython.final
 @cython.freelist(8)
 cdef class ClArrayAdapter:
@@ -155,29 +180,6 @@ cdef class ClArrayAdapter:
             return "it starts at an offset, which a kernel cannot see; pass one over a sub-buffer"
         return None if self.readable else "its buffer is write-only"
 
-    cpdef hold_back(self, queue):
-        """Make `queue` wait for the work that may still touch the array. The host does not wait."""
-        own = self.array.queue
-        if own is not None and own != queue:
-            wait_on(queue, own)
-        self.await_events(queue)
-
-    cdef await_events(self, queue):
-        cdef list events = self.array.events
-        if not events:
-            return
-        for event in list(events):
-            if is_complete(event):
-                try:
-                    events.remove(event)  # so that the next run need not ask
-                except ValueError:
-                    pass  # another run was first
-                continue
-            source = event.command_queue  # None for a user event
-            if source is not None:
-                flush(source)
-            cl.enqueue_barrier(queue, wait_for=[event])
-
     def use_on(self, queue, /):
         """Make it ready for layers on `queue`, or return false if there is an obstacle."""
         cdef uintptr_t context = 0, handle = queue.int_ptr
@@ -186,9 +188,9 @@ cdef class ClArrayAdapter:
             return False
         own = self.array.queue
         if own is not None and own.int_ptr == handle:  # quicker than the queues' own ==
-            self.await_events(queue)
+            await_events(queue, self.array)
         else:
-            self.hold_back(queue)
+            hold_back(queue, self.array)
         return True
 
     @contextlib.contextmanager
@@ -198,7 +200,7 @@ cdef class ClArrayAdapter:
             yield np.empty(array.shape, array.dtype)
             return
         queue = array.queue or cl.CommandQueue(array.context)
-        self.hold_back(queue)
+        hold_back(queue, array)
         finish(queue)
         span = np.empty(self.high - self.low, np.uint8)
         with rewrite_lock if write and not self.dense else contextlib.nullcontext():

@@ -10,7 +10,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from armalloc._pool cimport PlannedPool
-from armalloc.runtime._arguments cimport Argument, Request, RequestReader
+from armalloc.runtime._arguments cimport Argument, Request, RequestReader, is_cl_array
 from armalloc.runtime._calls cimport Bound, RunQueue, BoundSequence
 from armalloc.runtime._mutex cimport Mutex, deadline_after, seconds_until
 from armalloc.runtime._ports cimport Port, Shapes
@@ -233,7 +233,9 @@ cdef class Context:
             if not self.use_directly(argument):
                 self.import_or_stage(argument)
         for index in range(len(self.parameter_slots)):
-            self.memories[self.parameter_slots[index]] = request.parameters[index]
+            self.memories[self.parameter_slots[index]] = parameter = request.parameters[index]
+            if self.queue is not None and is_cl_array(parameter):
+                self.device.await_parameter(self.queue, parameter)
         try:
             ops.run()
         finally:
@@ -316,9 +318,16 @@ cdef class Context:
 
     cdef int abandon_queue(self) except -1:
         """Ctrl-C cannot stop kernels, so whoever needs their memory next must wait for them."""
-        if self.queue is not None:
-            self.abandoned[object()] = self.queue, self.run_queue.kept
-            self.run_queue.kept = []
+        cdef Argument argument
+        if self.queue is None:
+            return 0
+        cdef list kept = self.run_queue.kept
+        if self.request is not None:
+            # pyopencl's MemoryPool would hand a dropped Array's buffer to another queue at once.
+            kept += [argument.adapter for argument in self.request.arguments if argument.in_opencl]
+            kept += [each for each in self.request.parameters or () if is_cl_array(each)]
+        self.abandoned[object()] = self.queue, kept
+        self.run_queue.kept = []
         return 0
 
     cdef bint use_directly(self, Argument argument) except -1:

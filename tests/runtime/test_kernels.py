@@ -1,5 +1,7 @@
 """Kernels that are bound once, with `add_kernel`."""
 
+import contextlib
+import gc
 import signal
 import threading
 import weakref
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import armalloc as am
-from tests.runtime.conftest import DATA, INFO
+from tests.runtime.conftest import DATA, INFO, copy
 from tests.support import user_event
 
 SOURCE = """
@@ -126,6 +128,8 @@ def test_local_memory_and_a_parameter_by_default(queue, kernels):
         (lambda x, out: (256, 1 << 30, x, out), "clEnqueueNDRangeKernel"),
         (lambda x, out: (255, 1, x, out), "left 1 of the 256"),
         (lambda x, out: (256, 1, out, x), "changed its input"),
+        (lambda x, out: (256, 1, x.data, out.data), "without .data"),
+        (lambda x, out: (256, 1, DATA, out), "use an input or a constant"),
         (lambda x, out: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -198,3 +202,53 @@ def test_memory_that_launch_makes_lives_until_its_kernel_ends(queue, kernels, is
             loaded.run({"x": x, "number": [2]}, {"y": y})
         assert alive == [True] * (1 + is_interrupted) and (y.get() == 2 * (DATA + 2)).all()
         assert not any(table() is not None for table in tables)
+
+
+@pytest.mark.parametrize("by_event", [False, True])
+def test_a_run_waits_for_an_array_that_is_a_parameter(queue, kernels, by_event):
+    import pyopencl as cl
+    import pyopencl.array as cla
+
+    other, gate = cl.CommandQueue(queue.context), user_event(queue.context)
+    table, source = cla.zeros(other, 256, "i4"), cla.to_device(other, DATA)
+    net = one_kernel(kernels["twice"], ["table"], launch=lambda x, t, out: (256, None, t, out))
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        other.finish()
+        loaded.run({"x": DATA, "table": table})
+        event = cl.enqueue_copy(other, table.data, source.data, wait_for=[gate])
+        if by_event:
+            table = table.with_queue(None)
+            table.add_event(event)
+        threading.Timer(0.1, gate.set_status, [0]).start()
+        assert (loaded.run({"x": DATA, "table": table})["y"] == 2 * DATA).all()
+
+
+def test_pooled_arrays_are_not_reused_while_an_interrupted_run_has_them(queue, kernels):
+    import pyopencl as cl
+    import pyopencl.array as cla
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    def layer(queue, x, table, out):
+        if gates:
+            cl.enqueue_barrier(queue, wait_for=gates)
+            signal.raise_signal(signal.SIGINT)
+        copy(queue, x, out)
+
+    def run():
+        x, table, y = (cla.to_device(queue, DATA, allocator=pool) for _ in range(3))
+        loaded.run({"x": x, "table": table}, {"y": y})
+
+    pool, gate, gates = MemoryPool(ImmediateAllocator(queue)), user_event(queue.context), []
+    net = am.Network()
+    net.add_output(
+        "y", net.add_layer(layer, [net.add_input("x", INFO), net.add_parameter("table")])
+    )
+    with am.Runtime(queue=queue).load(net, "GpuAcc") as loaded:
+        run()
+        gates.append(gate)
+        with contextlib.suppress(KeyboardInterrupt):
+            run()
+        gc.collect()
+        in_use = pool.active_blocks
+        gate.set_status(0)
+    assert (in_use, pool.active_blocks) == (3, 0)

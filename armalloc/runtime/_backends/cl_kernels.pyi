@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, NoReturn, final
 
 import numpy as np
 
@@ -16,6 +16,8 @@ class KernelOperand:
     def size(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def data(self) -> NoReturn: ...
 
 @final
 class PoolKernel: ...

@@ -53,6 +53,10 @@ cdef class KernelOperand:
     def nbytes(self):
         return self.view.info.nbytes
 
+    @property
+    def data(self):
+        raise AttributeError("launch gets no pyopencl Array; pass the tensor itself, without .data")
+
 
 @cython.final
 cdef class PoolKernel:
@@ -203,7 +207,10 @@ cdef class KernelLaunch(Bound):
                     value = each.data if isinstance(each, Array) else each
                     self.kernel.cl_kernel.set_arg(index, value)
                 except pyopencl.LogicError as error:
-                    raise unfit_argument(index, f"a {type(each).__name__}") from error
+                    what = f"a {type(each).__name__}"
+                    if isinstance(each, np.ndarray):
+                        what = "a NumPy array's bytes; for a buffer, use an input or a constant"
+                    raise unfit_argument(index, what) from error
         self.kernel.owner = self.token
         return 0
 

@@ -31,7 +31,7 @@ from armalloc.runtime._backends.cl_memory import ClImport, ViewMemory
 from armalloc.runtime._backends.host import memory_of, on_host
 from armalloc.runtime._backends.host_copy import copy_array
 from armalloc.runtime._calls import View
-from armalloc.runtime._cl_adapter import ClArrayAdapter
+from armalloc.runtime._cl_adapter import ClArrayAdapter, hold_back
 from armalloc.runtime._managers import ClMemoryManager, MemoryAffinity
 from armalloc.runtime._mutex import Mutex
 
@@ -143,6 +143,10 @@ class ClBackend(Backend):
             )
         return ClImport(storage, info)
 
+    def await_parameter(self, queue: Queue, array: Array) -> None:
+        if array.context in (None, queue.context):  # a run's kernels can read no other
+            hold_back(queue, array)
+
     def copy_in(self, argument: Argument, memory: ViewMemory, queue: Queue) -> None:
         info = argument.port.info
         if place := self._place_on_device(argument, queue):
@@ -173,7 +177,7 @@ class ClBackend(Backend):
         """The buffer and offset of an argument that the device can copy without the host."""
         adapter, array = argument.adapter, argument.array
         if isinstance(adapter, ClArrayAdapter) and adapter.is_dense_in(self._context):
-            adapter.hold_back(queue)
+            hold_back(queue, adapter.array)
             return adapter.array.base_data, adapter.array.offset
         return None if array is None else place_of(array, self._device)
 
