@@ -180,3 +180,43 @@ def test_a_failed_marker_does_not_count_as_passed(context):
     if run_python(TWO_GATES + MARKER_ALONE) == "True\n":
         pytest.skip("after a failure, this driver calls a marker complete too early, by itself")
     assert run_python(TWO_GATES + FAILURE, timeout=60) == "kept 4096 1\n"
+
+
+# No thread starts in a dying interpreter. Before Python 3.12, the attempt waits for ever.
+AT_EXIT = """
+import contextlib
+import pyopencl as cl
+from armalloc import ArmallocError
+from armalloc.opencl._driver.deferred_release import DeferredRelease
+from armalloc.opencl._driver.fence import Fence, finish
+
+class Last:
+    def __del__(self):
+        at_exit()
+        print("ended")
+
+last = Last()
+context = cl.create_some_context(interactive=False)
+queue, spare = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 64)
+"""
+WAIT_AFTER_FAILURE = """
+doomed = cl.UserEvent(context)
+cl.enqueue_fill_buffer(queue, spare, b"7", 0, 64, wait_for=[doomed])
+fence = Fence([queue])
+doomed.set_status(-1)
+
+def at_exit():
+    fence.wait(60)
+    with contextlib.suppress(ArmallocError):
+        finish(queue)
+"""
+FIRST_RELEASE = """
+def at_exit():
+    DeferredRelease(spare, None)
+"""
+
+
+@pytest.mark.parametrize("program", [WAIT_AFTER_FAILURE, FIRST_RELEASE], ids=["wait", "release"])
+def test_a_finalizer_at_exit_needs_no_new_thread(context, program):
+    user_event(context)
+    assert run_python(AT_EXIT + program, timeout=30) == "ended\n"

@@ -246,7 +246,7 @@ def reap_forever():
 
 
 cdef int start_reaper() except -1:
-    if not reapers:
+    if not reapers and not interpreter_is_exiting():  # there `start` may wait for ever
         thread = threading.Thread(target=reap_forever, name="armalloc-reaper", daemon=True)
         if reapers.setdefault("only", thread) is thread:
             thread.start()

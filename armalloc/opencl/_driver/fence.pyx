@@ -13,6 +13,7 @@ from libc.stdint cimport int32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, nanosleep, timespec
 
+from armalloc._native.finalizer cimport interpreter_is_exiting
 from armalloc.opencl._driver.entry_points cimport WaitListCall, check, cl
 
 import os
@@ -216,6 +217,8 @@ cdef class Fence:
             self.failure = state
         if not self.failure:
             return True
+        if interpreter_is_exiting():  # no thread would start, and `start` may wait for ever
+            return False
         if self.drain is None or not (self.drain.is_alive() or self.drain.succeeded):
             self.drain = _Drain(self.queues)
         return self.drain.succeeded
@@ -230,7 +233,9 @@ cdef class Fence:
                 return False
             PyErr_CheckSignals()
             until = min(time + SIGNAL_SECONDS, start + seconds)
-            if self.failure:
+            if self.failure and interpreter_is_exiting():
+                return False
+            elif self.failure:
                 self.drain.join(until - time)
                 if not (self.drain.is_alive() or self.drain.succeeded):
                     return False  # the queues are beyond waiting for
@@ -278,5 +283,6 @@ cdef int finish_at(queue, void* event) except -1:
 cdef int await_fence(Fence fence, queue) except -1:
     if fence.count and habits_of(queue) & SLEEPS:  # asked last, while the device is at work
         fence.rings = cl.clSetEventCallback(fence.markers[0], 0, ring, NULL) == 0
-    fence.wait(INFINITY)
+    if not fence.wait(INFINITY) and interpreter_is_exiting():
+        finish_in_driver(queue)  # in place of the fence's thread
     return check(fence.failure, "a command on the queue")
