@@ -219,8 +219,11 @@ class Device:
 
         A migration would do that too, but can crash NVIDIA's driver unless it is intercepted.
         """
+        first = b"\0"
+        if buffer.flags & cl.mem_flags.USE_HOST_PTR:  # a custom allocator may have filled it
+            first = buffer.get_host_array((1,), np.dtype(np.uint8)).tobytes()
         with device_allocation(buffer.size):
-            cl.enqueue_fill_buffer(self.queue, buffer, b"\0", 0, 1)
+            cl.enqueue_fill_buffer(self.queue, buffer, first, 0, 1)
             self.queue.finish()
 
     def new_pinned_bytes(self, size: int) -> HostBytes:

@@ -1,5 +1,6 @@
 """ClAllocator and the custom allocators' wrapper."""
 
+import ctypes
 import gc
 import os
 
@@ -46,6 +47,23 @@ def test_zero_copy_tells_the_truth(mode, placement, queue, kernels, driver):
     moved = driver["bytes_moved"]
     assert_round_trip(region, queue, kernels)
     assert (driver["bytes_moved"] == moved) == region.zero_copy
+
+
+@in_modes("strict", "nvidia", "card", "panfrost", "cached_pointers")
+def test_a_custom_block_keeps_what_its_allocator_put_there(queue):
+    class Filled(am.ICustomAllocator):
+        host = am.HostAllocator()
+        free = host.free
+
+        def allocate(self, size, alignment):
+            address = self.host.allocate(size, alignment)
+            ctypes.memset(address, 7, size)
+            return address
+
+    region = ClCustomAllocatorWrapper(Filled(), queue).make_region(SIZE)
+    contents = region.map().copy()
+    region.unmap()
+    assert (contents == 7).all()
 
 
 @in_modes("strict", "nvidia", "mali", "adreno")
