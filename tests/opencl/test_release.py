@@ -220,3 +220,23 @@ def at_exit():
 def test_a_finalizer_at_exit_needs_no_new_thread(context, program):
     user_event(context)
     assert run_python(AT_EXIT + program, timeout=30) == "ended\n"
+
+
+@pytest.mark.parametrize("placement", ["host", "device"])
+def test_exit_with_a_map_whose_lock_a_daemon_thread_holds(context, placement):
+    code = f"""
+        import gc, threading, time, pyopencl as cl, armalloc as am
+        from armalloc.opencl._memory.maps import Maps
+        from armalloc.opencl._memory.staging import Staging
+        context = cl.create_some_context(interactive=False)
+        allocator = am.opencl.ClAllocator(cl.CommandQueue(context), "{placement}")
+        tensor = am.Tensor(4096, "u1", allocator=allocator)
+        tensor.allocate()
+        kept = tensor.mapped()
+        kept.__enter__()
+        for maps in [each for each in gc.get_objects() if type(each) in (Maps, Staging)]:
+            threading.Thread(target=maps._lock.acquire, daemon=True).start()
+        time.sleep(0.05)
+        print("ended")
+    """
+    assert run_python(code, timeout=30) == "ended\n"

@@ -1,8 +1,10 @@
 """The driver's maps of a buffer. OpenCL forbids two that overlap, so views share them."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from sys import is_finalizing
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -20,6 +22,11 @@ def gaps(start: int, end: int, covered: list[tuple[int, int]]) -> list[tuple[int
             missing.append((start, low))
         start = max(start, high)
     return missing
+
+
+def is_held_for_ever(lock: Any, is_exiting: Callable[[], bool] = is_finalizing) -> bool:
+    """Whether a daemon thread died with it at exit, when open maps are still being closed."""
+    return is_exiting() and not lock.acquire(blocking=False)
 
 
 def announce_host_writes(queue: cl.CommandQueue, part: cl.Buffer, start: int, end: int) -> None:
@@ -96,6 +103,8 @@ class Maps:
 
         With `remap`, which needs `wait`, those who shared its mappings get mappings of their own.
         """
+        if is_held_for_ever(self._lock):
+            return
         with self._lock:
             moving: dict[int, Claim] = {}
             for span in list(self._spans):

@@ -13,7 +13,7 @@ from armalloc.memory._storage import bytes_over
 from armalloc.memory._weak_values import WeakValues
 from armalloc.opencl._driver.device import Device
 from armalloc.opencl._driver.fence import finish
-from armalloc.opencl._memory.maps import gaps
+from armalloc.opencl._memory.maps import gaps, is_held_for_ever
 
 # Pinned memory transfers fastest, but is taken all at once. So a large buffer gets it only if the
 # first view that is mapped is a fair share of it. Ordinary pages are taken as they are touched.
@@ -82,6 +82,8 @@ class Staging:
     def leave(
         self, queue: cl.CommandQueue, part: cl.Buffer, start: int, user: int, written: bool
     ) -> None:
+        if is_held_for_ever(self._lock):
+            return
         with self._lock:
             try:
                 if written:
