@@ -225,6 +225,26 @@ def test_a_migration_outlives_its_caller_s_list(context):
     assert array.get().tolist() == list(range(64))
 
 
+def test_a_migration_that_is_split_keeps_its_order(context):
+    user_event(context)
+    code = """
+        import time, numpy as np, pyopencl as cl, pyopencl.array as cla, armalloc.opencl
+        from armalloc.opencl._driver import quirks
+        quirks.keeps_migration_lists = lambda platform: True
+        context = cl.create_some_context(interactive=False)
+        queue, gate = cl.CommandQueue(context), cl.UserEvent(context)
+        pool = armalloc.opencl.Pool(queue)
+        arrays = [cla.to_device(queue, np.full(8, number), pool) for number in range(3)]
+        moved = cl.enqueue_migrate_mem_objects(queue, [x.data for x in arrays], wait_for=[gate])
+        time.sleep(0.05)
+        is_held = moved.command_execution_status > 0
+        gate.set_status(0)
+        moved.wait()
+        print(is_held, *(x.get()[0] for x in arrays))
+    """
+    assert run_python(code) == "True 0 1 2\n"
+
+
 def test_array_code_does_not_grow_the_pool(queue, monkeypatch):
     monkeypatch.setattr(core, "SHORT_WAIT_SECONDS", 60)
     pool = Pool(queue)

@@ -31,6 +31,14 @@ def tracks_overlaps(context: cl.Context) -> bool:
     return context.devices[0].vendor_id == _NVIDIA
 
 
+def keeps_migration_lists(platform: cl.Platform) -> bool:
+    """Whether a migration that has to wait uses its caller's list of buffers, and not a copy.
+
+    pyopencl's ImmediateAllocator migrates each new buffer, with the list on its stack.
+    """
+    return platform.vendor.startswith("NVIDIA")
+
+
 def races_across_queues(device: cl.Device) -> bool:
     """Whether two queues at work on separate sub-buffers of one buffer give wrong bytes."""
     return device.platform.name == "rusticl" and device.name.startswith("zink")

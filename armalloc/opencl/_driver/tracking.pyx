@@ -25,7 +25,7 @@ cdef extern from "intercept/intercept.h" nogil:
         MISREADS_IMAGES
         RACES_WITH_CREATION
         RACES_ACROSS_QUEUES
-    bint intercept_driver(void* handle, int version)
+    bint intercept_driver(void* handle, int version, bint keeps_migration_lists)
     int mark_buffer(void* mem, int quirks)
     Buffer* start_tracking(void* mem, int quirks)
     void stop_tracking(Buffer* buffer)
@@ -73,7 +73,8 @@ def patch_platform(platform, owner):
     version = re.match(r"OpenCL (\d)\.(\d)", platform.version)
     if version is None or "cl_khr_icd" not in platform.extensions.split():
         return False
-    return intercept_driver(handle_of(owner), int(version[1] + version[2]))
+    keeps_lists = quirks.keeps_migration_lists(platform)
+    return intercept_driver(handle_of(owner), int(version[1] + version[2]), keeps_lists)
 
 
 def quirks_of(context):

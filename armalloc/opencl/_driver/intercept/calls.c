@@ -28,12 +28,12 @@ static bool make_writable(void **entry) {
     return !mprotect((void *)((uintptr_t)entry & -page), page, PROT_READ | PROT_WRITE);
 }
 
-static bool patch(void **table, int version) {
+static bool patch(void **table, int version, bool keeps_migration_lists) {
     for (int index = 0; index < driver_count; index++)
         if (drivers[index].table == table) return true;
     if (driver_count == MAX_DRIVERS || version < 12) return false;
     Driver *driver = &drivers[driver_count];
-    *driver = (Driver){table};
+    *driver = (Driver){table, keeps_migration_lists};
 #define SAVE(index, since, result, name, ...) if (version >= since) driver->name = table[index];
 #define REQUIRE(index, since, result, name, ...) if (!(driver->name = table[index])) return false;
     INTERCEPTED(SAVE)
@@ -52,9 +52,9 @@ __attribute__((constructor)) static void survive_fork(void) {
     pthread_atfork(lock, unlock, unlock);
 }
 
-bool intercept_driver(void *handle, int version) {
+bool intercept_driver(void *handle, int version, bool keeps_migration_lists) {
     lock();
-    bool is_patched = patch(table_of(handle), version);
+    bool is_patched = patch(table_of(handle), version, keeps_migration_lists);
     unlock();
     return is_patched;
 }
@@ -77,24 +77,36 @@ cl_int on_clEnqueueTask(QUEUE, cl_kernel kernel, EVENTS) {
             real(queue)->clEnqueueTask(queue, kernel, PASS_EVENTS));
 }
 
-static void free_list(cl_event event, cl_int state, void *list) { free(list); }
+/* A list of one handle that is never freed. Any later object at that address shares it. */
+static const cl_mem *lasting_list(cl_mem mem) {
+    static Table lists;
+    lock();
+    Node *node = find(&lists, mem);
+    if (!node) node = insert(&lists, mem, sizeof *node);
+    unlock();
+    return node ? (const cl_mem *)&node->handle : NULL;
+}
 
-/* On a busy queue, NVIDIA's driver reads the list after this call has returned. So it gets a copy
- * that lasts as long as the command. pyopencl's ImmediateAllocator migrates each new buffer. */
+/* On a busy queue, NVIDIA's driver reads the list after this call has returned, and again after the
+ * command's callback. So no copy may ever be freed. Buffers go one at a time, each after the one
+ * before, so that lists can be shared and do not pile up. */
 static cl_int migrate(QUEUE, cl_uint count, const cl_mem *mems, cl_ulong flags, EVENTS) {
     const Driver *driver = real(queue);
-    if (!count || !mems) return INVALID_VALUE;
-    cl_mem *list = calloc(count, sizeof *list);
-    if (!list) return OUT_OF_HOST_MEMORY;
-    memcpy(list, mems, count * sizeof *list);
-    cl_event done;
-    cl_int status =
-        driver->clEnqueueMigrateMemObjects(queue, count, list, flags, wait_count, wait_list, &done);
-    if (status) return free(list), status;
-    driver->clSetEventCallback(done, COMPLETE, free_list, list); /* if it fails, the copy stays */
-    if (event) *event = done;
-    else driver->clReleaseEvent(done);
-    return 0;
+    if (!driver->keeps_migration_lists || !count || !mems)
+        return driver->clEnqueueMigrateMemObjects(queue, count, mems, flags, PASS_EVENTS);
+    cl_int status = 0;
+    cl_event earlier = NULL, latest = NULL;
+    for (cl_uint index = 0; index < count && !status; index++) {
+        const cl_mem *list = lasting_list(mems[index]);
+        cl_event *done = index + 1 < count ? &latest : event;
+        status = OUT_OF_HOST_MEMORY;
+        if (list)
+            status = driver->clEnqueueMigrateMemObjects(queue, 1, list, flags, wait_count,
+                                                        wait_list, done);
+        if (earlier) driver->clReleaseEvent(earlier);
+        earlier = latest, wait_count = 1, wait_list = &earlier;
+    }
+    return status;
 }
 
 cl_int on_clEnqueueMigrateMemObjects(QUEUE, cl_uint count, const cl_mem *mems, cl_ulong flags,

@@ -114,8 +114,6 @@ typedef struct {
     X(44, 12, cl_int, clReleaseEvent, (cl_event)) \
     X(46, 12, cl_int, clFlush, (QUEUE)) \
     X(47, 12, cl_int, clFinish, (QUEUE)) \
-    X(81, 12, cl_int, clSetEventCallback, \
-      (cl_event, cl_int, void (*)(cl_event, cl_int, void *), void *)) \
     X(83, 12, cl_int, clSetMemObjectDestructorCallback, \
       (cl_mem, void (*)(cl_mem, void *), void *)) \
     X(105, 12, cl_int, clEnqueueMarkerWithWaitList, (QUEUE, EVENTS)) \
@@ -130,7 +128,6 @@ enum {
     MEM_USE_HOST_PTR = 8,
     MAP_READ = 1,
     OUT_OF_ORDER = 1,
-    COMPLETE = 0,
     SUBMITTED = 2,
     CONTEXT_DEVICES = 0x1081,
     QUEUE_CONTEXT = 0x1090,

@@ -25,7 +25,7 @@ enum Quirk {
 
 /* Replace entries in the table of the driver that made `handle`, once. `version` is 12 for
  * OpenCL 1.2, and so on. Only a probe can tell whether the program's calls then come this way. */
-bool intercept_driver(void *handle, int version);
+bool intercept_driver(void *handle, int version, bool keeps_migration_lists);
 
 /* Track a buffer, and all that is made from it from now on, until the driver destroys it. */
 int mark_buffer(void *mem, int quirks);

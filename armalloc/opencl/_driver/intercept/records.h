@@ -78,6 +78,7 @@ typedef struct Waiter {
 #define FIELD(index, since, result, name, parameters, ...) result(*name) parameters;
 typedef struct {
     void **table;
+    bool keeps_migration_lists;
     INTERCEPTED(FIELD)
     ONLY_CALLED(FIELD)
 } Driver;
