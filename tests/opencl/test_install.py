@@ -14,7 +14,7 @@ from tests.support import SANITIZED, run_python
 pytestmark = pytest.mark.usefixtures("context")
 MIB = 1 << 20
 PRELUDE = """
-import ctypes, mmap
+import ctypes, mmap, time
 import numpy as np
 import pyopencl as cl, pyopencl.array as cla
 context = cl.create_some_context(interactive=False)
@@ -120,6 +120,7 @@ def test_idle_memory_makes_way_for_what_would_raise_the_peak(other, is_trimmed, 
         print(held_beside_other())
         both = cla.empty(queue, {32 * MIB}, "u1"), {other}  # a peak with room for both
         del both
+        time.sleep(0.25)  # NVIDIA's driver frees a buffer later, on a thread of its own
         print(held_beside_other())
     """
     if is_trimmed not in (True, False):
