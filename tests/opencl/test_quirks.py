@@ -359,6 +359,23 @@ def test_launches_on_two_regions_run_in_one_order_where_queues_race(context, que
     assert [read(home, block)[0, 0] for block in blocks] == [400, 400]
 
 
+def test_commands_on_one_queue_are_not_flushed_where_queues_race(context, monkeypatch):
+    monkeypatch.setattr(quirks, "races_across_queues", lambda _: True)
+    context = cl.Context(context.devices)
+    queue = cl.CommandQueue(context)
+
+    def stays_queued(buffer):
+        first, _ = (cl.enqueue_fill_buffer(queue, buffer, b"0", 0, 1024) for _ in range(2))
+        time.sleep(0.05)
+        status = first.command_execution_status
+        queue.finish()
+        return status == cl.command_execution_status.QUEUED
+
+    if not stays_queued(cl.Buffer(context, READ_WRITE, 1024)):
+        pytest.skip("this driver starts commands without a flush")
+    assert stays_queued(Pool(queue)(1024))
+
+
 def test_a_driver_that_corrupts_sub_buffers_is_refused(context, monkeypatch):
     def pocl(release, version):
         platform = SimpleNamespace(version=f"OpenCL 3.0 PoCL {release}  Linux, Release, REMOTE")

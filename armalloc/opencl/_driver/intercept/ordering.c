@@ -26,7 +26,14 @@ unsigned user_event_failures;
 
 void *queue_handle(Queue *queue) { return (void *)queue->node.handle; }
 
+/* A known queue is not retained again, since each release flushes it. With a flush after each
+ * command, Zink gives wrong results now and then. */
 static Queue *hold_queue(cl_command_queue handle) {
+    lock();
+    Queue *known = find(&queues, handle);
+    if (known) known->references++;
+    unlock();
+    if (known) return known;
     cl_ulong properties;
     void *context, *device;
     if (ASK(handle, QUEUE_PROPERTIES, properties) || ASK(handle, QUEUE_CONTEXT, context) ||
