@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from armalloc.opencl._driver.observer import uses_host_memory
-from armalloc.opencl._driver.quirks import tracks_overlaps
+from armalloc.opencl._driver.quirks import _pocl_version, tracks_overlaps
 from tests.support import SANITIZED, run_python
 
 pytestmark = pytest.mark.usefixtures("context")
@@ -150,8 +150,8 @@ def test_a_trim_inside_numpys_allocator_runs_no_python(context):
 
 @pytest.mark.skipif(SANITIZED, reason="the sanitizer replaces the C library's malloc")
 def test_an_array_reuses_the_memory_that_its_trim_gives_to_the_c_library(context):
-    if context.devices[0].platform.name != "Portable Computing Language":
-        pytest.skip("other drivers take their memory in other ways")
+    if not 0 < (_pocl_version(context.devices[0]) or 0) < 7:
+        pytest.skip("other drivers take their memory in other ways, or free it on a thread")
     source = f"""
         import armalloc.opencl
         armalloc.opencl.install()
