@@ -4,6 +4,7 @@
 stays held, and the thread that starts or sets a result waits for ever.
 """
 
+import sys
 import threading
 from operator import attrgetter
 
@@ -30,6 +31,8 @@ def replace_condition(owner: object, name: str) -> None:
 
 class Thread(threading.Thread):
     def start(self) -> None:
+        if sys.is_finalizing():  # Python before 3.12 would wait for ever
+            raise RuntimeError("armalloc cannot start a thread while Python exits")
         replace_condition(getattr(self, "_started", None), "_cond")
         try:
             super().start()

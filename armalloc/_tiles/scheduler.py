@@ -1,6 +1,7 @@
 """Runs numbered tiles on threads. Each thread takes the next tile, with state of its own."""
 
 import contextvars
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
@@ -31,7 +32,7 @@ def run_tiles(
     """
     if progress:
         progress(0, count)
-    if len(workers) > 1 and count > 1:
+    if len(workers) > 1 and count > 1 and not sys.is_finalizing():  # then no thread can start
         return _Run(count, workers[:count], combine, progress).run()
     total = None
     for index in range(count):

@@ -4,6 +4,7 @@ import atexit
 import contextvars
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -31,7 +32,7 @@ class _Job(NamedTuple):
 class Workers:
     """At most `count` threads take jobs in order. A thread ends as soon as it finds none.
 
-    With a `count` of 0, `submit` does the job itself.
+    With a `count` of 0, or in a finalizer at exit, `submit` does the job itself.
     """
 
     def __init__(self, runner: Runner, count: int) -> None:
@@ -54,7 +55,7 @@ class Workers:
         self._start_empty()
 
     def submit(self, request: Request, timeout: float) -> RunFuture:
-        if not self.count:
+        if not self.count or sys.is_finalizing():
             return self._run_now(request, timeout)
         future = RunFuture(self._runner.layer_lock)
         job = _Job(future, request, time.monotonic() + timeout, contextvars.copy_context())
